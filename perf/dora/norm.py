@@ -1,0 +1,40 @@
+"""All that a layer derives from its weights alone, and `reuse_norms` can therefore keep."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from perf.dora.torch_backend import TorchBackend
+
+
+class Prepared(NamedTuple):
+    a: Tensor  # A and B in the dtype of the adapter's products
+    b: Tensor
+    norms: Tensor
+    gain: Tensor  # magnitude / norms
+
+
+def row_norms(backend: TorchBackend, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+    """The norm of each row of W + sBA, without forming it."""
+    squares, added = backend.norm_terms(weight, a, b, scaling)
+    # Where sBA cancels W the sum is rounding noise, and may be negative.
+    floor = squares * torch.finfo(squares.dtype).eps
+    norms = torch.maximum(squares + added, floor).sqrt_()
+    # A zero row has no direction; dividing by infinity gives it a gain and gradients of zero.
+    return norms.masked_fill_(norms == 0, torch.inf)
+
+
+@torch.no_grad()
+def prepare(
+    backend: TorchBackend,
+    weight: Tensor,
+    a: Tensor,
+    b: Tensor,
+    magnitude: Tensor,
+    scaling: float,
+    dtype: torch.dtype,
+) -> Prepared:
+    a, b = a.detach().to(dtype), b.detach().to(dtype)
+    norms = row_norms(backend, weight, a, b, scaling)
+    return Prepared(a, b, norms, magnitude.to(norms.dtype) / norms)

@@ -1,0 +1,31 @@
+"""DoRA as it is defined, with no shortcuts: what every fast path is checked against.
+
+Shapes throughout the package: weight [out, in], a [rank, in], b [out, rank], magnitude [out].
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+    return torch.linalg.vector_norm((weight + scaling * b @ a).detach(), dim=1)
+
+
+def dora_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    magnitude: Tensor | None,
+    scaling: float,
+    dropped: Tensor | None = None,
+) -> Tensor:
+    """`dropped` is dropout(x), if there is dropout. Without a magnitude this is plain LoRA."""
+    gain = 1.0 if magnitude is None else magnitude / row_norms(weight, a, b, scaling)
+    seen = x if dropped is None else dropped
+    y = gain * (linear(seen, weight) + scaling * linear(linear(seen, a), b))
+    if dropped is not None:
+        y = y + linear(x - dropped, weight)
+    return y if bias is None else y + bias

@@ -1,0 +1,43 @@
+"""Half-precision products for CPUs that have no half-precision arithmetic.
+
+There PyTorch emulates them, several times slower than its fp32 products. Half-precision values are exact in
+fp32 and both ways sum in fp32, so widening tiles of the operands gives the same result sooner. The gain has
+nothing to do with DoRA, which is why this back end has its own name in reports and results.
+"""
+
+import platform
+
+import torch
+from torch import Tensor
+
+from perf.dora.torch_backend import TorchBackend, spans
+
+TILE = 1024
+# Thinner products are bound by memory traffic, which widening would multiply.
+MIN_WIDENED_SIDE = 8
+
+
+def cpu_emulates(dtype: torch.dtype) -> bool:
+    if dtype == torch.float16:
+        return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if dtype != torch.bfloat16:
+        return False
+    # On x86 oneDNN also reports support where it only emulates.
+    if platform.machine() in ("x86_64", "AMD64"):
+        return not torch.cpu._is_avx512_bf16_supported()
+    return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class WidenedBackend(TorchBackend):
+    name = "torch_widened"
+
+    def addmm_(self, out: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> Tensor:
+        if out.dtype.itemsize > 2 or min(out.shape) < MIN_WIDENED_SIDE:
+            return super().addmm_(out, left, right, beta=beta, alpha=alpha)
+        for rows in spans(out.shape[0], TILE):
+            wide_left = left[rows].float()
+            for columns in spans(out.shape[1], TILE):
+                tile = out[rows, columns]
+                wide = tile.float() if beta else torch.empty_like(tile, dtype=torch.float32)
+                tile.copy_(wide.addmm_(wide_left, right[:, columns].float(), beta=beta, alpha=alpha))
+        return out

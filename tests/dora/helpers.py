@@ -1,0 +1,103 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from perf.dora import reference
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+# (base, adapter, autocast)
+PRECISIONS = [
+    (F32, F32, None),
+    (F32, F32, BF16),
+    (F32, F32, F16),
+    (BF16, BF16, None),
+    (BF16, BF16, BF16),
+    (BF16, F32, None),
+    (BF16, F32, BF16),
+    (F16, F16, None),
+    (F16, F32, None),
+    (F16, F32, F16),
+]
+
+
+def precision_id(precision):
+    return "-".join(str(dtype).removeprefix("torch.") for dtype in precision)
+
+
+@torch.no_grad()
+def perturb(model, strength=0.05):
+    """A fresh adapter has B = 0 and a gain of 1, which hides nearly every fault."""
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(std=strength)
+        elif "magnitude" in name:
+            parameter.mul_(torch.empty_like(parameter).uniform_(0.7, 1.3))
+    return model
+
+
+def adapted(base_layer, rank=12, base=F32, adapter=F32, device="cpu", **config):
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=["0"], **{"use_dora": True, **config})
+    model = perturb(get_peft_model(nn.Sequential(base_layer), config))
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(device, adapter if "lora_" in name else base)
+    return model
+
+
+def dora_linear(in_features=72, out_features=104, bias=True, seed=0, **options):
+    torch.manual_seed(seed)
+    return adapted(nn.Linear(in_features, out_features, bias=bias), **options)
+
+
+def layer_of(model):
+    return model.base_model.model[0]
+
+
+def weights_of(model):
+    layer = layer_of(model)
+    return {
+        "weight": layer.base_layer.weight,
+        "bias": layer.base_layer.bias,
+        "a": layer.lora_A["default"].weight,
+        "b": layer.lora_B["default"].weight,
+        "magnitude": layer.lora_magnitude_vector["default"].weight,
+    }
+
+
+def _collect(y, dy, x, weights):
+    y.backward(dy.to(y.dtype))
+    trained = {name: w.grad for name, w in weights.items() if w is not None and w.requires_grad}
+    return {"y": y.detach(), "x": x.grad, **trained}
+
+
+def outputs(model, x, dy, autocast=None, reentrant=None):
+    """The output and every gradient. `reentrant` picks a kind of checkpointing."""
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    with torch.autocast(x.device.type, dtype=autocast, enabled=autocast is not None):
+        y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+    return _collect(y, dy, x, weights_of(model))
+
+
+def float64_outputs(model, x, dy):
+    weights = {
+        name: None if w is None else w.detach().double().requires_grad_(w.requires_grad)
+        for name, w in weights_of(model).items()
+    }
+    x = x.detach().double().requires_grad_()
+    y = reference.dora_linear(x, **weights, scaling=layer_of(model).scaling["default"])
+    return _collect(y, dy, x, weights)
+
+
+def error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
+def assert_within_twice_pefts_error(fused, stock, exact):
+    assert fused.keys() == stock.keys() == exact.keys()
+    for name in exact:
+        assert fused[name].dtype == stock[name].dtype, name
+        assert error(fused[name], exact[name]) <= 2 * error(stock[name], exact[name]), name

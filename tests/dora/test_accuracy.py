@@ -1,0 +1,103 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from perf.dora import fuse, layer, torch_backend, widened_backend
+from perf.dora.backends import WIDENED
+from tests.dora.helpers import (
+    BF16,
+    DEVICES,
+    F16,
+    F32,
+    PRECISIONS,
+    assert_within_twice_pefts_error,
+    dora_linear,
+    error,
+    float64_outputs,
+    layer_of,
+    outputs,
+    precision_id,
+    weights_of,
+)
+
+
+def compare(model, precision, backend="auto", reentrant=None, tokens=(3, 29)):
+    base, _, autocast = precision
+    weight = weights_of(model)["weight"]
+    x = torch.randn(*tokens, weight.shape[1]).to(weight.device, base)
+    dy = torch.randn(*tokens, weight.shape[0]).to(weight.device, autocast or base)
+    stock = outputs(model, x, dy, autocast, reentrant)
+    assert fuse(model, backend=backend).fused
+    fused = outputs(model, x, dy, autocast, reentrant)
+    assert layer_of(model).last_backend != "peft"
+    assert_within_twice_pefts_error(fused, stock, float64_outputs(model, x, dy))
+
+    with torch.no_grad(), torch.autocast(x.device.type, dtype=autocast, enabled=autocast is not None):
+        assert torch.equal(model(x), fused["y"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
+def test_error_is_at_most_twice_pefts(precision, bias, reentrant, backend, device):
+    model = dora_linear(bias=bias, base=precision[0], adapter=precision[1], device=device)
+    compare(model, precision, backend, reentrant)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
+def test_widened_products_and_blocks_with_ragged_edges(precision, monkeypatch):
+    monkeypatch.setattr(layer, "best_backend", lambda *_: WIDENED)
+    monkeypatch.setattr(widened_backend, "TILE", 32)
+    monkeypatch.setattr(torch_backend, "CACHE_BLOCK_ELEMENTS", 1000)
+    compare(dora_linear(base=precision[0], adapter=precision[1]), precision)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("gain", [0.01, 1.001, 30.0])
+def test_gains_near_one_and_far_from_it(gain, device):
+    model = dora_linear(base=BF16, device=device)
+    w = weights_of(model)
+    with torch.no_grad():
+        w["magnitude"].copy_(gain * (w["weight"] + 2 * w["b"] @ w["a"]).norm(dim=1))
+    compare(model, (BF16, F32, BF16))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_trainable_bias(device):
+    model = dora_linear(base=BF16, device=device)
+    weights_of(model)["bias"].requires_grad_()
+    compare(model, (BF16, F32, BF16))
+
+
+@given(
+    in_features=st.integers(1, 70),
+    out_features=st.integers(1, 70),
+    rank=st.integers(1, 80),
+    tokens=st.lists(st.integers(1, 5), max_size=3),
+    bias=st.booleans(),
+)
+def test_any_shape_agrees_with_the_definition(in_features, out_features, rank, tokens, bias):
+    model = dora_linear(in_features, out_features, bias, rank=rank).double()
+    x, dy = torch.randn(*tokens, in_features).double(), torch.randn(*tokens, out_features).double()
+    fuse(model)
+    fused, exact = outputs(model, x, dy), float64_outputs(model, x, dy)
+    assert layer_of(model).last_backend == "torch"
+    assert all(error(fused[name], exact[name]) < 1e-9 for name in exact)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_zero_and_cancelled_rows_stay_finite(dtype, device):
+    model = dora_linear(base=dtype, adapter=dtype, device=device)
+    w = weights_of(model)
+    with torch.no_grad():
+        w["weight"][0], w["b"][0], w["magnitude"][0] = 0, 0, 0
+        w["weight"][1:40] = -2 * (w["b"] @ w["a"])[1:40]
+    fuse(model)
+    x, dy = torch.randn(5, 72).to(device, dtype), torch.randn(5, 104).to(device, dtype) / 10
+    results = outputs(model, x, dy)
+    assert all(tensor.isfinite().all() for tensor in results.values())
+    assert (results["y"][:, 0] == w["bias"][0]).all()

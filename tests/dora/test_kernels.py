@@ -1,0 +1,95 @@
+"""The kernels' numbers: on a GPU, or in Triton's interpreter, which test_without_gpu.py starts."""
+
+import os
+
+import pytest
+import torch
+
+from perf.dora import backends, fuse, layer, norm, reference
+from perf.dora.backends import TORCH
+from tests.dora.helpers import BF16, F16, F32, dora_linear, error, layer_of
+from tests.dora.test_accuracy import compare
+
+pytest.importorskip("triton")
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+
+DTYPE_PAIRS = [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F16, F32)]
+
+
+@pytest.fixture
+def triton():
+    from perf.dora.triton_backend import TritonBackend
+
+    torch.manual_seed(0)
+    return TritonBackend()
+
+
+def random(dtype, *size):
+    return torch.randn(size).to(DEVICE, dtype)
+
+
+def assert_rounded_once(actual, exact):
+    """One unit in the last place, since the interpreter truncates, on top of the fp32 arithmetic."""
+    slack = 4 * torch.finfo(F32).eps * exact.abs().max().item()
+    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(actual.dtype).eps, atol=slack)
+
+
+@pytest.mark.parametrize(("base", "adapter"), DTYPE_PAIRS)
+@pytest.mark.parametrize("shape", [(67, 100, 5), (128, 192, 16), (70, 33, 150)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_norm(triton, base, adapter, shape, transposed):
+    out_features, in_features, rank = shape
+    weight = (
+        random(base, in_features, out_features).T if transposed else random(base, out_features, in_features)
+    )
+    a, b = random(adapter, rank, in_features), random(adapter, out_features, rank) / rank
+    exact = reference.row_norms(weight.double(), a.double(), b.double(), 1.5)
+    eager = error(norm.row_norms(TORCH, weight, a, b, 1.5), exact)
+    assert error(norm.row_norms(triton, weight, a, b, 1.5), exact) <= 2 * eager
+
+
+@pytest.mark.parametrize(("base", "adapter"), DTYPE_PAIRS)
+@pytest.mark.parametrize("shape", [(1, 1), (37, 67), (130, 272)])
+def test_compose_forward_and_backward(triton, base, adapter, shape):
+    z, dy = random(adapter, *shape), random(base, *reversed(shape)).T
+    gain, bias = 1 + random(F32, shape[1]) / 100, random(base, shape[1])
+    scaled = z.double() * gain
+
+    assert_rounded_once(triton.compose(z, gain, None, dy.new_empty(shape)), scaled)
+    assert_rounded_once(triton.compose(z, gain, bias, dy.new_empty(shape)), scaled + bias)
+    dz, dgain = triton.compose_backward(dy, z, gain)
+    assert_rounded_once(dz, dy.double() * gain)
+    assert_rounded_once(dgain, (dy.double() * z).sum(0))
+    assert_rounded_once(triton.compose(z, gain, None, z), scaled)
+
+
+@pytest.mark.parametrize(("base", "adapter"), DTYPE_PAIRS)
+def test_the_self_check_passes(base, adapter):
+    assert backends.checked_triton(DEVICE, base, adapter).name == "triton"
+
+
+# bf16 through a whole layer is left to the GPU cases of test_accuracy.py: the interpreter rounds it wrongly.
+@pytest.mark.parametrize("precision", [(F32, F32, None), (F16, F32, F16), (F16, F32, None), (F16, F16, None)])
+def test_a_whole_layer(triton, precision, monkeypatch):
+    monkeypatch.setattr(layer, "best_backend", lambda *_: triton)
+    compare(dora_linear(base=precision[0], adapter=precision[1], device=DEVICE), precision)
+
+
+@pytest.mark.gpu
+def test_cuda_picks_triton():
+    model = dora_linear(device="cuda")
+    fuse(model)
+    model(torch.randn(4, 72, device="cuda"))
+    assert layer_of(model).last_backend == "triton"
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits(triton):
+    if torch.cuda.mem_get_info()[0] < 6 << 30:
+        pytest.skip("needs 6 GiB")
+    z = torch.ones((1 << 19) + 1, 4096, dtype=BF16, device="cuda")
+    triton.compose(z, torch.full((4096,), 2.0, device="cuda"), None, z)
+    assert (z[-1] == 2).all()

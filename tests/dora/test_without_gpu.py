@@ -1,0 +1,105 @@
+"""What can be shown of the Triton path on a machine that has no GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from perf.dora import backends
+from perf.dora.backends import TORCH
+from tests.dora.helpers import BF16, F16, F32
+
+triton = pytest.importorskip("triton")
+
+POINTERS = {F32: "*fp32", BF16: "*bf16", F16: "*fp16"}
+# The most shared memory that a block gets on the smallest supported cards (sm_86, sm_89, sm_120).
+SHARED_MEMORY_BYTES = 99 * 1024
+
+
+def test_kernels_in_the_interpreter():
+    # Triton reads the variable on import, and a process that has it cannot compile.
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "not gpu",
+        Path(__file__).with_name("test_kernels.py"),
+    ]
+    done = subprocess.run(
+        command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout
+
+
+def build(kernel, capability, pointers, constants, **options):
+    """Compile as a launch on aligned tensors would."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    types = {"scaling": "fp32", **pointers, **dict.fromkeys(constants, "constexpr")}
+    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, name in enumerate(kernel.arg_names)
+        if name not in {*constants, "tokens", "scaling"}
+    }
+    source = ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize(("base", "adapter"), [(BF16, BF16), (F16, F16), (F32, F32), (BF16, F32)])
+def test_kernels_compile(capability, base, adapter):
+    from perf.dora.kernels import compose, norm
+
+    narrow, wide = POINTERS[base], POINTERS[adapter]
+    pointers = {
+        **dict.fromkeys(["weight_ptr", "bias_ptr", "y_ptr", "dy_ptr"], narrow),
+        **dict.fromkeys(["a_ptr", "b_ptr", "gram_ptr", "z_ptr", "dz_ptr"], wide),
+        **dict.fromkeys(["terms_ptr", "gain_ptr", "partials_ptr"], "*fp32"),
+    }
+    blocks = {"BLOCK_TOKENS": compose.BLOCK_TOKENS, "BLOCK_OUT": compose.BLOCK_OUT}
+    elementwise = [
+        (compose.compose_kernel, blocks),
+        (compose.compose_kernel, {**blocks, "bias_ptr": None}),
+        (compose.compose_backward_kernel, {**blocks, "TOKENS_PER_PARTIAL": compose.TOKENS_PER_PARTIAL}),
+    ]
+    for kernel, constants in elementwise:
+        built = build(kernel, capability, pointers, constants, num_warps=compose.NUM_WARPS)
+        assert built.asm["cubin"]
+        assert "ld.global.v4" in built.asm["ptx"]
+
+    for rank in (8, 384):
+        constants = {**norm.norm_constants(rank, adapter), "stride_in": 1}
+        options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
+        built = build(norm.norm_kernel, capability, pointers, constants, **options)
+        assert built.asm["cubin"]
+        assert built.metadata.shared <= SHARED_MEMORY_BYTES
+        assert ("mma" in built.asm["ptx"]) == (adapter != F32), "only half precision may use the matrix units"
+
+
+class WrongGradient(backends.TorchBackend):
+    def compose_backward(self, dy, z, gain):
+        return super().compose_backward(dy, z * 1.05, gain)
+
+
+class CannotLaunch(backends.TorchBackend):
+    def norm_terms(self, *_):
+        raise RuntimeError("no C compiler")
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"), [(WrongGradient, "magnitude gradient"), (CannotLaunch, "compiler")]
+)
+def test_a_failed_self_check_warns_and_falls_back(broken, cause, monkeypatch):
+    monkeypatch.setattr("perf.dora.triton_backend.TritonBackend", broken)
+    random_state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert backends.checked_triton(torch.device("cpu"), BF16, BF16) is TORCH
+    assert torch.equal(torch.get_rng_state(), random_state)
