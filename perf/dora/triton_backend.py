@@ -13,6 +13,9 @@ class TritonBackend(TorchBackend):
     name = "triton"
 
     def norm_terms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
+        if weight.dtype != a.dtype:
+            # On sm_100, Triton 3.6 runs a product of widened operands in TF32 even when asked for fp32.
+            return super().norm_terms(weight, a, b, scaling)
         with torch.cuda.device_of(weight):
             return norm.norm_terms(weight, a, b, scaling)
 

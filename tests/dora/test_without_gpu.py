@@ -33,7 +33,7 @@ def test_kernels_in_the_interpreter():
     done = subprocess.run(
         command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 0, done.stdout[-3000:]
     assert "skipped" not in done.stdout
 
 
@@ -75,8 +75,8 @@ def test_kernels_compile(capability, base, adapter):
         assert built.asm["cubin"]
         assert "ld.global.v4" in built.asm["ptx"]
 
-    for rank in (8, 384):
-        constants = {**norm.norm_constants(rank, adapter), "stride_in": 1}
+    for rank in (8, 384) if base == adapter else ():
+        constants = {**norm.norm_constants(4096, rank, adapter), "stride_in": 1}
         options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
         built = build(norm.norm_kernel, capability, pointers, constants, **options)
         assert built.asm["cubin"]

@@ -23,11 +23,11 @@ def norm_kernel(
     gram_ptr: tl.tensor,
     terms_ptr: tl.tensor,
     out_features: tl.tensor,
-    in_features: tl.tensor,
-    rank: tl.tensor,
     stride_out: tl.tensor,
     stride_in: tl.tensor,
     scaling: tl.tensor,
+    in_features: tl.constexpr,
+    rank: tl.constexpr,
     OPERAND: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
@@ -71,8 +71,10 @@ def norm_kernel(
     tl.store(terms_ptr + (rank_block + 1) * out_features + rows, added, rows < out_features)
 
 
-def norm_constants(rank: int, operand: torch.dtype) -> dict[str, object]:
+def norm_constants(in_features: int, rank: int, operand: torch.dtype) -> dict[str, object]:
     return {
+        "in_features": in_features,
+        "rank": rank,
         "OPERAND": TRITON_DTYPES[operand],
         "BLOCK_OUT": BLOCK_OUT,
         "BLOCK_RANK": min(MAX_BLOCK_RANK, max(16, triton.next_power_of_2(rank))),
@@ -83,7 +85,7 @@ def norm_constants(rank: int, operand: torch.dtype) -> dict[str, object]:
 def norm_terms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
     (out_features, in_features), rank = weight.shape, a.shape[0]
     # CPU tensors mean Triton's interpreter, which cannot multiply bf16.
-    constants = norm_constants(rank, torch.float32 if a.is_cpu else a.dtype)
+    constants = norm_constants(in_features, rank, torch.float32 if a.is_cpu else a.dtype)
     grid = (triton.cdiv(rank, constants["BLOCK_RANK"]), triton.cdiv(out_features, BLOCK_OUT))
     # Row 0 is ΣW², and each block of ranks has its own row: atomics would make the sum's order vary.
     terms = weight.new_empty((1 + grid[0], out_features), dtype=torch.float32)
@@ -94,8 +96,6 @@ def norm_terms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Te
         a @ a.T,
         terms,
         out_features,
-        in_features,
-        rank,
         *weight.stride(),
         float(scaling),
         **constants,
