@@ -6,13 +6,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from perf.cpu import cpu_emulates
 from perf.dora.torch_backend import TorchBackend
-from perf.dora.widened_backend import WidenedBackend, cpu_emulates
+from perf.dora.widened_backend import WidenedBackend
 
 TORCH = TorchBackend()
 WIDENED = WidenedBackend()
 
-# (tokens, in, out, rank). Triton compiles separately for sizes that are multiples of 16 and those that are not.
+# (tokens, in, out, rank). Triton compiles one kernel for multiples of 16 and another for other sizes.
 SELF_CHECK_SHAPES = ((70, 256, 272, 144), (37, 100, 67, 5))
 # Both paths round a few times and sum in another order; a real fault is off by far more.
 SELF_CHECK_ROUNDINGS = {torch.float32: 64, torch.bfloat16: 2, torch.float16: 2}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from peft.tuners.lora import Linear, LoraLayer
 from torch import nn
@@ -29,7 +29,7 @@ class FuseReport:
         return "\n".join(lines)
 
 
-def dora_layers(model: nn.Module) -> dict[str, nn.Module]:
+def dora_layers(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()

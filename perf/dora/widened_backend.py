@@ -5,8 +5,6 @@ fp32 and both ways sum in fp32, so widening tiles of the operands gives the same
 nothing to do with DoRA, which is why this back end has its own name in reports and results.
 """
 
-import platform
-
 import torch
 from torch import Tensor
 
@@ -15,17 +13,6 @@ from perf.dora.torch_backend import TorchBackend, spans
 TILE = 1024
 # Thinner products are bound by memory traffic, which widening would multiply.
 MIN_WIDENED_SIDE = 8
-
-
-def cpu_emulates(dtype: torch.dtype) -> bool:
-    if dtype == torch.float16:
-        return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    if dtype != torch.bfloat16:
-        return False
-    # On x86 oneDNN also reports support where it only emulates.
-    if platform.machine() in ("x86_64", "AMD64"):
-        return not torch.cpu._is_avx512_bf16_supported()
-    return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class WidenedBackend(TorchBackend):

@@ -1,0 +1,105 @@
+"""The implementations, each as a temporary change to the one shared model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.helpers import DoraCaching
+from peft.tuners.lora.variants import DoraLinearVariant
+from torch import Tensor
+from torch.nn.functional import linear
+
+from perf.bench.subject import ADAPTER, Forward, Subject
+from perf.dora import fuse, reuse_norms, unfuse
+from perf.dora.backends import TORCH
+from perf.dora.hook import dora_layers
+from perf.dora.norm import row_norms
+from perf.dora.support import base_weight
+
+
+@dataclass(frozen=True)
+class Contender:
+    forward: Forward
+    # The path that the latest forward really took.
+    backend: Callable[[], str]
+    # Opened around each accumulation window, inside the timed region.
+    window: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager[Contender]:
+    match name:
+        case "peft":
+            return nullcontext(Contender(subject.model, lambda: "peft"))
+        case "peft_cached":
+            return _peft_cached(subject)
+        case "peft_compiled":
+            # Only eager random numbers drop the same inputs as the reference does.
+            options: Any = {"fallback_random": True} if subject.workload.dropout else None
+            return nullcontext(Contender(torch.compile(subject.model, options=options), lambda: "inductor"))
+        case "lora":
+            return _with_variant(subject, None, "peft")
+        case "factored":
+            return _with_variant(subject, FactoredVariant(), TORCH.name)
+        case "fused" | "fused_reuse":
+            return _fused(subject, backend, reuse=name == "fused_reuse")
+    raise KeyError(name)
+
+
+@contextmanager
+def _peft_cached(subject: Subject) -> Iterator[Contender]:
+    try:
+        yield Contender(subject.model, lambda: "peft", DoraCaching)
+    finally:
+        # Training mode empties the cache, which would otherwise count in the next contender's peak.
+        subject.model.train().eval()
+
+
+@contextmanager
+def _with_variant(subject: Subject, variant: DoraLinearVariant | None, backend: str) -> Iterator[Contender]:
+    """With no variant PEFT runs its plain LoRA branch."""
+    tables: list[Any] = [layer.lora_variant for layer in dora_layers(subject.model).values()]
+    originals = [table.pop(ADAPTER) for table in tables]
+    try:
+        if variant:
+            for table in tables:
+                table[ADAPTER] = variant
+        yield Contender(subject.model, lambda: backend)
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table[ADAPTER] = original
+
+
+@contextmanager
+def _fused(subject: Subject, backend: Any, reuse: bool) -> Iterator[Contender]:
+    model = subject.model
+
+    def paths_taken() -> str:
+        taken = {getattr(layer, "last_backend", "peft") for layer in dora_layers(model).values()}
+        return "+".join(sorted(path for path in taken if path))
+
+    fuse(model, backend=backend)
+    try:
+        yield Contender(model, paths_taken, (lambda: reuse_norms(model)) if reuse else nullcontext)
+    finally:
+        unfuse(model)
+
+
+class FactoredVariant(DoraLinearVariant):
+    """The factored norm alone: the rest is ordinary eager operations under autograd."""
+
+    @staticmethod
+    def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **kwargs: Any) -> Tensor:
+        a, b = module.lora_A[active_adapter], module.lora_B[active_adapter]
+        weight, scaling = base_weight(module), module.scaling[active_adapter]
+        with torch.no_grad():
+            norms = row_norms(TORCH, weight, a.weight.to(result.dtype), b.weight.to(result.dtype), scaling)
+        gain = module.lora_magnitude_vector[active_adapter].weight / norms
+
+        dropped = module.lora_dropout[active_adapter](x)
+        if dropped is not x:
+            base = linear(dropped, weight)
+        else:
+            base = result if module.base_layer.bias is None else result - module.base_layer.bias
+        return result + (gain - 1) * base + (gain * scaling) * b(a(dropped))

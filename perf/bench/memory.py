@@ -1,0 +1,81 @@
+"""Memory during a run: the allocator's settings, running out of it, and the peak of live tensors."""
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def host_bytes() -> int:
+    """The machine's memory, or its container's share."""
+    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else ""
+    total = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def keep_freed_memory(device: torch.device) -> str:
+    """Make the CPU's allocator keep freed blocks, as CUDA's does, and describe the allocator.
+
+    Otherwise page faults on PEFT's large temporaries would count as a speedup that no GPU sees.
+    """
+    if device.type == "cuda":
+        settings = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")
+        return f"CUDA caching allocator, {settings or 'default settings'}"
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1):
+            return "glibc, freed memory kept"
+    return "system default"
+
+
+@contextmanager
+def allocations_fail_when_full(device: torch.device) -> Iterator[None]:
+    """Linux grants more memory than it has and kills the process later; a limit turns that into an error."""
+    if device.type != "cpu" or sys.platform != "linux":
+        yield
+        return
+    process = psutil.Process()
+    before, used = process.rlimit(psutil.RLIMIT_DATA), process.memory_info()
+    limit = used.data + int(0.95 * min(psutil.virtual_memory().available, host_bytes() - used.rss))
+    if before[0] != psutil.RLIM_INFINITY:
+        limit = min(limit, before[0])
+    process.rlimit(psutil.RLIMIT_DATA, (limit, before[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, before)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's caching allocator has an exception class for it.
+    signs = ("can't allocate memory", "cannot allocate memory", "bad_alloc", "out of memory", "alloc_failed")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        s in str(error).lower() for s in signs
+    )
+
+
+def peak_mib(work: Callable[[], object], device: torch.device, resident: Iterable[torch.Tensor]) -> float:
+    """The most bytes of tensors alive at once during `work`, with those that were there before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) / 2**20
+
+    before = sum({tensor.data_ptr(): tensor.nbytes for tensor in resident}.values())
+    # The profiler hears from the allocator itself, so it sees inside operators and compiled code too.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda e: e.start_ns())
+    return (before + max(accumulate((event.nbytes() for event in changes), initial=0))) / 2**20

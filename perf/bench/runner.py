@@ -1,0 +1,119 @@
+"""A run from plan to rows: build, check, warm up, then time in interleaved rounds."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import torch
+from filelock import FileLock, Timeout
+
+from perf import paths
+from perf.bench import check, machine, memory
+from perf.bench.admission import admit
+from perf.bench.models import Blueprint, find_blueprint
+from perf.bench.progress import Progress
+from perf.bench.request import Plan
+from perf.bench.subject import Subject
+from perf.bench.trial import Trial
+from perf.errors import InputError
+from perf.store.schema import to_table
+
+
+def run(plan: Plan, progress: Progress) -> pa.Table:
+    blueprint = find_blueprint(plan.workload)
+    plan = admit(plan, blueprint.shape())
+    device = torch.device(plan.device.name)
+    environment = machine.environment(plan.device) | {"allocator": memory.keep_freed_memory(device)}
+    trials = [Trial(name, plan.backend) for name in plan.implementations]
+    progress.total = 2 + len(trials) * (2 + plan.repeats)
+
+    with (
+        _exclusive(f"{environment['machine_id']}-{device.type}{device.index or 0}", progress),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        memory.allocations_fail_when_full(device),
+    ):
+        started = datetime.now(UTC).replace(tzinfo=None)
+        _measure(blueprint, plan, trials, progress)
+
+    shared = {
+        "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+        "created_at": started,
+        "source": "measured",
+        "command": plan.command(),
+        "num_gpus": 1,
+        "tags": {"weights": blueprint.weights},
+        **asdict(plan.workload),
+        **environment,
+    }
+    return to_table(shared | trial.outcome() for trial in trials)
+
+
+@contextmanager
+def _exclusive(device_key: str, progress: Progress) -> Iterator[None]:
+    """Two runs on one device would spoil each other's times."""
+    lock = FileLock(paths.locks_dir() / f"{device_key}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress.stage("Waiting for another run to finish on this device")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _measure(blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Progress) -> None:
+    progress.stage(f"Building the model, with {blueprint.weights} weights", 1)
+    try:
+        subject = Subject(blueprint, plan.workload, torch.device(plan.device.name))
+    except (RuntimeError, MemoryError, OSError, ValueError) as error:
+        if not memory.is_out_of_memory(error):
+            raise InputError(f"{plan.workload.model} could not be loaded: {error}") from error
+        for trial in trials:
+            trial.status, trial.message = "oom", "Out of memory while building the model."
+        return
+
+    _check(subject, trials, progress)
+    for trial in trials:
+        progress.stage(f"Warming up {trial.implementation} and measuring its memory", 1)
+        if trial.status == "ok":
+            with trial.recording_failure():
+                trial.measure_memory(subject)
+
+    for round_index in range(plan.repeats):
+        # A rotating start spreads drift, and the state that the previous contender left, over all.
+        first = round_index % len(trials)
+        for trial in trials[first:] + trials[:first]:
+            progress.stage(f"Round {round_index + 1} of {plan.repeats}: {trial.implementation}", 1)
+            if trial.status == "ok":
+                with trial.recording_failure():
+                    trial.take_sample(subject)
+
+
+def _check(subject: Subject, trials: list[Trial], progress: Progress) -> None:
+    progress.stage("Computing the reference", 1)
+    exact = {}
+    reference = Trial("reference")
+    with reference.recording_failure():
+        for dora in sorted({True, *(trial.implementation != "lora" for trial in trials)}, reverse=True):
+            exact[dora] = check.observe_reference(subject, dora)
+    subject.clear_gradients()
+    if reference.status != "ok":
+        for trial in trials:
+            # The reference needs the most memory, so the others may still fit.
+            trial.status = "ok" if reference.status == "oom" else "error"
+            trial.message = f"Not checked, because the reference failed: {reference.message}"
+        return
+
+    # Stock PEFT's own error is the yardstick, whether or not it is to be timed.
+    yardstick = next((trial for trial in trials if trial.implementation == "peft"), Trial("peft"))
+    for trial in [yardstick, *(trial for trial in trials if trial is not yardstick)]:
+        progress.stage(f"Checking {trial.implementation}", int(trial in trials))
+        with trial.recording_failure():
+            trial.compare(subject, exact[trial.implementation != "lora"])
+        if complaint := check.complaint(trial.errors, yardstick.errors, subject.workload.precision):
+            trial.status, trial.message = "mismatch", complaint

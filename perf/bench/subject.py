@@ -1,0 +1,123 @@
+"""One DoRA model with its inputs. Every implementation runs on these same tensors."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from perf.bench.models import DTYPES, Blueprint, adaptable
+from perf.bench.workload import Workload, linear_features
+from perf.dora.hook import dora_layers
+
+ADAPTER = "default"
+SCALING = 2
+# ‖sBA‖ over ‖W‖, and the spread of the magnitudes. A fresh adapter would hide nearly any fault.
+ADAPTER_STRENGTH = 0.3
+MAGNITUDE_SPREAD = 0.1
+# What a gradient scaler would do: unscaled, fp16 gradients underflow.
+FP16_LOSS_SCALE = 256.0
+
+Forward = Callable[[Tensor], Tensor]
+
+
+class Subject:
+    def __init__(self, blueprint: Blueprint, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device = workload, device
+        self.training = workload.phase != "inference"
+        torch.manual_seed(0)
+        self.model = _add_dora(blueprint.build(workload, device), workload).train(self.training)
+        self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.inputs, self.targets = _random_batch(self.model, workload, device)
+        self.optimizers = _idle_optimizers(list(self.trained.values()), workload.optimizer)
+
+    def autocast(self) -> torch.autocast:
+        half = self.workload.precision != "fp32"
+        return torch.autocast(
+            self.device.type, DTYPES[self.workload.precision] if half else None, enabled=half
+        )
+
+    def micro_batch(self, forward: Forward) -> tuple[Tensor, Tensor | None]:
+        """Forward and, when training, backward. Returns the output and a single layer's input gradient."""
+        if not self.training:
+            with torch.no_grad():
+                return forward(self.inputs), None
+        if self.inputs.is_floating_point():
+            x = self.inputs.detach().requires_grad_()
+            y = forward(x)
+            y.backward(self.targets)
+            return y.detach(), x.grad
+        logits = forward(self.inputs)
+        loss = cross_entropy(logits.float(), self.targets.flatten())
+        (loss * FP16_LOSS_SCALE if self.workload.precision == "fp16" else loss).backward()
+        return logits.detach(), None
+
+    def clear_gradients(self) -> None:
+        for parameter in self.trained.values():
+            parameter.grad = None
+
+    def resident_tensors(self) -> Iterator[Tensor]:
+        yield from (*self.model.parameters(), *self.model.buffers(), self.inputs, self.targets)
+        for optimizer in self.optimizers:
+            for state in optimizer.state.values():
+                yield from state.values()
+
+
+def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
+    targets = adaptable(base)
+    config = LoraConfig(
+        r=workload.rank,
+        lora_alpha=SCALING * workload.rank,
+        lora_dropout=workload.dropout,
+        use_dora=True,
+        target_modules=list(targets),
+        fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
+    )
+    model = get_peft_model(base, config)
+    for layer in dora_layers(model).values():
+        b, magnitude = (
+            layer.get_parameter(f"{part}.{ADAPTER}.weight") for part in ("lora_B", "lora_magnitude_vector")
+        )
+        # PEFT draws A so that its rows have a squared norm of 1/3.
+        spread = ADAPTER_STRENGTH * magnitude.mean().item() / (SCALING * (workload.rank / 3) ** 0.5)
+        b.data.normal_(std=spread)
+        magnitude.data *= torch.empty_like(magnitude).uniform_(1 - MAGNITUDE_SPREAD, 1 + MAGNITUDE_SPREAD)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(DTYPES[workload.adapter_precision])
+    return model
+
+
+def _random_batch(model: nn.Module, workload: Workload, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Tokens and labels, or for a single layer its input and its output's gradient."""
+    size = (workload.batch, workload.seq_len)
+    if features := linear_features(workload.model):
+        dtype = DTYPES[workload.precision]
+        dy_size = (0,) if workload.phase == "inference" else (*size, features[1])
+        return torch.randn(*size, features[0], device=device, dtype=dtype), torch.randn(
+            dy_size, device=device, dtype=dtype
+        )
+    vocab = model.get_submodule("base_model.model.head").get_parameter("weight").shape[0]
+    labels = torch.randint(vocab, (workload.batch, workload.loss_tokens or workload.seq_len), device=device)
+    return torch.randint(vocab, size, device=device), labels
+
+
+def _idle_optimizers(parameters: list[nn.Parameter], kind: str | None) -> list[torch.optim.Optimizer]:
+    """At a learning rate of zero a step does all of its work, and every round sees the same weights."""
+    if kind is None:
+        return []
+    optimizers: list[torch.optim.Optimizer] = []
+    for_adamw = parameters
+    if kind == "muon+adamw":
+        optimizers.append(torch.optim.Muon([p for p in parameters if p.ndim == 2], lr=0.0))
+        for_adamw = [p for p in parameters if p.ndim != 2]
+    optimizers.append(torch.optim.AdamW(for_adamw, lr=0.0, fused=True))
+
+    # A first step allocates the state, which is then part of every implementation's peak.
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizers

@@ -1,0 +1,107 @@
+"""One implementation's passes over the subject, and what came of them."""
+
+import gc
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from perf.bench import check, contenders, memory, timer
+from perf.bench.subject import Subject
+
+# By the second micro-batch gradients exist beside activations; later ones peak no higher.
+MICRO_BATCHES_TO_PEAK = 2
+
+
+@dataclass
+class Trial:
+    implementation: str
+    requested_backend: str = "auto"
+    status: str = "ok"
+    message: str | None = None
+    backend: str | None = None
+    errors: check.Errors = field(default_factory=dict)
+    peak_mib: float | None = None
+    samples_ms: list[float] = field(default_factory=list)
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """One implementation's failure is its result, and the others go on."""
+        try:
+            yield
+        except Exception as error:
+            self.status = "oom" if memory.is_out_of_memory(error) else "error"
+            self.message = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+        if self.status != "ok":
+            gc.collect()  # the traceback held the tensors
+            torch.cuda.empty_cache()
+
+    def compare(self, subject: Subject, exact: check.Observation) -> None:
+        with self._installed(subject) as contender, contender.window():
+            self.errors = check.relative_errors(check.observe(subject, contender.forward), exact)
+
+    def measure_memory(self, subject: Subject) -> None:
+        """Also the warm-up."""
+        micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
+        self.peak_mib = memory.peak_mib(
+            lambda: self._iterate(subject, micro_batches), subject.device, subject.resident_tensors()
+        )
+
+    def take_sample(self, subject: Subject) -> None:
+        self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum))
+
+    @contextmanager
+    def _installed(self, subject: Subject) -> Iterator[contenders.Contender]:
+        try:
+            with contenders.install(self.implementation, subject, self.requested_backend) as contender:
+                yield contender
+                self.backend = contender.backend()
+        finally:
+            subject.clear_gradients()
+
+    def _iterate(self, subject: Subject, micro_batches: int) -> float:
+        with self._installed(subject) as contender:
+
+            def repeat() -> None:
+                for _ in range(micro_batches):
+                    subject.micro_batch(contender.forward)
+
+            if subject.training:
+                return timer.elapsed_ms(lambda: _train(subject, contender, repeat), subject.device)
+            # Weights never change in inference, so PEFT's cache and ours fill before the clock starts.
+            with subject.autocast(), contender.window():
+                subject.micro_batch(contender.forward)
+                return timer.elapsed_ms(repeat, subject.device)
+
+    def outcome(self) -> dict[str, Any]:
+        samples = self.samples_ms if self.status == "ok" else []
+        gradient_errors = [error for kind, error in self.errors.items() if kind != "output"]
+        return {
+            "implementation": self.implementation,
+            "backend": self.backend,
+            "status": self.status,
+            "message": self.message,
+            "samples_ms": samples or None,
+            "time_ms": statistics.median(samples) if samples else None,
+            "std_ms": statistics.stdev(samples) if len(samples) > 1 else None,
+            "n": len(samples) or None,
+            "peak_mib": self.peak_mib if samples else None,
+            "output_error": _finite(self.errors.get("output", math.inf)),
+            "gradient_error": _finite(max(gradient_errors, default=math.inf)),
+        }
+
+
+def _train(subject: Subject, contender: contenders.Contender, accumulate: Callable[[], None]) -> None:
+    # Autocast stays open over the window, as in the paper: it lets PEFT keep its casts of the adapters.
+    with subject.autocast(), contender.window():
+        accumulate()
+    for optimizer in subject.optimizers:
+        optimizer.step()
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

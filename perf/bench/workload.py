@@ -1,0 +1,77 @@
+"""What is measured, and the names that describe it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+PRECISIONS = ("bf16", "fp16", "fp32")
+PHASES = ("gradient", "inference", "step")
+OPTIMIZERS = ("adamw", "muon+adamw")
+
+IMPLEMENTATIONS = {
+    "peft": "the installed PEFT's DoRA, untouched",
+    "peft_cached": "PEFT's DoRA under its own DoraCaching; inference only",
+    "peft_compiled": "PEFT's DoRA under torch.compile",
+    "lora": "PEFT's plain LoRA at the same rank: the price to beat",
+    "factored": "the factored norm, with eager composition",
+    "fused": "dorabench's fused DoRA",
+    "fused_reuse": "fused, with reuse_norms around each accumulation window",
+}
+PUBLISHED_IMPLEMENTATIONS = {
+    "paper_fused": "the paper's Triton kernels",
+    "dense": "the paper's direct B·A product",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    layers: int | None  # None is the whole model
+    precision: str
+    adapter_precision: str
+    phase: str
+    rank: int
+    seq_len: int
+    batch: int
+    grad_accum: int
+    loss_tokens: int | None
+    dropout: float
+    checkpointing: bool
+    optimizer: str | None
+
+
+def linear_features(model: str) -> tuple[int, int] | None:
+    """(in, out) if the model is a single layer, `linear-<in>x<out>`."""
+    match = re.fullmatch(r"linear-([1-9][0-9]*)x([1-9][0-9]*)", model)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def model_label(row: Mapping[str, Any]) -> str:
+    """A truncated model says so wherever it shows."""
+    layers = row["layers"]
+    if layers is None:
+        return str(row["model"])
+    return f"{row['model']} (first {'layer' if layers == 1 else f'{layers} layers'} only)"
+
+
+def settings_labels(row: Mapping[str, Any]) -> list[str]:
+    """The other workload columns in words, so that workloads that differ never read alike."""
+    labels = [row["precision"], f"rank {row['rank']}"]
+    if row["adapter_precision"] not in (None, "fp32"):
+        labels.append(f"{row['adapter_precision']} adapters")
+    labels.append(f"{row['seq_len']} tokens")
+    optional = {
+        "batch": "batch {}",
+        "grad_accum": "{} micro-batches",
+        "dropout": "dropout {}",
+        "optimizer": "{}",
+    }
+    labels += [
+        text.format(row[column]) for column, text in optional.items() if row[column] not in (None, 0, 1)
+    ]
+    if row["loss_tokens"] not in (None, row["seq_len"]):
+        labels.append(f"loss on {row['loss_tokens']}")
+    if row["checkpointing"]:
+        labels.append("checkpointing")
+    return [label for label in labels if label]

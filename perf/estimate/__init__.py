@@ -1,0 +1,1 @@
+"""Arithmetic on shapes, as pure functions. Nothing here is a measurement."""

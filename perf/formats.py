@@ -1,0 +1,74 @@
+"""Rows as text: the --format choices."""
+
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+    markdown = "markdown"
+
+
+def escape_markdown(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
+
+
+def print_rows(columns: Sequence[str], rows: Sequence[Mapping[str, Any]], form: Format) -> None:
+    cells = [[row[column] for column in columns] for row in rows]
+    if form is Format.json:
+        objects = [dict(zip(columns, map(_json_value, line), strict=True)) for line in cells]
+        print(json.dumps(objects, indent=2, default=str))
+    elif form is Format.csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([map(_spreadsheet_value, line) for line in [columns, *cells]])
+    elif form is Format.markdown:
+        for line in [columns, ["---"] * len(columns), *cells]:
+            print("|", " | ".join(escape_markdown(_readable(value)) for value in line), "|")
+    else:
+        _print_table(columns, cells)
+
+
+def _print_table(columns: Sequence[str], cells: list[list[Any]]) -> None:
+    table = Table(
+        *(Column(Text(name), overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False
+    )
+    for line in cells:
+        table.add_row(*(Text(_readable(v), justify="left" if isinstance(v, str) else "right") for v in line))
+    # A pipe has no width to wrap to.
+    Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, list):
+        return ", ".join(map(_readable, value))
+    return "" if value is None else str(value)
+
+
+def _json_value(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _spreadsheet_value(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str)
+    # The apostrophe stops a spreadsheet from running the text as a formula.
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        else value
+    )

@@ -1,0 +1,106 @@
+"""The result format: one row is one implementation on one workload in one run. See docs/results.md."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+SCHEMA_VERSION = 1
+
+ORIGIN = {
+    "run_id": pa.string(),
+    "created_at": pa.timestamp("us"),  # UTC
+    "source": pa.string(),
+    "shipped": pa.bool_(),
+    "citation": pa.string(),
+    "command": pa.string(),
+}
+WORKLOAD = {
+    "model": pa.string(),
+    "layers": pa.int64(),
+    "num_gpus": pa.int64(),
+    "precision": pa.string(),
+    "adapter_precision": pa.string(),
+    "phase": pa.string(),
+    "rank": pa.int64(),
+    "seq_len": pa.int64(),
+    "batch": pa.int64(),
+    "grad_accum": pa.int64(),
+    "global_batch": pa.int64(),
+    "loss_tokens": pa.int64(),
+    "dropout": pa.float64(),
+    "checkpointing": pa.bool_(),
+    "optimizer": pa.string(),
+}
+OUTCOME = {
+    "implementation": pa.string(),
+    "backend": pa.string(),
+    "status": pa.string(),
+    "message": pa.string(),
+    "samples_ms": pa.list_(pa.float64()),
+    "time_ms": pa.float64(),
+    "std_ms": pa.float64(),
+    "n": pa.int64(),
+    "peak_mib": pa.float64(),
+    "tokens_per_s_per_gpu": pa.float64(),
+    "reported_tflops_per_gpu": pa.float64(),
+    "output_error": pa.float64(),
+    "gradient_error": pa.float64(),
+}
+ENVIRONMENT = {
+    "gpu": pa.string(),
+    "machine_id": pa.string(),
+    "tags": pa.map_(pa.string(), pa.string()),
+    "device_name": pa.string(),
+    "driver": pa.string(),
+    "threads": pa.int64(),
+    "allocator": pa.string(),
+    "python_version": pa.string(),
+    "torch_version": pa.string(),
+    "triton_version": pa.string(),
+    "peft_version": pa.string(),
+    "transformers_version": pa.string(),
+    "dorabench_version": pa.string(),
+}
+SCHEMA = pa.schema(
+    {"schema_version": pa.int64(), **ORIGIN, "workload_id": pa.string(), **WORKLOAD, **OUTCOME, **ENVIRONMENT}
+)
+REQUIRED = (
+    "schema_version",
+    "run_id",
+    "created_at",
+    "source",
+    "workload_id",
+    "model",
+    "implementation",
+    "status",
+)
+
+
+def workload_id(row: Mapping[str, Any]) -> str:
+    """Unknown columns are left out, so adding a column later changes no stored id."""
+    known = {
+        column: pa.scalar(row[column], kind).as_py()  # 0 and 0.0 are the same dropout
+        for column, kind in WORKLOAD.items()
+        if row.get(column) is not None
+    }
+    return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def to_table(rows: Iterable[Mapping[str, Any]]) -> pa.Table:
+    """Rows in the schema, with the columns that follow from the others filled in."""
+    return pa.Table.from_pylist([_complete(row) for row in rows], SCHEMA)
+
+
+def _complete(given: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := set(given) - set(SCHEMA.names):
+        raise KeyError(f"Not in the schema: {sorted(unknown)}")
+    row = {"schema_version": SCHEMA_VERSION, "shipped": False, **given}
+    if all(row.get(column) for column in ("batch", "grad_accum", "num_gpus", "seq_len")):
+        sequences_per_gpu = row["batch"] * row["grad_accum"]
+        row["global_batch"] = sequences_per_gpu * row["num_gpus"]
+        if row.get("time_ms"):
+            row["tokens_per_s_per_gpu"] = 1000 * sequences_per_gpu * row["seq_len"] / row["time_ms"]
+    return {**row, "workload_id": workload_id(row)}

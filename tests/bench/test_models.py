@@ -1,0 +1,54 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from perf import catalog
+from perf.bench.models import find_blueprint
+from perf.errors import InputError
+from tests.bench.helpers import failures, measure
+
+PAPER_MODELS = [name for name, entry in catalog.models().items() if entry.dora_params]
+NARROW = {"hidden_size": 256, "intermediate_size": 64, "vocab_size": 200}
+NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize("name", PAPER_MODELS)
+def test_catalog_shapes_give_the_papers_adapter_counts(name):
+    linears = find_blueprint(SimpleNamespace(model=name)).shape().linears
+    entry = catalog.models()[name]
+    assert len(linears) == entry.dora_modules
+    assert sum(384 * (i + o) + o for i, o in linears) == entry.dora_params
+
+
+@pytest.mark.parametrize("name", catalog.models())
+def test_every_catalog_architecture_runs(name, monkeypatch):
+    entry = catalog.models()[name]
+    heads = {key: 2 for key in entry.config if key.startswith("linear_num")}
+    monkeypatch.setitem(catalog.models(), name, replace(entry, config=entry.config | NARROW | heads))
+    rows = measure(model=name, layers=4, checkpointing=True, impl="fused_reuse", repeats=1, seq_len=8)
+    assert failures(rows) == {}
+    row = rows["fused_reuse"]
+    assert (row["backend"], row["layers"], row["tags"]) == ("torch", 4, {"weights": "random"})
+
+
+def test_a_folder_runs_with_its_weights_or_with_random_ones(tmp_path):
+    config = AutoConfig.for_model("gpt2", n_embd=32, n_layer=2, n_head=2, n_positions=32, vocab_size=99)
+    folder = tmp_path / "my model"
+    config.save_pretrained(folder)
+    assert measure(model=str(folder), impl="fused")["fused"]["tags"] == {"weights": "random"}
+
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    rows = measure(model=str(folder), layers=1, phase="step")
+    assert failures(rows) == {} and rows["fused"]["tags"] == {"weights": "pretrained"}
+    with pytest.raises(InputError, match="--seq-len 32 or less"):
+        measure(model=str(folder), seq_len=33)
+
+
+def test_a_folder_without_a_causal_model_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"no usable config\.json"):
+        measure(model=str(tmp_path))
+    AutoConfig.for_model("t5").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="not a causal language model"):
+        measure(model=str(tmp_path))

@@ -1,0 +1,63 @@
+import statistics
+import subprocess
+import sys
+from datetime import datetime
+
+from perf import paths
+from perf.store.files import write_run
+from perf.store.schema import to_table
+
+WORKLOAD = {
+    "model": "linear-64x32",
+    "num_gpus": 1,
+    "precision": "fp32",
+    "adapter_precision": "fp32",
+    "phase": "gradient",
+    "rank": 8,
+    "seq_len": 16,
+    "batch": 1,
+    "grad_accum": 1,
+    "dropout": 0.0,
+    "checkpointing": False,
+}
+
+
+def made_up_run(run_id, samples, **columns):
+    """One row per key of `samples`: a list of times, or a status."""
+    shared = {
+        "run_id": run_id,
+        "created_at": datetime(2026, 6, 1),
+        "source": "measured",
+        "gpu": "Test GPU",
+        "machine_id": "test",
+        **WORKLOAD,
+        **columns,
+    }
+    rows = []
+    for implementation, times in samples.items():
+        outcome = {"status": times}
+        if not isinstance(times, str):
+            outcome = {
+                "status": "ok",
+                "samples_ms": times,
+                "time_ms": statistics.median(times),
+                "std_ms": statistics.stdev(times) if len(times) > 1 else None,
+                "n": len(times),
+                "peak_mib": 100.0,
+            }
+        rows.append({"implementation": implementation, "backend": "torch", **shared, **outcome})
+    return to_table(rows)
+
+
+def store_run(run_id, samples, **columns):
+    return write_run(made_up_run(run_id, samples, **columns), paths.results_dir())
+
+
+def dorabench(*arguments, without=()):
+    """The command in a process of its own, in which the packages `without` cannot be imported."""
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({list(without)})); from perf.cli import main; main()"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, cwd=paths.PACKAGE.parent
+    )
