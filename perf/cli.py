@@ -16,6 +16,8 @@ from perf.bench.request import MODEL_HINT, Request, plan_for
 from perf.bench.workload import IMPLEMENTATIONS
 from perf.errors import InputError
 from perf.formats import Format, print_rows
+from perf.jobs import queue
+from perf.jobs.job import ERROR_PREFIX, PROGRESS
 
 app = typer.Typer(
     help="Measure fused DoRA against PEFT, and explore the results.",
@@ -49,7 +51,7 @@ def run(
     repeats: Annotated[int | None, Option(help="Timed samples of each implementation.")] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
     form: FormatOption = Format.table,
-    progress_file: Annotated[Path | None, Option(hidden=True)] = None,
+    job: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
     """Measure one workload and store it. Flags override the preset; the rest fits this machine."""
     from perf.store.files import require_writable, write_run
@@ -57,7 +59,9 @@ def run(
     request = Request(**{name: context.params[name] for name in Request.__dataclass_fields__})
     require_writable(paths.results_dir())
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
-    with Progress(progress_file) as progress:
+    if job:
+        queue.wait_for_turn(job)
+    with Progress(job and job / PROGRESS) as progress:
         progress.stage("Loading PyTorch")
         from perf.bench import machine, runner
 
@@ -123,5 +127,5 @@ def main() -> None:
     try:
         app(prog_name="dorabench")
     except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
         sys.exit(2)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perf.bench.workload import model_label, settings_labels
+from perf.bench.workload import describe
 
 Row = Mapping[str, Any]
 
@@ -14,8 +14,7 @@ WIDENED_NOTE = (
 
 
 def heading(row: Row) -> str:
-    settings = ", ".join([*settings_labels(row), f"{row['tags']['weights']} weights"])
-    return f"{model_label(row)} on {row['gpu']}, {row['phase']} phase: {settings}"
+    return f"{describe(row)}, {row['tags']['weights']} weights"
 
 
 def brief(rows: Sequence[Row]) -> list[dict[str, Any]]:

@@ -75,3 +75,7 @@ def settings_labels(row: Mapping[str, Any]) -> list[str]:
     if row["checkpointing"]:
         labels.append("checkpointing")
     return [label for label in labels if label]
+
+
+def describe(row: Mapping[str, Any]) -> str:
+    return f"{model_label(row)} on {row['gpu']}, {row['phase']} phase: {', '.join(settings_labels(row))}"

@@ -1,0 +1,1 @@
+"""Runs in processes of their own, queued per device. Nothing here imports torch."""

@@ -1,0 +1,67 @@
+"""One job: a `run` process and its folder. The state is read off both, so no crash can leave it stale."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from perf.bench.progress import read_snapshot
+
+State = Literal["queued", "running", "finished", "failed", "cancelled"]
+
+RECORD, LOG, ROWS, PROGRESS, CANCELLED = "job.json", "log.txt", "rows.json", "progress.json", "cancelled"
+ERROR_PREFIX = "Error: "
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    pid: int
+    title: str
+    device: str
+    arguments: list[str]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Job":
+        return cls(folder, **json.loads((folder / RECORD).read_text(encoding="utf-8")))
+
+    @property
+    def id(self) -> str:
+        """Ids sort in order of submission."""
+        return self.folder.name
+
+    def process(self) -> psutil.Process | None:
+        try:
+            process = psutil.Process(self.pid)
+            words = process.cmdline()
+        except psutil.Error:  # gone, a zombie, or someone else's
+            return None
+        # A pid gets reused. The command line is empty for an instant while a process starts.
+        return process if not words or str(self.folder) in words else None
+
+    def state(self) -> State:
+        if self.process():
+            return "running" if self.progress() else "queued"
+        if self.rows():
+            return "finished"
+        return "cancelled" if (self.folder / CANCELLED).exists() else "failed"
+
+    def progress(self) -> tuple[str, float] | None:
+        return read_snapshot(self.folder / PROGRESS)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """What the run printed at its end."""
+        try:
+            return list(json.loads((self.folder / ROWS).read_bytes()))
+        except (OSError, ValueError):
+            return []
+
+    def log(self) -> str:
+        return (self.folder / LOG).read_text(encoding="utf-8", errors="replace")
+
+    def error(self) -> str | None:
+        """Why the run was refused or could not be stored, in its own words."""
+        _, found, message = f"\n{self.log()}".rpartition(f"\n{ERROR_PREFIX}")
+        return message.strip() if found else None

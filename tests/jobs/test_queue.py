@@ -1,0 +1,82 @@
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from perf.bench.request import Device, Request, plan_for
+from perf.jobs import queue
+from perf.jobs.job import RECORD
+from perf.jobs.launch import detect_devices
+
+CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
+ENDLESS = 10**7
+
+
+def submit(**flags):
+    small = {"model": "linear-32x32", "rank": 4, "seq_len": 8, "repeats": 2, "impl": "peft,fused"}
+    return queue.submit(plan_for(Request(**small | flags), CPU))
+
+
+def wait_for(job, *states):
+    deadline = time.monotonic() + 180
+    while job.state() not in states:
+        assert time.monotonic() < deadline, f"still {job.state()}:\n{job.log()}"
+        time.sleep(0.1)
+    return job.state()
+
+
+@pytest.fixture(autouse=True)
+def no_job_outlives_its_test(data_dir):
+    yield
+    for job in queue.jobs():
+        queue.cancel(job)
+
+
+def test_jobs_take_turns_and_a_cancelled_one_stores_nothing(data_dir):
+    first, second, third = submit(repeats=ENDLESS), submit(rank=2), submit(rank=3)
+    wait_for(first, "running")
+    time.sleep(1)
+    assert [job.state() for job in queue.jobs()] == ["queued", "queued", "running"]
+
+    queue.cancel(second)
+    assert (second.state(), third.state()) == ("cancelled", "queued")
+    queue.cancel(first)
+    assert first.state() == "cancelled"
+    assert wait_for(third, "finished", "failed") == "finished", third.log()
+    assert [path.stem for path in data_dir.glob("*.parquet")] == [third.rows()[0]["run_id"]]
+    assert "Round 2 of 2" in third.log() and third.error() is None
+
+
+def test_the_same_plan_is_queued_once():
+    with ThreadPoolExecutor(4) as pool:
+        ids = set(pool.map(lambda _: submit(repeats=ENDLESS).id, range(4)))
+    assert len(ids) == len(queue.jobs()) == 1
+
+
+def test_a_killed_job_has_failed_and_frees_its_device():
+    killed, following = submit(repeats=ENDLESS), submit(rank=2, repeats=ENDLESS)
+    killed.process().kill()
+    assert wait_for(killed, "failed", "cancelled", "finished") == "failed"
+    assert wait_for(following, "running", "failed") == "running"
+
+
+def test_a_reused_pid_is_not_taken_for_the_job():
+    job = submit()
+    queue.cancel(job)
+    record = job.folder / RECORD
+    record.write_text(json.dumps({**json.loads(record.read_text()), "pid": os.getppid()}))
+    assert queue.active_jobs() == []
+
+
+def test_a_refusal_is_reported_in_its_own_words():
+    job = submit(model="linear-4000000x4000000")
+    assert wait_for(job, "finished", "failed") == "failed"
+    assert "cannot fit" in job.error() and "Try: dorabench run" in job.error()
+
+
+def test_devices_are_detected_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cpu = detect_devices()[-1]
+    assert cpu.name == "cpu" and cpu.gpu.startswith("CPU (") and cpu.memory_mib > 0
