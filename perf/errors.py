@@ -1,6 +1,6 @@
 """The one error that the command line and the dashboard show without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -8,11 +8,13 @@ class InputError(ValueError):
     """Something that the user asked for cannot be done; the message says why."""
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str], detail: str = "") -> InputError:
-    """An error that offers the close names, or all of them when none is close."""
+def close_names(name: str, known: Iterable[str]) -> list[str]:
     by_lowercase = {option.lower(): option for option in known}
-    close = [by_lowercase[match] for match in get_close_matches(name.lower(), by_lowercase, cutoff=0.5)]
-    offer = (
-        f"Did you mean {', '.join(close)}?" if close else f"Choose from {', '.join(by_lowercase.values())}."
-    )
+    return [by_lowercase[match] for match in get_close_matches(name.lower(), by_lowercase, cutoff=0.5)]
+
+
+def unknown_name(kind: str, name: str, known: Collection[str], detail: str = "") -> InputError:
+    """An error that offers the close names, or all of them when none is close."""
+    close = close_names(name, known)
+    offer = f"Did you mean {', '.join(close)}?" if close else f"Choose from {', '.join(known)}."
     return InputError(f"Unknown {kind} {name!r}. {offer} {detail}".rstrip())

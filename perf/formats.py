@@ -33,7 +33,7 @@ def print_rows(columns: Sequence[str], rows: Sequence[Mapping[str, Any]], form: 
         print(json.dumps(objects, indent=2, default=str))
     elif form is Format.csv:
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([map(_spreadsheet_value, line) for line in [columns, *cells]])
+        writer.writerows([map(spreadsheet_value, line) for line in [columns, *cells]])
     elif form is Format.markdown:
         for line in [columns, ["---"] * len(columns), *cells]:
             print("|", " | ".join(escape_markdown(_readable(value)) for value in line), "|")
@@ -63,7 +63,7 @@ def _json_value(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _spreadsheet_value(value: Any) -> Any:
+def spreadsheet_value(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, default=str)
     # The apostrophe stops a spreadsheet from running the text as a formula.

@@ -22,8 +22,11 @@ KILL_SECONDS = 5
 
 def jobs() -> list[Job]:
     """The newest first."""
-    records = sorted(paths.jobs_dir().glob(f"*/{RECORD}"), reverse=True)
-    return [Job.load(record.parent) for record in records]
+    found = []
+    for record in sorted(paths.jobs_dir().glob(f"*/{RECORD}"), reverse=True):
+        with suppress(OSError, ValueError):  # deleted just now, or emptied by a power cut
+            found.append(Job.load(record.parent))
+    return found
 
 
 def active_jobs() -> list[Job]:

@@ -1,0 +1,1 @@
+"""The parts that the dashboard's pages are made of. Nothing here imports torch."""

@@ -1,0 +1,33 @@
+"""What all visitors share: the store, and this machine's devices."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from perf import paths
+from perf.bench.request import Device
+from perf.jobs.launch import detect_devices
+from perf.store.database import Store
+from perf.ui.text import code
+
+
+@st.cache_resource(show_spinner="Detecting devices")
+def devices() -> list[Device]:
+    return detect_devices()
+
+
+def store() -> Store:
+    return _open(paths.results_dir())
+
+
+@st.cache_resource(show_spinner="Reading the results")
+def _open(results_dir: Path) -> Store:
+    """The argument is the cache's key."""
+    return Store()
+
+
+def catch_up() -> None:
+    """Read what was stored since the last look, and name the files that could not be read."""
+    store().refresh()
+    for path, problem in store().problems.items():
+        st.warning(f"Skipped {code(path.name)}: {code(problem)}", icon=":material/scan_delete:")

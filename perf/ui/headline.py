@@ -1,0 +1,62 @@
+"""One sentence: how much faster, than what, on which hardware."""
+
+from collections.abc import Mapping
+from html import escape
+
+import polars as pl
+
+from perf.ui.text import listed
+
+NAMES = {
+    "peft": "PEFT's DoRA",
+    "peft_cached": "PEFT's cached DoRA",
+    "peft_compiled": "PEFT's DoRA under torch.compile",
+    "lora": "plain LoRA",
+    "factored": "the factored norm in eager PyTorch",
+    "fused": "dorabench's fused DoRA",
+    "fused_reuse": "dorabench's fused DoRA with reused norms",
+}
+PAPERS_NAMES = {
+    "peft": "its copy of PEFT 0.18's norm",
+    "factored": "its factored norm in eager PyTorch",
+    "dense": "its direct B·A product",
+    "paper_fused": "its own kernels",
+}
+PHASES = {"gradient": "computing gradients", "inference": "inference", "step": "a training step"}
+
+
+def headline(frames: Mapping[str, pl.DataFrame], phase: str, baseline: str) -> str | None:
+    """As HTML. None if no row has a speedup."""
+    timed = {source: frame.drop_nulls("speedup") for source, frame in frames.items()}
+    write = {"measured": _measured, "published": _published}
+    clauses = [write[source](frame, baseline) for source, frame in timed.items() if len(frame)]
+    return f"For {PHASES[phase]}, {'; '.join(clauses)}." if clauses else None
+
+
+def _measured(frame: pl.DataFrame, baseline: str) -> str:
+    # Widened products gain from the CPU, not from fusion, so they speak only when nothing else can.
+    like_for_like = frame.filter(~pl.col("widened"))
+    caveat = "" if len(like_for_like) else ", partly by widening emulated products to fp32"
+    frame = like_for_like if len(like_for_like) else frame
+    names = frame["implementation"].unique(maintain_order=True).to_list()
+    if "fused" in names:
+        names = [name for name in names if name != "fused_reuse"]
+    subject = listed(NAMES[name] for name in names)
+    return f"{subject} measured {_range(frame)} the speed of {NAMES[baseline]} on {_hardware(frame)}{caveat}"
+
+
+def _published(frame: pl.DataFrame, baseline: str) -> str:
+    subject = listed(PAPERS_NAMES[name] for name in frame["implementation"])
+    return (
+        f"the paper reports {_range(frame)} for {subject} over {PAPERS_NAMES[baseline]} on {_hardware(frame)}"
+    )
+
+
+def _range(frame: pl.DataFrame) -> str:
+    speedups = frame["speedup"].to_list()
+    ends = dict.fromkeys(f"{speedup:.2f}" for speedup in (min(speedups), max(speedups)))
+    return f"<strong>{'–'.join(ends)}×</strong>"
+
+
+def _hardware(frame: pl.DataFrame) -> str:
+    return escape(listed(sorted(frame["gpu"].fill_null("an unknown device"))))

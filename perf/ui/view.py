@@ -1,0 +1,89 @@
+"""The Speedup page's own controls, and the selections that they make."""
+
+from dataclasses import dataclass
+
+import streamlit as st
+
+from perf.bench.workload import IMPLEMENTATIONS, PHASES, PUBLISHED_IMPLEMENTATIONS
+from perf.ui import filters, link
+from perf.ui.comparisons import Selection
+from perf.ui.data import store
+
+PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
+SOURCES = ("measured", "published")
+NAMES = IMPLEMENTATIONS | PUBLISHED_IMPLEMENTATIONS
+# Defaults never depend on the data: a link that leaves one out must keep its meaning.
+DEFAULT_IMPLEMENTATIONS = ("fused", "fused_reuse", "paper_fused")
+LEADERBOARD_RANK = 384
+RANK_LABELS = {"default": f"Any; paper's {LEADERBOARD_RANK}", "all": "Any"}
+MOST_RANK_DIGITS = 9
+
+
+@dataclass(frozen=True)
+class View:
+    phase: str
+    rank: str
+    baseline: str
+    source: str
+    implementations: list[str]
+
+    def selections(self) -> dict[str, Selection]:
+        return {
+            source: Selection(
+                source,
+                self.phase,
+                self.baseline,
+                self.implementations or DEFAULT_IMPLEMENTATIONS,
+                rank=self._rank_of(source),
+                **filters.chosen(),  # type: ignore[arg-type]
+            )
+            for source in SOURCES
+            if self.source in ("all", source)
+        }
+
+    def _rank_of(self, source: str) -> int | None:
+        if self.rank == "default" and source == "published":
+            return LEADERBOARD_RANK
+        return None if self.rank in RANK_LABELS else int(self.rank)
+
+
+def draw() -> View:
+    view = View(
+        phase=link.choice("phase", PHASES) or "gradient",
+        rank=link.one("rank", _rank) or "default",
+        baseline=link.choice("baseline", NAMES) or "peft",
+        source=link.choice("source", ["all", *SOURCES]) or "all",
+        implementations=link.several("implementation", NAMES),
+    )
+    stored = store().query("SELECT DISTINCT rank FROM results WHERE rank IS NOT NULL ORDER BY rank")["rank"]
+    ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, stored.to_pylist()), view.rank]))
+    meanings = "\n".join(f"- `{name}`: {meaning}" for name, meaning in NAMES.items())
+
+    phase, rank, baseline, source, shown = st.columns([2, 3, 3, 2, 4])
+    phase.selectbox(
+        "Phase",
+        PHASES,
+        help="gradient: forward and backward. inference: forward only. step: with the optimizer too.",
+        **link.bound("phase", view.phase),
+    )
+    rank.selectbox(
+        "Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank)
+    )
+    baseline.selectbox("Baseline", list(NAMES), help=meanings, **link.bound("baseline", view.baseline))
+    source.selectbox("Source", ["all", *SOURCES], **link.bound("source", view.source))
+    shown.multiselect(
+        "Implementations",
+        list(dict.fromkeys([*NAMES, *view.implementations])),
+        placeholder=", ".join(DEFAULT_IMPLEMENTATIONS),
+        help=meanings,
+        **link.bound("implementation", view.implementations),
+    )
+    return view
+
+
+def _rank(text: str) -> str:
+    if text in RANK_LABELS:
+        return text
+    if not text.isdecimal() or len(text) > MOST_RANK_DIGITS:
+        raise ValueError(text)
+    return str(int(text))

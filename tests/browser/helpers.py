@@ -1,0 +1,35 @@
+from urllib.parse import parse_qs, urlsplit
+
+from playwright.sync_api import expect
+
+
+def settle(page):
+    expect(page.get_by_role("heading", level=1)).to_have_count(2)
+    page.wait_for_timeout(300)
+    expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
+
+
+def choose(page, key, option):
+    settle(page)
+    box = control(page, key).locator("input")
+    box.click()
+    box.fill(option)
+    page.get_by_role("option", name=option, exact=True).click()
+    page.wait_for_url(lambda _: option in parameters(page).get(key, []))
+    page.locator("h1").first.click()  # closes the list
+
+
+def control(page, key):
+    return page.locator(f".st-key-{key}")
+
+
+def parameters(page):
+    return parse_qs(urlsplit(page.url).query)
+
+
+def bars(page, title="Speedup"):
+    return page.get_by_test_id("stMain").locator(f'[aria-roledescription="bar"][aria-label*="{title}"]')
+
+
+def main(page):
+    return page.get_by_test_id("stMain")

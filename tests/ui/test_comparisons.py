@@ -1,0 +1,106 @@
+from datetime import datetime
+
+import pytest
+
+from perf.store.database import Store
+from perf.ui.charts import speedup_chart
+from perf.ui.comparisons import Selection, comparisons
+from perf.ui.headline import headline
+from perf.ui.tables import ranked_table
+from perf.ui.view import View
+from tests.helpers import store_run
+
+LATER = datetime(2026, 7, 1)
+
+
+def timed(speedup):
+    return {"peft": [10.0 * speedup, 10.1 * speedup], "fused": [10.0, 10.1]}
+
+
+def frame_of(gpu="Test GPU"):
+    return comparisons(Store(), Selection("measured", "gradient", "peft", ["fused"], gpu=[gpu]))
+
+
+def speedups(frame):
+    return [speedup and round(speedup, 6) for speedup in frame["speedup"]]
+
+
+def bar_labels(frame):
+    datasets = speedup_chart(frame, "peft").to_dict()["datasets"].values()
+    return [row["label"].partition("\n")[2] for rows in datasets for row in rows if "label" in row]
+
+
+def test_the_default_view_is_the_papers_leaderboard():
+    frame = comparisons(Store(), View("gradient", "default", "peft", "all", []).selections()["published"])
+    assert (len(bar_labels(frame)), frame["status"].to_list().count("oom")) == (16, 2)
+    assert headline({"published": frame}, "gradient", "peft") == (
+        "For computing gradients, the paper reports <strong>1.46–1.87×</strong> for its own kernels over "
+        "its copy of PEFT 0.18's norm on B200, H200 and RTX PRO 6000."
+    )
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"rank": 16},
+        {"layers": 1},
+        {"seq_len": 32},
+        {"batch": 2},
+        {"grad_accum": 2},
+        {"precision": "bf16"},
+        {"adapter_precision": "bf16"},
+        {"dropout": 0.1},
+        {"loss_tokens": 4},
+        {"checkpointing": True},
+        {"backend": "triton"},
+        {"machine_id": "other"},
+    ],
+    ids=lambda difference: next(iter(difference)),
+)
+def test_no_bar_mixes_configurations_and_no_two_read_alike(difference):
+    store_run("a", timed(2))
+    store_run("b", timed(3), **difference)
+    frame = frame_of()
+    assert speedups(frame) == [3, 2] and len(set(bar_labels(frame))) == 2
+
+
+def test_the_newest_run_counts_and_not_the_best():
+    store_run("a", timed(3))
+    store_run("b", timed(2), created_at=LATER)
+    store_run("c", {"fused": [1.0]}, created_at=datetime(2026, 8, 1))
+    assert speedups(frame_of()) == [2]
+
+
+def test_a_later_success_replaces_a_failure():
+    store_run("a", {"peft": "oom", "fused": "oom"}, backend=None)
+    store_run("b", timed(2), created_at=LATER)
+    assert speedups(frame_of()) == [2]
+
+
+def test_the_table_says_why_there_is_no_speedup():
+    store_run("a", {"peft": "oom", "fused": [1234.5]})
+    store_run("b", {"peft": [1.0], "fused": "mismatch"}, rank=1)
+    store_run("c", {"fused": [1.0]}, rank=2)
+    frame = frame_of()
+    assert set(ranked_table(frame, "peft").select("Time (ms)", "peft (ms)", "Note").rows()) == {
+        ("1,234.50", "out of memory", ""),
+        (None, "1.00", "fused failed its check."),
+        ("    1.00", None, "peft was not in this run."),
+    }
+    assert headline({"measured": frame}, "gradient", "peft") is None
+
+
+def test_widened_products_never_pass_for_fusion():
+    store_run("a", timed(3), backend="torch_widened")
+    assert "3.00×</strong> the speed" in (alone := headline({"measured": frame_of()}, "gradient", "peft"))
+    assert "widening" in alone
+    store_run("b", timed(2))
+    assert "<strong>2.00×</strong>" in headline({"measured": frame_of()}, "gradient", "peft")
+
+
+def test_stored_text_stays_text():
+    gpu = "=1+1'); <img src=x>"
+    store_run("a", timed(2), gpu=gpu)
+    frame = frame_of(gpu)
+    assert "&lt;img src=x&gt;" in headline({"measured": frame}, "gradient", "peft")
+    assert ranked_table(frame, "peft")["GPU"].to_list() == [f"'{gpu}"]
