@@ -1,92 +1,133 @@
-"""y = g ⊙ (x·Wᵀ + s·(x·Aᵀ)·Bᵀ) + bias, forward and backward, on any back end.
+"""One DoRA layer, forward and backward, on any back end. With z = x·Wᵀ + s·(x·Aᵀ)·Bᵀ:
 
-The base products run in the dtype of `base_weight`, and the adapter's in that of `prepared.a`, which is
-the same or wider. In both directions the small low-rank product comes first and the base product is
-accumulated onto it: no second full-size tensor exists, and the large term is rounded only once.
+    y = g ⊙ z(x) + bias
+    y = (g − 1) ⊙ z(d) + bias + s·(d·Aᵀ)·Bᵀ + x·Wᵀ        with dropout, d = dropout(x)
+
+In both directions the small terms come first and the base product is accumulated onto them: no further
+full-size tensor exists, and the large term is rounded only once.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
 
 from perf.dora.norm import Prepared
 from perf.dora.torch_backend import TorchBackend, sum_dtype
 
 
-def _products(
-    backend: TorchBackend, x: Tensor, base_weight: Tensor, prepared: Prepared, scaling: float
-) -> tuple[Tensor, Tensor]:
-    """x·Aᵀ, and the output before its gain."""
-    hidden = backend.product(x.to(prepared.a.dtype), prepared.a.T)
-    z = backend.product(hidden, prepared.b.T, scaling)
-    return hidden, backend.add_product_(z, x.to(base_weight.dtype), base_weight.T)
+class Frozen(NamedTuple):
+    """The base weight as it is stored, and how to get [out, in] from that if it is quantised."""
+
+    stored: Tensor
+    unpack: Callable[[Tensor], Tensor] | None = None
+
+    def dense(self) -> Tensor:
+        return self.stored if self.unpack is None else self.unpack(self.stored)
 
 
-def infer(
-    backend: TorchBackend,
-    x: Tensor,
-    base_weight: Tensor,
-    bias: Tensor | None,
-    prepared: Prepared,
-    scaling: float,
-) -> Tensor:
-    """The forward pass alone. Nothing needs z afterwards, so the output overwrites it."""
-    _, z = _products(backend, x.reshape(-1, x.shape[-1]), base_weight, prepared, scaling)
-    out = z if z.dtype == base_weight.dtype else torch.empty_like(z, dtype=base_weight.dtype)
-    return backend.compose(z, prepared.gain, bias, out).view(*x.shape[:-1], z.shape[1])
+class Call(NamedTuple):
+    """What a call needs beside the tensors that get gradients.
+
+    The base products run in the dtype of `weight`, and the adapter's in that of `prepared.a`, which is the
+    same or wider.
+    """
+
+    backend: TorchBackend
+    frozen: Frozen
+    weight: Tensor
+    prepared: Prepared
+    scaling: float
+    output_dtype: torch.dtype
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def forward(
+    x: Tensor, dropped: Tensor | None, bias: Tensor | None, call: Call, keep_z: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """y, and for the backward pass the adapter's hidden state and z. Unless z is kept, y overwrites it."""
+    backend, _, weight, (a, b, _, gain), scaling, dtype = call
+    # Allocated in its final shape: autograd forbids in-place changes to a view that a Function returns.
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+    out, x = _rows(y), _rows(x)
+    seen = x.to(a.dtype) if dropped is None else _rows(dropped)
+    hidden = backend.product(seen, a.T)
+    z = out if dropped is None and not keep_z and dtype == a.dtype else torch.empty_like(out, dtype=a.dtype)
+    backend.addmm_(z, hidden, b.T, beta=0.0, alpha=scaling)
+
+    if dropped is None:
+        backend.compose(backend.add_product_(z, x, weight.T), gain, bias, out)
+    else:
+        low_rank, z = z, backend.add_product_(z.clone(), seen, weight.T.to(a.dtype))
+        backend.add_product_(backend.compose(z, gain - 1, bias, out).add_(low_rank), x, weight.T)
+    return y, hidden, z
+
+
+def decode(x: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+    """The forward pass for a few tokens, where operations cost more than their memory traffic."""
+    a, b, _, gain = call.prepared
+    z = linear(linear(cast(x, a.dtype), a), b)
+    z = torch.add(linear(x, call.weight), z, alpha=call.scaling)
+    return cast(z.mul_(gain) if bias is None else torch.addcmul(bias, z, gain), call.output_dtype)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 class FusedDora(torch.autograd.Function):
-    """`a`, `b` and `magnitude` are passed only to receive gradients; their values come from `prepared`."""
+    """`a`, `b` and `magnitude` are passed only to receive gradients; their values come from `call`."""
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
+        dropped: Tensor | None,
         bias: Tensor | None,
         a: Tensor,
         b: Tensor,
         magnitude: Tensor,
-        weight: Tensor,
-        base_weight: Tensor,
-        prepared: Prepared,
-        scaling: float,
-        backend: TorchBackend,
+        call: Call,
     ) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        hidden, z = _products(backend, rows, base_weight, prepared, scaling)
-        # The stored weight is saved, not autocast's copy of it: casting again is cheaper than keeping one.
-        ctx.save_for_backward(rows, weight, hidden, z, *prepared)
-        ctx.backend, ctx.scaling = backend, scaling
-        # Allocated in its final shape: autograd forbids in-place changes to a view that a Function returns.
-        y = base_weight.new_empty(*x.shape[:-1], z.shape[1])
-        backend.compose(z, prepared.gain, bias, y.view(z.shape))
+        y, hidden, z = forward(x, dropped, bias, call, keep_z=True)
+        # The stored weight is saved: casting or dequantising it again is cheaper than keeping that copy.
+        ctx.save_for_backward(
+            x if dropped is None else dropped, call.frozen.stored, hidden, z, *call.prepared
+        )
+        ctx.backend, ctx.scaling, ctx.unpack = call.backend, call.scaling, call.frozen.unpack
+        ctx.base_dtype, ctx.has_dropout = x.dtype, dropped is not None
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, hidden, z, a, b, norms, gain = ctx.saved_tensors
-        backend, scaling = ctx.backend, ctx.scaling
-        needs_x, needs_bias, needs_a, needs_b, needs_magnitude = ctx.needs_input_grad[:5]
-        input_shape = (*dy.shape[:-1], x.shape[1])
+        seen, stored, hidden, z, a, b, norms, gain = ctx.saved_tensors
+        backend, scaling, base_dtype = ctx.backend, ctx.scaling, ctx.base_dtype
+        needs_x, needs_dropped, needs_bias, needs_a, needs_b, needs_magnitude, _ = ctx.needs_input_grad
         dy = dy.reshape(z.shape)
-        dx = dbias = da = db = None
+        dx = ddropped = da = db = None
 
         with torch.autocast(dy.device.type, enabled=False):
-            dz, dgain = backend.compose_backward(dy, z, gain)
-            if needs_bias:
-                dbias = dy.sum(0, dtype=sum_dtype(dy.dtype))
+            dz, dgain = backend.compose_backward(dy, z, gain - 1 if ctx.has_dropout else gain)
+            dlow_rank = (dz + dy).to(dz.dtype) if ctx.has_dropout else dz
             if needs_b:
-                db = backend.product(dz.T, hidden, scaling)
-            if needs_x or needs_a:
-                dhidden = backend.product(dz, b, scaling)
+                db = backend.product(dlow_rank.T, hidden, scaling)
+            dhidden = backend.product(dlow_rank, b, scaling)
             if needs_a:
-                da = backend.product(dhidden.T, x.to(a.dtype))
-            if needs_x:
-                dx = backend.product(dhidden, a)
-                dx = backend.add_product_(dx, dz.to(dy.dtype), weight.to(dy.dtype)).view(input_shape)
-        dmagnitude = dgain / norms if needs_magnitude else None
-        return dx, dbias, da, db, dmagnitude, None, None, None, None, None
+                da = backend.product(dhidden.T, _rows(seen).to(a.dtype))
+            if needs_x or needs_dropped:
+                weight = Frozen(stored, ctx.unpack).dense().to(base_dtype)
+                dtype = a.dtype if ctx.has_dropout else base_dtype
+                dx = backend.add_product_(backend.product(dhidden, a), dz.to(dtype), weight.to(dtype))
+                dx = dx.view(seen.shape)
+                if ctx.has_dropout:
+                    ddropped, dx = dx, backend.product(dy.to(base_dtype), weight).view(seen.shape)
+        dbias = dy.sum(0, dtype=sum_dtype(dy.dtype)) if needs_bias else None
+        return dx, ddropped, dbias, da, db, dgain / norms if needs_magnitude else None, None

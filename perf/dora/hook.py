@@ -7,8 +7,7 @@ from typing import Any, Literal
 from peft.tuners.lora import Linear, LoraLayer
 from torch import nn
 
-from perf.dora import support
-from perf.dora.layer import FusedLinear
+from perf.dora.layer import Fused, FusedLinear
 
 
 @dataclass
@@ -58,20 +57,31 @@ def fuse(model: nn.Module, *, backend: Literal["auto", "torch"] = "auto") -> Fus
     return report
 
 
-def _fuse_layer(layer: nn.Module, torch_only: bool) -> str | None:
-    if type(layer) not in (Linear, FusedLinear):
+def _fuse_layer(layer: Any, torch_only: bool) -> str | None:
+    if (fused_class := _fused_class(layer)) is None:
         return f"{type(layer).__name__} layers are not supported"
     if "forward" in vars(layer):
         return "another library has replaced the layer's forward"
     # Changing the class, unlike binding a method, survives deepcopy and pickling.
-    layer.__class__ = FusedLinear
+    layer.__class__ = fused_class
     vars(layer).update(torch_only=torch_only, last_backend=None)
-    return support.obstacle(layer)
+    adapter = layer.fast_adapter()
+    return adapter if isinstance(adapter, str) else None
+
+
+def _fused_class(layer: nn.Module) -> type[Fused] | None:
+    if isinstance(layer, Fused):
+        return type(layer)
+    if f"{type(layer).__module__}.{type(layer).__name__}" == "peft.tuners.lora.bnb.Linear4bit":
+        from perf.dora.four_bit import FusedLinear4bit
+
+        return FusedLinear4bit
+    return FusedLinear if type(layer) is Linear else None
 
 
 def unfuse(model: nn.Module) -> None:
     """Return every fused layer to stock PEFT."""
     for layer in model.modules():
-        if type(layer) is FusedLinear:
+        if isinstance(layer, Fused):
             del layer.torch_only, layer.last_backend
-            layer.__class__ = Linear  # type: ignore[assignment]
+            layer.__class__ = layer.stock  # type: ignore[assignment]

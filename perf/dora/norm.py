@@ -17,7 +17,10 @@ class Prepared(NamedTuple):
 
 def row_norms(backend: TorchBackend, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
     """The norm of each row of W + sBA, without forming it."""
-    squares, added = backend.norm_terms(weight, a, b, scaling)
+    return norms_from(*backend.norm_terms(weight, a, b, scaling))
+
+
+def norms_from(squares: Tensor, added: Tensor) -> Tensor:
     # Where sBA cancels W the sum is rounding noise, and may be negative.
     floor = squares * torch.finfo(squares.dtype).eps
     norms = torch.maximum(squares + added, floor).sqrt_()

@@ -9,6 +9,8 @@ from torch import Tensor
 CACHE_BLOCK_ELEMENTS = 1 << 18
 # Elsewhere launches cost more than traffic, and blocks only bound the size of temporaries.
 DEVICE_BLOCK_ELEMENTS = 1 << 25
+# Factoring adds two products with A·Aᵀ. Beyond this share of W·Aᵀ's work, forming B·A in blocks is cheaper.
+MOST_GRAM_SHARE = 0.5
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -23,6 +25,11 @@ def spans(length: int, step: int) -> Iterator[slice]:
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
     elements = CACHE_BLOCK_ELEMENTS if matrix.is_cpu else DEVICE_BLOCK_ELEMENTS
     return spans(matrix.shape[0], max(1, elements // matrix.shape[1]))
+
+
+def row_squares(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    norms = [torch.linalg.vector_norm(weight[rows], dim=1, dtype=dtype) for rows in row_blocks(weight)]
+    return torch.cat(norms).square_()
 
 
 class TorchBackend:
@@ -44,14 +51,25 @@ class TorchBackend:
         return out.add_(self.product(left, right))
 
     def norm_terms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
-        """Per row, ΣW² and what the adapter adds to it: s·Σ B ⊙ (2·W·Aᵀ + s·B·A·Aᵀ)."""
-        wide = sum_dtype(a.dtype)
-        squares = torch.cat(
-            [torch.linalg.vector_norm(weight[rows], dim=1, dtype=wide) for rows in row_blocks(weight)]
-        ).square_()
+        """Per row, ΣW² and what the adapter adds to it."""
+        gram_share = a.shape[0] * sum(weight.shape) / weight.numel()
+        direct = weight.is_cpu and gram_share > MOST_GRAM_SHARE
+        added = (self.added_directly if direct else self.added_factored)(weight, a, b, scaling)
+        return row_squares(weight, sum_dtype(a.dtype)), added
+
+    def added_factored(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+        """s·Σ B ⊙ (2·W·Aᵀ + s·B·A·Aᵀ)."""
         mixed = self._project(weight, a)
         self.addmm_(mixed, b, self.product(a, a.T), beta=2.0, alpha=scaling)
-        return squares, mixed.to(wide).mul_(b).sum(1).mul_(scaling)
+        return mixed.to(sum_dtype(a.dtype)).mul_(b).sum(1).mul_(scaling)
+
+    def added_directly(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+        """Σ D ⊙ (2·W + D) for D = s·B·A, a block of rows at a time."""
+        sums = []
+        for rows in row_blocks(weight):
+            update = self.product(b[rows], a, scaling).to(sum_dtype(a.dtype))
+            sums.append(torch.add(update, weight[rows], alpha=2).mul_(update).sum(1))
+        return torch.cat(sums)
 
     def _project(self, weight: Tensor, a: Tensor) -> Tensor:
         if weight.dtype == a.dtype:

@@ -3,6 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from perf.dora import reference
 
@@ -52,6 +53,26 @@ def dora_linear(in_features=72, out_features=104, bias=True, seed=0, **options):
     return adapted(nn.Linear(in_features, out_features, bias=bias), **options)
 
 
+def llama():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 64}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **shape))
+
+
+def dora_llama(targets="all-linear", **config):
+    return perturb(get_peft_model(llama(), LoraConfig(r=4, use_dora=True, target_modules=targets, **config)))
+
+
+def gradients(model, tokens):
+    """A language model's loss and every gradient."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    trained = [p.grad for p in model.parameters() if p.requires_grad]
+    return [loss.detach(), *trained]
+
+
 def layer_of(model):
     return model.base_model.model[0]
 
@@ -76,19 +97,26 @@ def _collect(y, dy, x, weights):
 def outputs(model, x, dy, autocast=None, reentrant=None):
     """The output and every gradient. `reentrant` picks a kind of checkpointing."""
     model.zero_grad()
+    torch.manual_seed(1)  # for dropout
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, dtype=autocast, enabled=autocast is not None):
         y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
     return _collect(y, dy, x, weights_of(model))
 
 
-def float64_outputs(model, x, dy):
+def float64_outputs(model, x, dy, **replaced):
+    torch.manual_seed(1)
+    kept = (
+        layer_of(model).lora_dropout["default"](torch.ones_like(x, dtype=weights_of(model)["a"].dtype)) != 0
+    )
+    p = getattr(layer_of(model).lora_dropout["default"], "p", 0)
     weights = {
         name: None if w is None else w.detach().double().requires_grad_(w.requires_grad)
-        for name, w in weights_of(model).items()
+        for name, w in (weights_of(model) | replaced).items()
     }
     x = x.detach().double().requires_grad_()
-    y = reference.dora_linear(x, **weights, scaling=layer_of(model).scaling["default"])
+    dropped = x * kept / (1 - p) if p else None
+    y = reference.dora_linear(x, **weights, scaling=layer_of(model).scaling["default"], dropped=dropped)
     return _collect(y, dy, x, weights)
 
 

@@ -33,6 +33,7 @@ def compare(model, precision, backend="auto", reentrant=None, tokens=(3, 29)):
     assert layer_of(model).last_backend != "peft"
     assert_within_twice_pefts_error(fused, stock, float64_outputs(model, x, dy))
 
+    torch.manual_seed(1)
     with torch.no_grad(), torch.autocast(x.device.type, dtype=autocast, enabled=autocast is not None):
         assert torch.equal(model(x), fused["y"])
 
@@ -45,6 +46,42 @@ def compare(model, precision, backend="auto", reentrant=None, tokens=(3, 29)):
 def test_error_is_at_most_twice_pefts(precision, bias, reentrant, backend, device):
     model = dora_linear(bias=bias, base=precision[0], adapter=precision[1], device=device)
     compare(model, precision, backend, reentrant)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dropout", "reentrant"), [(0.05, None), (0.1, False), (0.1, True), (0.8, None)])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
+def test_dropout_drops_what_peft_drops(precision, bias, dropout, reentrant, device):
+    base, adapter, _ = precision
+    model = dora_linear(bias=bias, base=base, adapter=adapter, lora_dropout=dropout, device=device)
+    compare(model.train(), precision, reentrant=reentrant)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
+def test_decoding(precision, bias, device):
+    base, adapter, autocast = precision
+    model = dora_linear(72, 1000, bias, base=base, adapter=adapter, device=device).eval()
+    x = torch.randn(2, 1, 72).to(device, base)
+    exact = float64_outputs(model, x, torch.ones(2, 1, 1000, device=device))
+    with torch.no_grad(), torch.autocast(device, dtype=autocast, enabled=autocast is not None):
+        stock = model(x)
+        fuse(model)
+        assert_within_twice_pefts_error({"y": model(x)}, {"y": stock}, {"y": exact["y"]})
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
+def test_a_rank_so_high_that_the_norm_is_not_factored(precision):
+    compare(dora_linear(rank=64, base=precision[0], adapter=precision[1]), precision)
+
+
+def test_dropout_rests_in_eval_mode():
+    model, x = dora_linear(lora_dropout=0.5).eval(), torch.randn(4, 72)
+    expected = model(x)
+    fuse(model)
+    torch.testing.assert_close(model(x), expected)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
@@ -90,8 +127,9 @@ def test_any_shape_agrees_with_the_definition(in_features, out_features, rank, t
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
-def test_zero_and_cancelled_rows_stay_finite(dtype, device):
-    model = dora_linear(base=dtype, adapter=dtype, device=device)
+@pytest.mark.parametrize("rank", [12, 64])
+def test_zero_and_cancelled_rows_stay_finite(rank, dtype, device):
+    model = dora_linear(rank=rank, base=dtype, adapter=dtype, device=device)
     w = weights_of(model)
     with torch.no_grad():
         w["weight"][0], w["b"][0], w["magnitude"][0] = 0, 0, 0

@@ -6,23 +6,21 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.pytorch_utils import Conv1D
 
 from perf.dora import fuse, reuse_norms, unfuse
-from tests.dora.helpers import DEVICES, adapted, dora_linear, layer_of, outputs, perturb, weights_of
-
-SECOND_ADAPTER = LoraConfig(r=4, target_modules=["0"], use_dora=True)
-
-
-def llama():
-    torch.manual_seed(0)
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 64}
-    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **shape))
-
-
-def dora_llama(targets="all-linear"):
-    return perturb(get_peft_model(llama(), LoraConfig(r=4, use_dora=True, target_modules=targets)))
+from tests.dora.helpers import (
+    DEVICES,
+    adapted,
+    dora_linear,
+    dora_llama,
+    gradients,
+    layer_of,
+    llama,
+    outputs,
+    perturb,
+)
 
 
 def assert_same_as_stock(model, x, dy):
@@ -107,60 +105,43 @@ def test_strided_inputs_and_gradients(device):
 
 
 def test_an_input_without_gradient_and_an_output_changed_in_place():
-    def gradients(model):
+    def trained(model):
         model(torch.ones(2, 3, 72)).relu_().sum().backward()
         return [p.grad for p in model.parameters() if p.requires_grad]
 
     model = dora_linear()
     fuse(model)
-    torch.testing.assert_close(gradients(model), gradients(dora_linear()))
+    torch.testing.assert_close(trained(model), trained(dora_linear()))
 
 
-def activate_two(model):
-    model.add_adapter("second", SECOND_ADAPTER)
-    model.base_model.set_adapter(["second", "default"])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tokens", [(0,), (2, 0)])
+def test_an_empty_input(tokens, device):
+    x, dy = torch.empty(*tokens, 72, device=device), torch.empty(*tokens, 104, device=device)
+    assert_same_as_stock(dora_linear(device=device), x, dy)
 
 
-@pytest.mark.parametrize(
-    ("options", "change", "reason"),
-    [
-        ({"lora_dropout": 0.3}, lambda m: m.train(), "dropout"),
-        ({}, activate_two, "several adapters"),
-        ({}, lambda m: m.merge_adapter(), "merged"),
-        ({}, lambda m: m.disable_adapter_layers(), "disabled"),
-        ({}, lambda m: weights_of(m)["weight"].requires_grad_(), "trainable"),
-        ({}, lambda m: layer_of(m).base_layer.register_forward_hook(lambda _, x, y: y + 1), "hooks"),
-        ({"adapter": torch.bfloat16}, lambda m: m.train(), "dtype"),
-    ],
-)
-def test_what_is_not_handled_stays_on_peft_and_is_reported(options, change, reason):
-    model, x = dora_linear(**options).eval(), torch.randn(4, 72)
-    fuse(model)
-    change(model)
-    torch.manual_seed(1)
-    actual = model(x)
-    assert layer_of(model).last_backend == "peft"
-
-    report = fuse(model)
-    assert not report.fused
-    assert reason in report.skipped["base_model.model.0"]
-    assert reason in str(report)
-
-    unfuse(model)
-    torch.manual_seed(1)
-    assert torch.equal(model(x), actual)
+def test_rank_and_alpha_patterns():
+    patterns = {"rank_pattern": {"q_proj": 7}, "alpha_pattern": {"q_proj": 3, "up_proj": 40}}
+    model, tokens = dora_llama(use_rslora=True, **patterns), torch.randint(64, (2, 5))
+    expected = gradients(model, tokens)
+    assert not fuse(model).skipped
+    torch.testing.assert_close(gradients(model, tokens), expected)
 
 
-def test_other_kinds_of_layer_are_reported():
-    report = fuse(dora_llama(["embed_tokens", "q_proj"]))
-    assert len(report.fused) == 2
-    assert report.skipped == {"base_model.model.model.embed_tokens": "Embedding layers are not supported"}
+def test_gpt2_with_its_biases_trained():
+    torch.manual_seed(0)
+    base = GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=64))
+    config = LoraConfig(use_dora=True, target_modules="all-linear", fan_in_fan_out=True, bias="all")
+    model, tokens = perturb(get_peft_model(base, config)).eval(), torch.randint(64, (2, 5))
+    expected = gradients(model, tokens)
+    assert len(fuse(model).fused) == 4
+    torch.testing.assert_close(gradients(model, tokens), expected)
 
 
-def test_odd_inputs_behave_as_in_peft():
+def test_a_wrong_input_raises_pefts_error():
     model = dora_linear()
     fuse(model)
-    assert model(torch.empty(0, 72)).shape == (0, 104)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         model(torch.randn(4, 36))
 

@@ -73,9 +73,12 @@ def test_the_self_check_passes(base, adapter):
 
 # bf16 through a whole layer is left to the GPU cases of test_accuracy.py: the interpreter rounds it wrongly.
 @pytest.mark.parametrize("precision", [(F32, F32, None), (F16, F32, F16), (F16, F32, None), (F16, F16, None)])
-def test_a_whole_layer(triton, precision, monkeypatch):
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_whole_layer(triton, dropout, precision, monkeypatch):
     monkeypatch.setattr(layer, "best_backend", lambda *_: triton)
-    compare(dora_linear(base=precision[0], adapter=precision[1], device=DEVICE), precision)
+    compare(
+        dora_linear(base=precision[0], adapter=precision[1], lora_dropout=dropout, device=DEVICE), precision
+    )
 
 
 @pytest.mark.gpu

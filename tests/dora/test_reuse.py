@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from perf.dora import fuse, norm, reuse_norms, unfuse
-from tests.dora.helpers import BF16, dora_linear, layer_of, outputs, weights_of
+from perf.dora import fuse, norm, reuse, reuse_norms, unfuse
+from tests.dora.helpers import BF16, dora_linear, dora_llama, layer_of, outputs, weights_of
 
 
 @pytest.fixture
@@ -46,6 +46,18 @@ def test_nothing_is_stale_after_a_window_even_one_that_raised(model, name):
         raise KeyError
     weights_of(model)[name].data.mul_(1.5)
     assert_fresh(model)
+
+
+def test_generation_inside_a_window_keeps_nothing_weight_sized(norms_computed):
+    model, prompt = dora_llama().eval(), torch.randint(64, (1, 5))
+    expected = model.generate(input_ids=prompt, max_new_tokens=6, min_new_tokens=6)
+    fuse(model)
+    with reuse_norms(model):
+        assert torch.equal(model.generate(input_ids=prompt, max_new_tokens=6, min_new_tokens=6), expected)
+        for layer, window in reuse._windows.items():
+            (kept,) = window.kept.values()
+            assert sum(tensor.numel() for tensor in kept) < layer.base_layer.weight.numel() / 2
+    assert len(norms_computed) == 14
 
 
 def test_an_optimizer_step_inside_a_window_is_noticed(model):

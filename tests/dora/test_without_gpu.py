@@ -1,6 +1,7 @@
 """What can be shown of the Triton path on a machine that has no GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,9 +54,23 @@ def build(kernel, capability, pointers, constants, **options):
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
 
+def assert_no_spills(built, folder):
+    (cubin := folder / "kernel.cubin").write_bytes(built.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    assert "STACK:0 " in usage and "LOCAL:0 " in usage, usage
+
+
+def test_a_new_sequence_length_compiles_and_tunes_nothing():
+    from perf.dora.kernels import compose, norm
+
+    for kernel in (compose.compose_kernel, compose.compose_backward_kernel):
+        assert type(kernel) is triton.JITFunction and "tokens" in kernel.do_not_specialize
+    assert "tokens" not in norm.norm_kernel.arg_names
+
+
 @pytest.mark.parametrize("capability", [80, 90, 100])
 @pytest.mark.parametrize(("base", "adapter"), [(BF16, BF16), (F16, F16), (F32, F32), (BF16, F32)])
-def test_kernels_compile(capability, base, adapter):
+def test_kernels_compile_with_16_byte_loads_and_no_spills(capability, base, adapter, tmp_path):
     from perf.dora.kernels import compose, norm
 
     narrow, wide = POINTERS[base], POINTERS[adapter]
@@ -72,14 +87,15 @@ def test_kernels_compile(capability, base, adapter):
     ]
     for kernel, constants in elementwise:
         built = build(kernel, capability, pointers, constants, num_warps=compose.NUM_WARPS)
-        assert built.asm["cubin"]
+        assert_no_spills(built, tmp_path)
         assert "ld.global.v4" in built.asm["ptx"]
 
     for rank in (8, 384) if base == adapter else ():
         constants = {**norm.norm_constants(4096, rank, adapter), "stride_in": 1}
         options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
         built = build(norm.norm_kernel, capability, pointers, constants, **options)
-        assert built.asm["cubin"]
+        assert_no_spills(built, tmp_path)
+        assert re.search(r"cp\.async\.cg\.shared\.global.*(0x10|16)\b|ld\.global\.v4", built.asm["ptx"])
         assert built.metadata.shared <= SHARED_MEMORY_BYTES
         assert ("mma" in built.asm["ptx"]) == (adapter != F32), "only half precision may use the matrix units"
 

@@ -1,0 +1,63 @@
+"""Two gloo ranks on loopback give the gradients of one process that sees both batches."""
+
+import os
+from contextlib import nullcontext
+from datetime import timedelta
+
+import psutil
+import torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from perf.dora import fuse, reuse_norms
+from perf.dora.hook import dora_layers
+from tests.dora.helpers import dora_llama
+
+RANKS = 2
+
+
+def train(model, batches, window):
+    """The gradients of the second of two steps, each of two micro-batches."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.SGD(trained, 0.5)
+    for step in batches:
+        optimizer.zero_grad()
+        with window(model):
+            for tokens in step:
+                model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+    return [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in trained]
+
+
+def sharded(model):
+    mesh = distributed.init_device_mesh("cpu", (RANKS,))
+    for block in model.base_model.model.model.layers:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def rank_main(rank, rendezvous):
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=120), RANKS, rank)
+    batches = torch.randint(64, (2, 2, RANKS, 7), generator=torch.Generator().manual_seed(0))
+    expected = train(dora_llama(), batches, nullcontext)
+
+    for wrap in (DistributedDataParallel, sharded):
+        for fused_first, checkpointing, window in [(True, False, nullcontext), (False, True, reuse_norms)]:
+            model = dora_llama().train()
+            if checkpointing:
+                model.gradient_checkpointing_enable()
+            if fused_first:
+                fuse(model)
+            model = wrap(model)
+            if not fused_first:
+                assert len(fuse(model).fused) == (0 if wrap is sharded else 14)
+            torch.testing.assert_close(train(model, batches[:, :, rank : rank + 1], window), expected)
+            assert {layer.last_backend for layer in dora_layers(model).values()} == {"torch"}
+    distributed.destroy_process_group()
+
+
+def test_ddp_and_fsdp2_take_the_fast_path_and_give_the_single_process_gradients(tmp_path):
+    torch.multiprocessing.spawn(rank_main, (tmp_path / "rendezvous",), nprocs=RANKS)

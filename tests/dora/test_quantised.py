@@ -1,0 +1,124 @@
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from perf.dora import fuse, unfuse
+from tests.dora.helpers import (
+    BF16,
+    DEVICES,
+    F32,
+    assert_within_twice_pefts_error,
+    float64_outputs,
+    gradients,
+    layer_of,
+    llama,
+    outputs,
+    perturb,
+    precision_id,
+)
+
+bnb = pytest.importorskip("bitsandbytes")
+
+
+def nf4(dtype=F32, compute=F32, device="cpu", nested=False, **config):
+    torch.manual_seed(0)
+    layer = bnb.nn.Linear4bit(128, 96, compute_dtype=compute, quant_type="nf4", compress_statistics=nested)
+    layer.weight.data, layer.bias.data = layer.weight.data.to(dtype), layer.bias.data.to(compute)
+    base = nn.Sequential(layer).to(device)
+    base.is_loaded_in_4bit = True
+    return perturb(get_peft_model(base, LoraConfig(r=8, target_modules=["0"], use_dora=True, **config)))
+
+
+def dequantised(model):
+    weight = layer_of(model).base_layer.weight
+    return bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dropout", "nested"), [(0.0, False), (0.1, True)])
+@pytest.mark.parametrize(  # (input, compute, autocast)
+    "precision",
+    [(F32, F32, None), (BF16, BF16, None), (BF16, BF16, BF16), (F32, BF16, BF16)],
+    ids=precision_id,
+)
+def test_nf4_has_at_most_twice_pefts_error(precision, dropout, nested, device):
+    dtype, compute, autocast = precision
+    model = nf4(compute, compute, device, nested, lora_dropout=dropout)
+    x, dy = torch.randn(3, 29, 128).to(device, dtype), torch.randn(3, 29, 96).to(device, compute)
+    stock = outputs(model, x, dy, autocast)
+    assert fuse(model).fused
+    fused = outputs(model, x, dy, autocast)
+    assert layer_of(model).last_backend != "peft"
+    assert_within_twice_pefts_error(fused, stock, float64_outputs(model, x, dy, weight=dequantised(model)))
+
+
+def test_nf4_returns_pefts_dtype_when_it_sees_cudas_autocast():
+    model, x = nf4(BF16, BF16), torch.randn(4, 128).to(BF16)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with torch.autocast("cpu", BF16):
+            expected = model(x).dtype
+            fuse(model)
+            assert model(x).dtype == expected == F32
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def test_no_dequantised_weight_waits_for_the_backward_pass():
+    model, saved = nf4(), []
+    fuse(model)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        model(torch.randn(2, 128, requires_grad=True))
+    assert max(saved) == 128 * 96 // 2
+
+
+def test_nf4_stays_right_after_inference_has_repacked_it():
+    model, x = nf4(BF16, BF16), torch.randn(4, 128).to(BF16)
+    fuse(model)
+    expected, weight = model(x), layer_of(model).base_layer.weight
+    # What bitsandbytes does by itself on a CPU with native bf16. It rounds the block scales to bf16.
+    weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    torch.testing.assert_close(
+        model(x), expected, rtol=0, atol=2 * torch.finfo(BF16).eps * expected.abs().max().item()
+    )
+
+
+def test_nf4_copies_unfuses_and_compiles():
+    model, x, dy = nf4(), torch.randn(4, 128), torch.randn(4, 96)
+    stock_class, expected = type(layer_of(model)), outputs(model, x, dy)
+    fuse(model)
+    torch.testing.assert_close(outputs(copy.deepcopy(model), x, dy), expected)
+    torch.testing.assert_close(
+        outputs(torch.compile(model, fullgraph=True, backend="aot_eager"), x, dy), expected
+    )
+    unfuse(model)
+    assert type(layer_of(model)) is stock_class
+
+
+def loaded_by_transformers(folder, **quantisation):
+    llama().save_pretrained(folder)
+    base = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=BitsAndBytesConfig(**quantisation), device_map="cpu"
+    )
+    return perturb(get_peft_model(base, LoraConfig(use_dora=True, target_modules="all-linear")))
+
+
+def test_an_nf4_transformer_trains_as_with_stock_peft(tmp_path):
+    model = loaded_by_transformers(tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4").train()
+    tokens = torch.randint(64, (2, 5))
+    expected = gradients(model, tokens)
+    assert len(fuse(model).fused) == 14
+    torch.testing.assert_close(gradients(model, tokens), expected)
+
+
+@torch.no_grad()
+def test_int8_is_reported(tmp_path):
+    # Two models, because on a CPU stock PEFT's int8 DoRA crashes on its second call.
+    stock, model = (loaded_by_transformers(tmp_path, load_in_8bit=True) for _ in range(2))
+    tokens = torch.randint(64, (1, 5))
+    assert set(fuse(model).skipped.values()) == {"Linear8bitLt layers are not supported"}
+    assert torch.equal(model(tokens).logits, stock(tokens).logits)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from perf.dora import ReuseNormsCallback, fuse, norm, unfuse
+from tests.dora.helpers import dora_llama
+
+STEPS, MICRO_BATCHES, LAYERS = 4, 3, 14
+
+
+def train(model, folder, *callbacks):
+    tokens = torch.randint(64, (14, 9), generator=torch.Generator().manual_seed(0))
+    arguments = TrainingArguments(
+        folder,
+        max_steps=STEPS,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=MICRO_BATCHES,
+        gradient_checkpointing=True,
+        learning_rate=1e-2,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+    )
+    examples = [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = Trainer(model, arguments, train_dataset=examples, callbacks=list(callbacks))
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def test_the_same_losses_from_one_norm_a_step(tmp_path, monkeypatch):
+    stock = train(dora_llama(lora_dropout=0.1), tmp_path)
+    calls, row_norms = [], norm.row_norms
+    monkeypatch.setattr(norm, "row_norms", lambda *args: calls.append(1) or row_norms(*args))
+    fuse(model := dora_llama(lora_dropout=0.1))
+    assert train(model, tmp_path, ReuseNormsCallback()) == pytest.approx(stock, abs=1e-5)
+    assert len(stock) == STEPS and len(calls) == STEPS * LAYERS
+
+
+def test_nothing_is_stale_after_an_interrupt(tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    fuse(model := dora_llama())
+    callback, tokens = ReuseNormsCallback(), torch.randint(64, (1, 5))
+    # Like a notebook, this keeps the traceback and the callback alive.
+    with pytest.raises(KeyboardInterrupt) as _interrupt:
+        train(model, tmp_path, callback, Interrupt())
+    for parameter in model.parameters():
+        parameter.data.mul_(1.5)
+    actual = model(tokens).logits
+    unfuse(model)
+    torch.testing.assert_close(actual, model(tokens).logits)
