@@ -15,7 +15,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	command -v chromium || command -v chromium-browser || command -v google-chrome || $(BIN)/playwright install chromium
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,12 +11,14 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor
 from torch.nn.functional import linear
 
+from perf.bench.matmuls import products_only
 from perf.bench.subject import ADAPTER, Forward, Subject
 from perf.dora import fuse, reuse_norms, unfuse
 from perf.dora.backends import TORCH
 from perf.dora.hook import dora_layers
-from perf.dora.norm import row_norms
+from perf.dora.norm import norms_from
 from perf.dora.support import base_weight
+from perf.dora.torch_backend import row_squares
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,15 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
             return _with_variant(subject, FactoredVariant(), TORCH.name)
         case "fused" | "fused_reuse":
             return _fused(subject, backend, reuse=name == "fused_reuse")
+        case "matmuls":
+            return _matmuls(subject, backend)
     raise KeyError(name)
+
+
+@contextmanager
+def _matmuls(subject: Subject, backend: str) -> Iterator[Contender]:
+    with products_only(subject, backend) as name:
+        yield Contender(subject.model, lambda: name)
 
 
 @contextmanager
@@ -94,7 +104,10 @@ class FactoredVariant(DoraLinearVariant):
         a, b = module.lora_A[active_adapter], module.lora_B[active_adapter]
         weight, scaling = base_weight(module), module.scaling[active_adapter]
         with torch.no_grad():
-            norms = row_norms(TORCH, weight, a.weight.to(result.dtype), b.weight.to(result.dtype), scaling)
+            added = TORCH.added_factored(
+                weight, a.weight.to(result.dtype), b.weight.to(result.dtype), scaling
+            )
+            norms = norms_from(row_squares(weight, added.dtype), added)
         gain = module.lora_magnitude_vector[active_adapter].weight / norms
 
         dropped = module.lora_dropout[active_adapter](x)

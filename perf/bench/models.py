@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 from perf import catalog
@@ -127,7 +127,10 @@ class HubBlueprint(TransformerBlueprint):
         if not folder.is_dir() or any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
             self.weights = "pretrained"
 
-        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+        # Of a vision-language model only the language half is kept, as in the paper.
+        kinds: list[Any] = [AutoModelForCausalLM, AutoModelForImageTextToText]
+        self.loader: Any = next((kind for kind in kinds if type(self.config) in kind._model_mapping), None)
+        if self.loader is None or self.config.is_encoder_decoder:
             raise InputError(
                 f"{workload.model} is a {self.config.model_type} model, not a causal language model."
             )
@@ -150,9 +153,9 @@ class HubBlueprint(TransformerBlueprint):
         model: Any
         if self.weights == "random" or device.type == "meta":
             with device:
-                model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+                model = self.loader.from_config(config, dtype=dtype, trust_remote_code=False)
         else:
-            model = AutoModelForCausalLM.from_pretrained(
+            model = self.loader.from_pretrained(
                 self.location, config=config, dtype=dtype, trust_remote_code=False
             )
         return model.base_model.get_decoder().to(device), model.get_output_embeddings().to(device)

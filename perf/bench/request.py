@@ -134,6 +134,8 @@ def plan_for(request: Request, device: Device) -> Plan:
         if given.get("loss_tokens", 0) > values["seq_len"]:
             raise InputError(f"--loss-tokens {given['loss_tokens']} exceeds --seq-len {values['seq_len']}.")
         values["loss_tokens"] = min(values["loss_tokens"], values["seq_len"])
+    if values["dropout"] and "matmuls" in values["impl"]:
+        raise InputError("matmuls has no dropout. Leave out one of the two.")
     if values["adapter_precision"] not in ("fp32", values["precision"]):
         raise InputError(f"--adapter-precision must be fp32 or the base's precision, {values['precision']}.")
 

@@ -18,6 +18,7 @@ from perf.bench.progress import Progress
 from perf.bench.request import Plan
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
+from perf.bench.workload import WITHOUT_DORA
 from perf.errors import InputError
 from perf.store.schema import to_table
 
@@ -99,7 +100,9 @@ def _check(subject: Subject, trials: list[Trial], progress: Progress) -> None:
     exact = {}
     reference = Trial("reference")
     with reference.recording_failure():
-        for dora in sorted({True, *(trial.implementation != "lora" for trial in trials)}, reverse=True):
+        for dora in sorted(
+            {True, *(trial.implementation not in WITHOUT_DORA for trial in trials)}, reverse=True
+        ):
             exact[dora] = check.observe_reference(subject, dora)
     subject.clear_gradients()
     if reference.status != "ok":
@@ -114,6 +117,6 @@ def _check(subject: Subject, trials: list[Trial], progress: Progress) -> None:
     for trial in [yardstick, *(trial for trial in trials if trial is not yardstick)]:
         progress.stage(f"Checking {trial.implementation}", int(trial in trials))
         with trial.recording_failure():
-            trial.compare(subject, exact[trial.implementation != "lora"])
+            trial.compare(subject, exact[trial.implementation not in WITHOUT_DORA])
         if complaint := check.complaint(trial.errors, yardstick.errors, subject.workload.precision):
             trial.status, trial.message = "mismatch", complaint

@@ -34,7 +34,9 @@ def brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 def notes(rows: Sequence[Row]) -> list[str]:
     lines = [f"{row['implementation']}: {row['status']}. {row['message']}" for row in rows if row["message"]]
-    fused_backends = {row["backend"] or "" for row in rows if row["implementation"].startswith("fused")}
+    fused_backends = {
+        row["backend"] or "" for row in rows if row["implementation"].startswith(("fused", "matmuls"))
+    }
     if any("peft" in backend for backend in fused_backends):
         lines.append("Fused layers fell back to PEFT's own forward; docs/fused-dora.md lists when they do.")
     if any("widened" in backend for backend in fused_backends):

@@ -17,7 +17,9 @@ IMPLEMENTATIONS = {
     "factored": "the factored norm, with eager composition",
     "fused": "dorabench's fused DoRA",
     "fused_reuse": "fused, with reuse_norms around each accumulation window",
+    "matmuls": "LoRA's matrix products and nothing else: the floor",
 }
+WITHOUT_DORA = ("lora", "matmuls")
 PUBLISHED_IMPLEMENTATIONS = {
     "paper_fused": "the paper's Triton kernels",
     "dense": "the paper's direct B·A product",

@@ -15,6 +15,7 @@ COLORS = {
         "fused": "#3f8fdc",
         "factored": "#8f7bd8",
         "lora": "#6aa84f",
+        "matmuls": "#4fb3c9",
         "peft": "#8a94a0",
         "peft_cached": "#66788c",
         "peft_compiled": "#c06fb0",

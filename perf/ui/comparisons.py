@@ -48,7 +48,7 @@ def shared_facts(frame: pl.DataFrame) -> list[str]:
 
 def _facts(row: Mapping[str, Any], several_machines: bool) -> list[str]:
     facts = settings_labels(row)
-    if row["implementation"].startswith("fused") and row["backend"]:
+    if row["implementation"].startswith(("fused", "matmuls")) and row["backend"]:
         facts.append(f"{row['backend']} back end")
     if row["source"] == "measured" and not row["shipped"]:
         facts.append("local run")

@@ -12,6 +12,7 @@ NAMES = {
     "peft_cached": "PEFT's cached DoRA",
     "peft_compiled": "PEFT's DoRA under torch.compile",
     "lora": "plain LoRA",
+    "matmuls": "the bare matrix products",
     "factored": "the factored norm in eager PyTorch",
     "fused": "dorabench's fused DoRA",
     "fused_reuse": "dorabench's fused DoRA with reused norms",

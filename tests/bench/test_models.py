@@ -52,3 +52,11 @@ def test_a_folder_without_a_causal_model_is_refused(tmp_path):
     AutoConfig.for_model("t5").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="not a causal language model"):
         measure(model=str(tmp_path))
+
+
+def test_of_a_vision_language_model_the_language_half_runs(tmp_path):
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {**small, "model_type": "llama", "vocab_size": 99}
+    config = AutoConfig.for_model("idefics3", text_config=text, vision_config=small, pad_token_id=0)
+    config.save_pretrained(tmp_path)
+    assert failures(measure(model=str(tmp_path), checkpointing=True, impl="peft,fused")) == {}

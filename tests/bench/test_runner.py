@@ -47,6 +47,12 @@ def test_compiled_peft_compiles_before_the_clock_starts(device, monkeypatch):
     assert failures(rows) == {} and rows["peft_compiled"]["backend"] == "inductor"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_bare_products_compute_lora(precision, device):
+    assert failures(measure(device, impl="matmuls,fused", precision=precision, checkpointing=True)) == {}
+
+
 def test_the_papers_layer_protocol_has_the_published_settings():
     row = measure(preset="paper", phase="step", precision="bf16", impl="peft,fused")["fused"]
     published = next(r for r in published_results().to_pylist() if r["phase"] == "step")
