@@ -11,14 +11,14 @@ import torch
 from filelock import FileLock, Timeout
 
 from perf import paths
-from perf.bench import check, machine, memory
+from perf.bench import machine, memory
 from perf.bench.admission import admit
 from perf.bench.models import Blueprint, find_blueprint
 from perf.bench.progress import Progress
 from perf.bench.request import Plan
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
-from perf.bench.workload import WITHOUT_DORA
+from perf.bench.verdicts import judge
 from perf.errors import InputError
 from perf.store.schema import to_table
 
@@ -78,7 +78,7 @@ def _measure(blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Pr
             trial.status, trial.message = "oom", "Out of memory while building the model."
         return
 
-    _check(subject, trials, progress)
+    judge(subject, trials, progress)
     for trial in trials:
         progress.stage(f"Warming up {trial.implementation} and measuring its memory", 1)
         if trial.status == "ok":
@@ -93,30 +93,3 @@ def _measure(blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Pr
             if trial.status == "ok":
                 with trial.recording_failure():
                     trial.take_sample(subject)
-
-
-def _check(subject: Subject, trials: list[Trial], progress: Progress) -> None:
-    progress.stage("Computing the reference", 1)
-    exact = {}
-    reference = Trial("reference")
-    with reference.recording_failure():
-        for dora in sorted(
-            {True, *(trial.implementation not in WITHOUT_DORA for trial in trials)}, reverse=True
-        ):
-            exact[dora] = check.observe_reference(subject, dora)
-    subject.clear_gradients()
-    if reference.status != "ok":
-        for trial in trials:
-            # The reference needs the most memory, so the others may still fit.
-            trial.status = "ok" if reference.status == "oom" else "error"
-            trial.message = f"Not checked, because the reference failed: {reference.message}"
-        return
-
-    # Stock PEFT's own error is the yardstick, whether or not it is to be timed.
-    yardstick = next((trial for trial in trials if trial.implementation == "peft"), Trial("peft"))
-    for trial in [yardstick, *(trial for trial in trials if trial is not yardstick)]:
-        progress.stage(f"Checking {trial.implementation}", int(trial in trials))
-        with trial.recording_failure():
-            trial.compare(subject, exact[trial.implementation not in WITHOUT_DORA])
-        if complaint := check.complaint(trial.errors, yardstick.errors, subject.workload.precision):
-            trial.status, trial.message = "mismatch", complaint

@@ -32,6 +32,10 @@ class Subject:
         self.inputs, self.targets = _random_batch(self.model, workload, device)
         self.optimizers = _idle_optimizers(list(self.trained.values()), workload.optimizer)
 
+    def draw_batch(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        self.inputs, self.targets = _random_batch(self.model, self.workload, self.device)
+
     def autocast(self) -> torch.autocast:
         half = self.workload.precision != "fp32"
         return torch.autocast(

@@ -25,6 +25,7 @@ class Trial:
     message: str | None = None
     backend: str | None = None
     errors: check.Errors = field(default_factory=dict)
+    complaint: str | None = None
     peak_mib: float | None = None
     samples_ms: list[float] = field(default_factory=list)
 
@@ -41,6 +42,7 @@ class Trial:
             torch.cuda.empty_cache()
 
     def compare(self, subject: Subject, exact: check.Observation) -> None:
+        self.errors = {}
         with self._installed(subject) as contender, contender.window():
             self.errors = check.relative_errors(check.observe(subject, contender.forward), exact)
 

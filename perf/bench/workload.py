@@ -62,7 +62,7 @@ def settings_labels(row: Mapping[str, Any]) -> list[str]:
     labels = [row["precision"], f"rank {row['rank']}"]
     if row["adapter_precision"] not in (None, "fp32"):
         labels.append(f"{row['adapter_precision']} adapters")
-    labels.append(f"{row['seq_len']} tokens")
+    labels.append("1 token" if row["seq_len"] == 1 else f"{row['seq_len']} tokens")
     optional = {
         "batch": "batch {}",
         "grad_accum": "{} micro-batches",

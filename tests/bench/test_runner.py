@@ -95,6 +95,21 @@ def test_a_wrong_gradient_is_a_mismatch_without_a_time(monkeypatch):
     assert "magnitude gradient" in rows["fused"]["message"] and rows["fused"]["time_ms"] is None
 
 
+@pytest.mark.parametrize(("complaints", "status"), [("-", "ok"), ("x-x--", "ok"), ("x--xx", "mismatch")])
+def test_a_complaint_is_settled_by_the_best_of_five_batches(complaints, status, monkeypatch):
+    batches, compare = [], Trial.compare
+
+    def sometimes_off(trial, subject, exact):
+        compare(trial, subject, exact)
+        if trial.implementation == "fused":
+            trial.errors["output"] += complaints[len(batches)] == "x"
+            batches.append(subject.inputs.sum().item())
+
+    monkeypatch.setattr(Trial, "compare", sometimes_off)
+    assert measure(impl="fused")["fused"]["status"] == status
+    assert len(set(batches)) == len(complaints)
+
+
 def exhaust_memory(*_, **__):
     return torch.empty(memory.host_bytes(), dtype=torch.uint8)
 
