@@ -66,7 +66,9 @@ class Store:
                     raise InputError(
                         "Queries are read-only: give exactly one SELECT over results or speedups."
                     )
-                return cursor.sql(sql, params=parameters).to_arrow_table()
+                relation = cursor.sql(sql, params=parameters)
+                distinct_names = relation.select("*").columns  # a join often yields one name twice
+                return relation.to_arrow_table().rename_columns(distinct_names)
             except duckdb.Error as error:
                 raise InputError(str(error)) from error
 

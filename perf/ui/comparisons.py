@@ -29,15 +29,16 @@ class Selection:
 
 
 def comparisons(store: Store, selection: Selection) -> pl.DataFrame:
-    """Fastest first. `name` and `facts` together tell every row from every other."""
+    """Fastest first, but widened products last. `name` and `facts` together tell the rows apart."""
     table = store.query(SQL, asdict(selection)).drop_columns(["tags"])
     rows = table.to_pylist()
     several_machines = len({(row["gpu"], row["machine_id"]) for row in rows}) > len({r["gpu"] for r in rows})
-    return pl.DataFrame(table).with_columns(
+    frame = pl.DataFrame(table).with_columns(
         name=pl.Series([model_label(row) for row in rows], dtype=pl.String),
         facts=pl.Series([_facts(row, several_machines) for row in rows], dtype=pl.List(pl.String)),
         widened=pl.col("backend").str.contains("widened").fill_null(False),
     )
+    return frame.sort(pl.col("speedup").is_null(), "widened", maintain_order=True)
 
 
 def shared_facts(frame: pl.DataFrame) -> list[str]:

@@ -42,15 +42,19 @@ def _measured(frame: pl.DataFrame, baseline: str) -> str:
     names = frame["implementation"].unique(maintain_order=True).to_list()
     if "fused" in names:
         names = [name for name in names if name != "fused_reuse"]
-    subject = listed(NAMES[name] for name in names)
-    return f"{subject} measured {_range(frame)} the speed of {NAMES[baseline]} on {_hardware(frame)}{caveat}"
+    subject = listed(_words(NAMES, name) for name in names)
+    against = _words(NAMES, baseline)
+    return f"{subject} measured {_range(frame)} the speed of {against} on {_hardware(frame)}{caveat}"
 
 
 def _published(frame: pl.DataFrame, baseline: str) -> str:
-    subject = listed(PAPERS_NAMES[name] for name in frame["implementation"])
-    return (
-        f"the paper reports {_range(frame)} for {subject} over {PAPERS_NAMES[baseline]} on {_hardware(frame)}"
-    )
+    subject = listed(_words(PAPERS_NAMES, name) for name in frame["implementation"])
+    against = _words(PAPERS_NAMES, baseline)
+    return f"the paper reports {_range(frame)} for {subject} over {against} on {_hardware(frame)}"
+
+
+def _words(names: Mapping[str, str], implementation: str) -> str:
+    return names.get(implementation) or escape(implementation)
 
 
 def _range(frame: pl.DataFrame) -> str:

@@ -126,6 +126,11 @@ def test_a_query_only_reads_the_views(sql, data_dir):
     assert [path.name for path in data_dir.iterdir()] == ["a.parquet"]
 
 
+def test_columns_with_one_name_both_arrive():
+    (row,) = Store().query("SELECT 1 AS time_ms, 2 AS time_ms").to_pylist()
+    assert list(row.values()) == [1, 2]
+
+
 def test_threads_get_their_own_answers():
     store = Store()
     with ThreadPoolExecutor(8) as pool:

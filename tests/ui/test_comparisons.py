@@ -95,6 +95,7 @@ def test_widened_products_never_pass_for_fusion():
     assert "3.00×</strong> the speed" in (alone := headline({"measured": frame_of()}, "gradient", "peft"))
     assert "widening" in alone
     store_run("b", timed(2))
+    assert speedups(frame_of()) == [2, 3]
     assert "<strong>2.00×</strong>" in headline({"measured": frame_of()}, "gradient", "peft")
 
 
