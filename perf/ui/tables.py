@@ -9,6 +9,8 @@ from perf.formats import spreadsheet_value
 from perf.ui.comparisons import shared_facts
 
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not in this run"}
+# One stalled sample of a short workload can spread the ends by many powers of ten.
+WIDEST_INTERVAL = 100
 
 
 def ranked_table(frame: pl.DataFrame, baseline: str) -> pl.DataFrame:
@@ -19,9 +21,7 @@ def ranked_table(frame: pl.DataFrame, baseline: str) -> pl.DataFrame:
         "GPU": [row["gpu"] for row in rows],
         "Implementation": [row["implementation"] for row in rows],
         "Speedup": [row["speedup"] for row in rows],
-        "95% interval": [
-            row["speedup_low"] and "{speedup_low:.2f}–{speedup_high:.2f}".format(**row) for row in rows
-        ],
+        "95% interval": [_interval(row["speedup_low"], row["speedup_high"]) for row in rows],
         "Time (ms)": _amounts(frame["time_ms"], frame["status"]),
         f"{baseline} (ms)": _amounts(frame["baseline_time_ms"], frame["baseline_status"]),
         "Peak (MiB)": _amounts(frame["peak_mib"], frame["status"]),
@@ -34,6 +34,12 @@ def ranked_table(frame: pl.DataFrame, baseline: str) -> pl.DataFrame:
     columns |= {name: cells for name, cells in optional.items() if any(cells)}
     # The table has a download button.
     return pl.DataFrame({name: list(map(spreadsheet_value, cells)) for name, cells in columns.items()})
+
+
+def _interval(low: float | None, high: float) -> str | None:
+    if low is None:
+        return None
+    return "too noisy" if high > WIDEST_INTERVAL * low else f"{low:.2f}–{high:.2f}"
 
 
 def _amounts(values: pl.Series, statuses: pl.Series) -> list[str | None]:

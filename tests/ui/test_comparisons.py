@@ -90,6 +90,14 @@ def test_the_table_says_why_there_is_no_speedup():
     assert headline({"measured": frame}, "gradient", "peft") is None
 
 
+def test_a_stalled_sample_gives_a_bar_and_no_absurd_interval():
+    store_run("a", {"peft": [2.0, 2.0, 2.0], "fused": [1.0, 1.0, 1e5]})
+    store_run("b", timed(1.5), rank=1)
+    frame = frame_of()
+    assert ranked_table(frame, "peft")["95% interval"].to_list() == ["too noisy", "1.34–1.68"]
+    assert len(bar_labels(frame)) == 2
+
+
 def test_widened_products_never_pass_for_fusion():
     store_run("a", timed(3), backend="torch_widened")
     assert "3.00×</strong> the speed" in (alone := headline({"measured": frame_of()}, "gradient", "peft"))
