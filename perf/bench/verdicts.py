@@ -18,7 +18,8 @@ def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
     passed: Counter[str] = Counter()
     failed: Counter[str] = Counter()
     undecided, batch = trials, 0
-    while undecided and _compare(subject, undecided, progress, first=batch == 0):
+    while undecided:
+        _compare(subject, undecided, progress, first=batch == 0)
         batch += 1
         for trial in undecided:
             (failed if trial.complaint else passed)[trial.implementation] += 1
@@ -35,8 +36,8 @@ def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
             subject.draw_batch(seed=batch)
 
 
-def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: bool) -> bool:
-    """Sets each trial's errors and complaint on the current batch. False if there is no reference."""
+def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: bool) -> None:
+    """Sets each trial's errors and complaint on the current batch. Without a reference they stand."""
     groups = {
         "peft": [trial for trial in trials if trial.implementation not in WITHOUT_DORA],
         "lora": [trial for trial in trials if trial.implementation in WITHOUT_DORA],
@@ -49,8 +50,8 @@ def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: b
             exact = check.observe_reference(subject, dora=stock == "peft")
         subject.clear_gradients()
         if reference.status != "ok":
-            _leave_unchecked(trials, reference)
-            return False
+            _leave_unchecked(group, reference)
+            continue
 
         # Stock PEFT's own error is the yardstick, whether or not it is to be timed.
         yardstick = next((trial for trial in group if trial.implementation == stock), Trial(stock))
@@ -59,7 +60,6 @@ def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: b
             with trial.recording_failure():
                 trial.compare(subject, exact)
             trial.complaint = check.complaint(trial.errors, yardstick.errors, subject.workload.precision)
-    return True
 
 
 def _leave_unchecked(trials: list[Trial], reference: Trial) -> None:

@@ -127,6 +127,17 @@ def test_a_row_says_when_the_reference_did_not_fit(monkeypatch):
     assert row["output_error"] is None and "Not checked" in row["message"]
 
 
+def test_a_mismatch_stands_when_only_loras_reference_does_not_fit(monkeypatch):
+    observe, backward = check.observe_reference, TorchBackend.compose_backward
+    monkeypatch.setattr(
+        check, "observe_reference", lambda s, dora: observe(s, dora) if dora else exhaust_memory()
+    )
+    monkeypatch.setattr(TorchBackend, "compose_backward", lambda *args: [2 * g for g in backward(*args)])
+    rows = measure(impl="peft,lora,fused")
+    assert (rows["fused"]["status"], rows["peft"]["message"]) == ("mismatch", None)
+    assert "Not checked" in rows["lora"]["message"]
+
+
 def test_peak_memory_counts_live_tensors():
     def work():
         for _ in range(3):
