@@ -12,6 +12,7 @@ from perf.bench.workload import IMPLEMENTATIONS, model_label
 from perf.errors import InputError
 from perf.ui import link
 from perf.ui.comparisons import Selection
+from perf.ui.text import PHASE_HELP, glossary
 
 PARAMETERS = tuple(f"run_{name}" for name in ("device", *(field.name for field in fields(Request))))
 OPTIONS: dict[str, Sequence[str]] = {**CHOICES, "checkpointing": ("on", "off")}
@@ -19,10 +20,7 @@ LARGEST_COUNT = 10**9
 # Label and help, in rows as they are drawn.
 MAIN_FIELDS = {
     "preset": ("Preset", "paper: the protocol of arXiv:2603.22276. The other fields override it."),
-    "phase": (
-        "Phase",
-        "gradient: forward and backward. inference: forward only. step: with the optimizer too.",
-    ),
+    "phase": ("Phase", PHASE_HELP),
     "precision": ("Precision", "The base model's. bf16 and fp16 run under autocast."),
     "layers": ("Layers", "Keep only the first N decoder layers."),
     "rank": ("Rank", "The adapter's rank; alpha is twice that."),
@@ -91,7 +89,7 @@ def draw(devices: Sequence[Device]) -> Plan | None:
         "Implementations",
         _with(IMPLEMENTATIONS, implementations),
         placeholder=defaults.get("impl", "Default"),
-        help="\n".join(f"- `{name}`: {meaning}" for name, meaning in IMPLEMENTATIONS.items()),
+        help=glossary(IMPLEMENTATIONS),
         **link.bound("run_impl", implementations),
     )
     with st.expander("More settings", expanded=any(given[name] is not None for name in MORE_FIELDS)):

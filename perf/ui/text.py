@@ -1,10 +1,16 @@
-"""Text from links and result files, kept as text where Streamlit would read Markdown."""
+"""Text on the pages. What comes from links and result files stays text where Streamlit reads Markdown."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from html import escape
 
 import streamlit as st
+
+PHASE_HELP = "gradient: forward and backward. inference: forward only. step: with the optimizer too."
+
+
+def glossary(meanings: Mapping[str, str]) -> str:
+    return "\n".join(f"- `{name}`: {meaning}" for name, meaning in meanings.items())
 
 
 def code(text: object) -> str:

@@ -8,6 +8,7 @@ from perf.bench.workload import IMPLEMENTATIONS, PHASES, PUBLISHED_IMPLEMENTATIO
 from perf.ui import filters, link
 from perf.ui.comparisons import Selection
 from perf.ui.data import store
+from perf.ui.text import PHASE_HELP, glossary
 
 PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
 SOURCES = ("measured", "published")
@@ -57,13 +58,13 @@ def draw() -> View:
     )
     stored = store().query("SELECT DISTINCT rank FROM results WHERE rank IS NOT NULL ORDER BY rank")["rank"]
     ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, stored.to_pylist()), view.rank]))
-    meanings = "\n".join(f"- `{name}`: {meaning}" for name, meaning in NAMES.items())
+    meanings = glossary(NAMES)
 
     phase, rank, baseline, source, shown = st.columns([2, 3, 3, 2, 4])
     phase.selectbox(
         "Phase",
         PHASES,
-        help="gradient: forward and backward. inference: forward only. step: with the optimizer too.",
+        help=PHASE_HELP,
         **link.bound("phase", view.phase),
     )
     rank.selectbox(
