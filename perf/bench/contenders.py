@@ -29,6 +29,25 @@ class Contender:
     # Opened around each accumulation window, inside the timed region.
     window: Callable[[], AbstractContextManager[Any]] = nullcontext
 
+    def iterate(
+        self, subject: Subject, accumulate: Callable[[], None], clock: Callable[[Callable[[], None]], float]
+    ) -> float:
+        """One iteration around the micro-batches in `accumulate`. `clock` runs the part that counts."""
+
+        def train() -> None:
+            # Autocast stays open over the window, as in the paper: PEFT then keeps its casts of the adapters.
+            with subject.autocast(), self.window():
+                accumulate()
+            for optimizer in subject.optimizers:
+                optimizer.step()
+
+        if subject.training:
+            return clock(train)
+        # Weights never change in inference, so PEFT's cache and ours fill before the clock starts.
+        with subject.autocast(), self.window():
+            subject.micro_batch(self.forward)
+            return clock(accumulate)
+
 
 def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager[Contender]:
     match name:
@@ -96,6 +115,12 @@ def _fused(subject: Subject, backend: Any, reuse: bool) -> Iterator[Contender]:
         unfuse(model)
 
 
+@torch.no_grad()
+def factored_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float, dtype: torch.dtype) -> Tensor:
+    added = TORCH.added_factored(weight, a.to(dtype), b.to(dtype), scaling)
+    return norms_from(row_squares(weight, added.dtype), added)
+
+
 class FactoredVariant(DoraLinearVariant):
     """The factored norm alone: the rest is ordinary eager operations under autograd."""
 
@@ -103,11 +128,7 @@ class FactoredVariant(DoraLinearVariant):
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **kwargs: Any) -> Tensor:
         a, b = module.lora_A[active_adapter], module.lora_B[active_adapter]
         weight, scaling = base_weight(module), module.scaling[active_adapter]
-        with torch.no_grad():
-            added = TORCH.added_factored(
-                weight, a.weight.to(result.dtype), b.weight.to(result.dtype), scaling
-            )
-            norms = norms_from(row_squares(weight, added.dtype), added)
+        norms = factored_norms(weight, a.weight, b.weight, scaling, result.dtype)
         gain = module.lora_magnitude_vector[active_adapter].weight / norms
 
         dropped = module.lora_dropout[active_adapter](x)

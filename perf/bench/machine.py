@@ -21,7 +21,8 @@ def devices() -> list[Device]:
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
         precision = "bf16" if card.major >= 8 else "fp16"
-        found.append(Device(f"cuda:{index}", catalog.gpu_name(card.name), card.total_memory >> 20, precision))
+        gpu = catalog.gpu_name(card.name)
+        found.append(Device(f"cuda:{index}", gpu, card.total_memory >> 20, precision, str(card.uuid)))
     family = " ".join(
         re.sub(r"\((R|TM)\)|@.*|\b(CPU|Processor|[\d.]+GHz|\d+-Core)\b", " ", _cpu_name()).split()
     )

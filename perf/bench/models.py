@@ -16,6 +16,7 @@ from perf.bench.request import unknown_model
 from perf.bench.workload import Workload, linear_features
 from perf.errors import InputError
 from perf.estimate.memory import ModelShape
+from perf.estimate.shape import shape_text
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -58,6 +59,10 @@ class Blueprint(ABC):
 
     @abstractmethod
     def build(self, workload: Workload, device: torch.device) -> nn.Module: ...
+
+    def stored_shape(self) -> str | None:
+        """For a model whose name does not give its shape."""
+        return None
 
 
 class LinearBlueprint(Blueprint):
@@ -139,6 +144,9 @@ class HubBlueprint(TransformerBlueprint):
             raise InputError(
                 f"{workload.model} has {positions} positions; use --seq-len {positions} or less."
             )
+
+    def stored_shape(self) -> str | None:
+        return shape_text(self.config.get_text_config().to_dict())
 
     def _read_config(self, name: str) -> Any:
         try:

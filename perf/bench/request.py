@@ -35,6 +35,9 @@ MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or
 HUB_ID = r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 
 LARGE_GPU_MIB = 15_000
+# Far beyond any real workload: they catch a slipped digit before it holds a device for days.
+LIMITS = {"rank": 8192, "seq_len": 2**20, "batch": 2**16, "grad_accum": 2**12, "repeats": 10_000}
+MOST_TOKENS = 2**24
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Device:
     gpu: str  # as results name it: CPU (AMD EPYC), H100
     memory_mib: int
     precision: str  # the default: the narrowest that it computes natively
+    uuid: str | None = None  # a GPU's; under Slurm every job calls its own card cuda:0
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,12 @@ class Request:
                 raise unknown_name(name.replace("_", " "), value, CHOICES[name])
             if name in COUNTS and value < 1:
                 raise InputError(f"{_flag(name)} must be at least 1, not {value}.")
+            if name in LIMITS and value > LIMITS[name]:
+                raise InputError(f"{_flag(name)} must be at most {LIMITS[name]:,}, not {value:,}.")
+        if (tokens := (self.seq_len or 1) * (self.batch or 1) * (self.grad_accum or 1)) > MOST_TOKENS:
+            raise InputError(
+                f"--seq-len × --batch × --grad-accum must be at most {MOST_TOKENS:,} tokens, not {tokens:,}."
+            )
         if self.dropout is not None and not 0 <= self.dropout < 1:
             raise InputError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
         if self.model is not None:

@@ -29,10 +29,10 @@ def run(plan: Plan, progress: Progress) -> pa.Table:
     device = torch.device(plan.device.name)
     environment = machine.environment(plan.device) | {"allocator": memory.keep_freed_memory(device)}
     trials = [Trial(name, plan.backend) for name in plan.implementations]
-    progress.total = 2 + len(trials) * (2 + plan.repeats)
+    progress.total = 2 + len(trials) * (3 + plan.repeats)
 
     with (
-        _exclusive(f"{environment['machine_id']}-{device.type}{device.index or 0}", progress),
+        _exclusive(plan.device.uuid or f"{environment['machine_id']}-cpu0", progress),
         torch.cuda.device(device if device.type == "cuda" else -1),
         memory.allocations_fail_when_full(device),
     ):
@@ -42,10 +42,12 @@ def run(plan: Plan, progress: Progress) -> pa.Table:
     shared = {
         "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
         "created_at": started,
+        "stored_at": datetime.now(UTC).replace(tzinfo=None),
         "source": "measured",
         "command": plan.command(),
         "num_gpus": 1,
         "tags": {"weights": blueprint.weights},
+        "shape": blueprint.stored_shape(),
         **asdict(plan.workload),
         **environment,
     }
@@ -93,3 +95,8 @@ def _measure(blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Pr
             if trial.status == "ok":
                 with trial.recording_failure():
                     trial.take_sample(subject)
+
+    for trial in trials:
+        progress.stage(f"Profiling {trial.implementation}", 1)
+        if trial.status == "ok":
+            trial.explain(subject)

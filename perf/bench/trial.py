@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from perf.bench import check, contenders, memory, timer
+from perf.bench import breakdown, check, contenders, load, memory, timer
+from perf.bench.models import DTYPES
 from perf.bench.subject import Subject
 
 # By the second micro-batch gradients exist beside activations; later ones peak no higher.
@@ -28,6 +29,9 @@ class Trial:
     complaint: str | None = None
     peak_mib: float | None = None
     samples_ms: list[float] = field(default_factory=list)
+    utilization: load.Utilization = field(default_factory=load.Utilization)
+    profile_ms: dict[str, float] | None = None
+    matmul_tflops: float | None = None
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -36,7 +40,7 @@ class Trial:
             yield
         except Exception as error:
             self.status = "oom" if memory.is_out_of_memory(error) else "error"
-            self.message = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            self.message = _one_line(error)
         if self.status != "ok":
             gc.collect()  # the traceback held the tensors
             torch.cuda.empty_cache()
@@ -50,11 +54,24 @@ class Trial:
         """Also the warm-up."""
         micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
         self.peak_mib = memory.peak_mib(
-            lambda: self._iterate(subject, micro_batches), subject.device, subject.resident_tensors()
+            lambda: self._iterate(subject, micro_batches, load.Utilization()),
+            subject.device,
+            subject.resident_tensors(),
         )
 
     def take_sample(self, subject: Subject) -> None:
-        self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum))
+        self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum, self.utilization))
+
+    def explain(self, subject: Subject) -> None:
+        """After the samples, so that a profiler which cannot run here costs no measurement."""
+        try:
+            dtype = DTYPES[subject.workload.precision]
+            self.matmul_tflops = load.matmul_tflops(subject.device, dtype, "widened" in (self.backend or ""))
+            if self.implementation != "peft_compiled":  # its kernels mix the parts
+                with self._installed(subject) as contender:
+                    self.profile_ms = breakdown.parts_ms(subject, contender)
+        except Exception as error:
+            self.message = f"{self.message or ''} Not profiled: {_one_line(error)}".strip()
 
     @contextmanager
     def _installed(self, subject: Subject) -> Iterator[contenders.Contender]:
@@ -65,19 +82,18 @@ class Trial:
         finally:
             subject.clear_gradients()
 
-    def _iterate(self, subject: Subject, micro_batches: int) -> float:
+    def _iterate(self, subject: Subject, micro_batches: int, utilization: load.Utilization) -> float:
+        def clock(work: Callable[[], None]) -> float:
+            with utilization.watching(subject.device):
+                return timer.elapsed_ms(work, subject.device)
+
         with self._installed(subject) as contender:
 
             def repeat() -> None:
                 for _ in range(micro_batches):
                     subject.micro_batch(contender.forward)
 
-            if subject.training:
-                return timer.elapsed_ms(lambda: _train(subject, contender, repeat), subject.device)
-            # Weights never change in inference, so PEFT's cache and ours fill before the clock starts.
-            with subject.autocast(), contender.window():
-                subject.micro_batch(contender.forward)
-                return timer.elapsed_ms(repeat, subject.device)
+            return contender.iterate(subject, repeat, clock)
 
     def outcome(self) -> dict[str, Any]:
         samples = self.samples_ms if self.status == "ok" else []
@@ -92,17 +108,16 @@ class Trial:
             "std_ms": statistics.stdev(samples) if len(samples) > 1 else None,
             "n": len(samples) or None,
             "peak_mib": self.peak_mib if samples else None,
+            "profile_ms": self.profile_ms,
+            "utilization_percent": self.utilization.percent() if samples else None,
+            "matmul_tflops": self.matmul_tflops,
             "output_error": _finite(self.errors.get("output", math.inf)),
             "gradient_error": _finite(max(gradient_errors, default=math.inf)),
         }
 
 
-def _train(subject: Subject, contender: contenders.Contender, accumulate: Callable[[], None]) -> None:
-    # Autocast stays open over the window, as in the paper: it lets PEFT keep its casts of the adapters.
-    with subject.autocast(), contender.window():
-        accumulate()
-    for optimizer in subject.optimizers:
-        optimizer.step()
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
 
 
 def _finite(value: float) -> float | None:

@@ -25,6 +25,16 @@ PUBLISHED_IMPLEMENTATIONS = {
     "dense": "the paper's direct B·A product",
 }
 
+FULL_TRAINING = "full"
+# What a profile divides the time into.
+PARTS = BASE_PRODUCTS, ADAPTER_PRODUCTS, NORM, ELEMENTWISE, REST = (
+    "base products",
+    "adapter products",
+    "norm",
+    "elementwise",
+    "the rest",
+)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -59,10 +69,12 @@ def model_label(row: Mapping[str, Any]) -> str:
 
 def settings_labels(row: Mapping[str, Any]) -> list[str]:
     """The other workload columns in words, so that workloads that differ never read alike."""
-    labels = [row["precision"], f"rank {row['rank']}"]
+    labels = [row["precision"], row["rank"] and f"rank {row['rank']}"]
     if row["adapter_precision"] not in (None, "fp32"):
         labels.append(f"{row['adapter_precision']} adapters")
-    labels.append("1 token" if row["seq_len"] == 1 else f"{row['seq_len']} tokens")
+    labels.append("1 token" if row["seq_len"] == 1 else row["seq_len"] and f"{row['seq_len']} tokens")
+    if (row.get("num_gpus") or 1) > 1:
+        labels.append(f"{row['num_gpus']} GPUs")
     optional = {
         "batch": "batch {}",
         "grad_accum": "{} micro-batches",

@@ -1,12 +1,20 @@
-"""The models and GPUs that are known by name, read from data/catalog."""
+"""The models, GPUs and recipes that are known by name, read from data/catalog."""
 
 import csv
+import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from perf import paths
+
+PEAK_COLUMNS = {
+    "bf16": "bf16_tflops",
+    "fp16": "bf16_tflops",
+    "fp32": "fp32_tflops",
+    **dict.fromkeys(("fp8", "fp8-cs", "fp8-mx"), "fp8_tflops"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,8 +41,69 @@ def models() -> dict[str, CatalogModel]:
     }
 
 
+@cache
+def configs() -> dict[str, dict[str, Any]]:
+    """Every model whose size is known, runnable or not, as a Hugging Face config."""
+    found = {name: {"model_type": entry.model_type, **entry.config} for name, entry in models().items()}
+    large = tomllib.loads((paths.CATALOG / "large_models.toml").read_text(encoding="utf-8"))
+    for name, config in large.items():
+        found |= dict.fromkeys([name, *config.pop("also_named", [])], config)
+    return found
+
+
+def model_name(text: str) -> str:
+    """The catalog's spelling of a name or Hugging Face id; any other model keeps its own."""
+    known = {entry.hub_id.lower(): name for name, entry in models().items()}
+    return (known | {name.lower(): name for name in configs()}).get(text.strip().lower(), text.strip())
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    device_name: str
+    memory_mib: int  # as the driver shows it, or else the nominal size
+    peak_tflops: dict[str, float]  # dense, by precision; only those that are known
+    note: str
+
+
+@cache
+def gpus() -> dict[str, Gpu]:
+    return {
+        row["gpu"]: Gpu(
+            row["gpu"],
+            row["device_name"],
+            int(row["memory_mib"] or 1024 * int(row["memory_gb"])),
+            {precision: float(row[column]) for precision, column in PEAK_COLUMNS.items() if row[column]},
+            row["note"],
+        )
+        for row in _rows("gpus.csv")
+    }
+
+
 def gpu_name(device_name: str) -> str:
-    """The short name of what the driver calls `device_name`. Only an exact match counts: H20 is not H200."""
-    with (paths.CATALOG / "gpus.csv").open(encoding="utf-8", newline="") as file:
-        known = {row["device_name"]: row["gpu"] for row in csv.DictReader(file)}
-    return known.get(device_name, device_name.removeprefix("NVIDIA ").removeprefix("GeForce "))
+    """The short name of a device. Only the very same words count: H20 is not H200, nor H100 PCIe H100."""
+    known = {
+        _words(text): gpu.name for gpu in gpus().values() for text in (gpu.device_name, gpu.name) if text
+    }
+    return known.get(
+        _words(device_name), device_name.strip().removeprefix("NVIDIA ").removeprefix("GeForce ")
+    )
+
+
+def _words(name: str) -> str:
+    return re.sub(r"nvidia|geforce|amd|instinct|[\W_]", "", name.lower())
+
+
+@cache
+def recipes() -> dict[str, dict[str, str]]:
+    """NVIDIA Megatron-Bridge's, at commit 067f987d. An alias has its target's settings, on its own GPU."""
+    rows = {row["name"]: row for row in _rows("recipes.csv")}
+    return {
+        name: {**rows[row["alias_of"] or name], "name": name, "gpu": row["gpu"], "alias_of": row["alias_of"]}
+        for name, row in rows.items()
+    }
+
+
+def _rows(file_name: str) -> list[dict[str, str]]:
+    with (paths.CATALOG / file_name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))

@@ -16,6 +16,8 @@ ORIGIN = {
     "shipped": pa.bool_(),
     "citation": pa.string(),
     "command": pa.string(),
+    "stored_at": pa.timestamp("us"),  # when the run ended or was imported, which a link's cut-off goes by
+    "import_id": pa.string(),
 }
 WORKLOAD = {
     "model": pa.string(),
@@ -48,6 +50,12 @@ OUTCOME = {
     "reported_tflops_per_gpu": pa.float64(),
     "output_error": pa.float64(),
     "gradient_error": pa.float64(),
+    "samples_per_s": pa.float64(),
+    "flops_convention": pa.string(),
+    "profile_ms": pa.map_(pa.string(), pa.float64()),
+    "utilization_percent": pa.float64(),
+    "matmul_tflops": pa.float64(),
+    "shape": pa.string(),
 }
 ENVIRONMENT = {
     "gpu": pa.string(),
@@ -98,9 +106,12 @@ def _complete(given: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := set(given) - set(SCHEMA.names):
         raise KeyError(f"Not in the schema: {sorted(unknown)}")
     row = {"schema_version": SCHEMA_VERSION, "shipped": False, **given}
-    if all(row.get(column) for column in ("batch", "grad_accum", "num_gpus", "seq_len")):
-        sequences_per_gpu = row["batch"] * row["grad_accum"]
-        row["global_batch"] = sequences_per_gpu * row["num_gpus"]
-        if row.get("time_ms"):
-            row["tokens_per_s_per_gpu"] = 1000 * sequences_per_gpu * row["seq_len"] / row["time_ms"]
+    if row.get("rank") and all(row.get(column) for column in ("batch", "grad_accum", "num_gpus")):
+        # Adapter runs are data-parallel. Full training may spread one sequence over many GPUs.
+        row["global_batch"] = row.get("global_batch") or row["batch"] * row["grad_accum"] * row["num_gpus"]
+    sequences_per_s = row.get("samples_per_s")
+    if row.get("global_batch") and row.get("time_ms"):
+        sequences_per_s = 1000 * row["global_batch"] / row["time_ms"]
+    if sequences_per_s and row.get("seq_len") and row.get("num_gpus") and not row.get("tokens_per_s_per_gpu"):
+        row["tokens_per_s_per_gpu"] = sequences_per_s * row["seq_len"] / row["num_gpus"]
     return {**row, "workload_id": workload_id(row)}

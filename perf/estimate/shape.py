@@ -1,0 +1,195 @@
+"""A language model's dimensions, from a Hugging Face config read as plain JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from perf import catalog
+from perf.bench.workload import linear_features
+from perf.errors import InputError
+
+# Each dimension, under the names that model families give it.
+NAMES = {
+    "hidden": ("hidden_size", "n_embd", "d_model"),
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "heads": ("num_attention_heads", "n_head", "n_heads"),
+    "vocab": ("vocab_size",),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+    "head_dim": ("head_dim",),
+    "ffn": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"),
+    "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
+    "chosen_experts": ("num_experts_per_tok", "experts_per_token"),
+    "expert_ffn": ("moe_intermediate_size",),
+    "shared_ffn": ("shared_expert_intermediate_size",),
+    "shared_experts": ("n_shared_experts", "num_shared_experts"),
+    "dense_layers": ("first_k_dense_replace",),
+    "attention_interval": ("full_attention_interval",),
+    **{
+        name: (name,)
+        for name in (
+            *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"),
+            *("linear_value_head_dim", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim"),
+            *("qk_rope_head_dim", "v_head_dim"),
+        )
+    },
+}
+ESSENTIAL = ("hidden", "layers", "heads", "vocab")
+SWITCHES = ("model_type", "tie_word_embeddings", "gated_ffn", "multi_query")
+UNGATED = (
+    *("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "mpt"),
+    *("starcoder2", "nemotron"),
+)
+# A saved config leaves out what equals its family's default.
+TIED_BY_DEFAULT = (
+    "gpt2",
+    "gpt_neo",
+    "gpt_bigcode",
+    "opt",
+    "bloom",
+    "falcon",
+    "gemma",
+    "starcoder2",
+    "cohere",
+)
+MOST_LAYERS = 10_000
+
+
+class Linear(NamedTuple):
+    inputs: int
+    outputs: int
+    copies: int = 1  # experts
+    used: int = 1  # by one token
+
+
+@dataclass(frozen=True)
+class Block:
+    linears: tuple[Linear, ...]
+    attention_width: int = 0  # of the queries; 0 where attention is not quadratic
+    kv_width: int = 0  # of the keys and values together
+    ffn_width: int = 0  # that one token passes through
+
+
+@dataclass(frozen=True)
+class Shape:
+    """With no blocks, only the parameter counts are known."""
+
+    blocks: tuple[Block, ...] = ()
+    hidden: int = 0
+    heads: int = 0
+    vocab: int = 0
+    tied: bool = False
+    gated: bool = True
+    stated_params: float = 0
+    stated_active_params: float = 0
+
+    @property
+    def params(self) -> float:
+        matrices = sum(m.inputs * m.outputs * m.copies for block in self.blocks for m in block.linears)
+        return self.stated_params or matrices + self.hidden * self.vocab * (1 if self.tied else 2)
+
+    @property
+    def experts(self) -> int:
+        return max((matrix.copies for block in self.blocks for matrix in block.linears), default=1)
+
+
+@lru_cache(maxsize=1024)
+def known_shape(model: str, stored: str | None = None) -> Shape | None:
+    """From the `shape` column if there is one, else from the model's name."""
+    if features := linear_features(model):
+        return Shape((Block((Linear(*features),)),))
+    try:
+        config = json.loads(stored) if stored else catalog.configs().get(model)
+        return shape_of(config) if config else None
+    except ValueError:
+        return None
+
+
+def shape_text(config: Mapping[str, Any]) -> str:
+    """What `shape_of` reads of a config, for the `shape` column."""
+    wanted = {*SWITCHES, *(name for names in NAMES.values() for name in names)}
+    return json.dumps({k: v for k, v in config.items() if k in wanted and v is not None}, sort_keys=True)
+
+
+def shape_of(config: Any) -> Shape:
+    if not isinstance(config, Mapping):
+        raise InputError("A model's config must be a JSON object.")
+    nested = config.get("text_config") or config.get("llm_config")
+    config = {**config, **nested} if isinstance(nested, Mapping) else config
+    if "total_params" in config:
+        total = _count(config, "total_params")
+        return Shape(stated_params=total, stated_active_params=_count(config, "active_params") or total)
+
+    size = {
+        dimension: next(filter(None, (_count(config, name) for name in names)), 0)
+        for dimension, names in NAMES.items()
+    }
+    family = str(config.get("model_type", ""))
+    gated = bool(config.get("gated_ffn", family not in UNGATED))
+    missing = [NAMES[dimension][0] for dimension in ESSENTIAL if not size[dimension]]
+    missing += ["intermediate_size"] if gated and not (size["ffn"] or size["expert_ffn"]) else []
+    missing += ["num_experts_per_tok"] if size["experts"] > 1 and not size["chosen_experts"] else []
+    if missing:
+        raise InputError(f"The model's config lacks {', '.join(missing)}.")
+    if size["layers"] > MOST_LAYERS:
+        raise InputError(f"The model's config has {size['layers']:,} layers; the limit is {MOST_LAYERS:,}.")
+    if config.get("multi_query") and not size["kv_heads"]:
+        size["kv_heads"] = 1
+
+    blocks = tuple(_block(size, index, gated) for index in range(size["layers"]))
+    tied = bool(config.get("tie_word_embeddings", family.startswith(TIED_BY_DEFAULT)))
+    return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated)
+
+
+def _count(config: Mapping[str, Any], name: str) -> int:
+    value = config.get(name) or 0
+    if not isinstance(value, int | float) or not 0 <= value < 1e15:
+        raise InputError(f"In the model's config, {name} must be a positive number, not {value!r}.")
+    return int(value)
+
+
+def _block(size: Mapping[str, int], index: int, gated: bool) -> Block:
+    hidden = size["hidden"]
+
+    def ffn(width: int, copies: int = 1, used: int = 1) -> list[Linear]:
+        up = [Linear(hidden, width, copies, used)] * (2 if gated else 1)
+        return [*up, Linear(width, hidden, copies, used)] if width else []
+
+    mixer, attention_width, kv_width = _token_mixer(size, index)
+    if size["experts"] > 1 and index >= size["dense_layers"]:
+        each = size["expert_ffn"] or size["ffn"] or 4 * hidden
+        shared = size["shared_ffn"] or size["shared_experts"] * each
+        router = Linear(hidden, size["experts"])
+        feed_forward = [router, *ffn(each, size["experts"], size["chosen_experts"]), *ffn(shared)]
+        width = size["chosen_experts"] * each + shared
+    else:
+        feed_forward = ffn(width := size["ffn"] or 4 * hidden)
+    return Block((*mixer, *feed_forward), attention_width, kv_width, width)
+
+
+def _token_mixer(size: Mapping[str, int], index: int) -> tuple[list[Linear], int, int]:
+    hidden, heads = size["hidden"], size["heads"]
+    hybrid = size["linear_num_value_heads"] > 0
+    if hybrid and (index + 1) % (size["attention_interval"] or 4):  # a gated delta net
+        keys = size["linear_num_key_heads"] * size["linear_key_head_dim"]
+        values = size["linear_num_value_heads"] * size["linear_value_head_dim"]
+        widths = (2 * keys + values, values, *[size["linear_num_value_heads"]] * 2)
+        return [*(Linear(hidden, width) for width in widths), Linear(values, hidden)], 0, 0
+
+    if latent := size["kv_lora_rank"]:  # multi-head latent attention
+        plain, rotary, low = size["qk_nope_head_dim"], size["qk_rope_head_dim"], size["q_lora_rank"]
+        queries, values = heads * (plain + rotary), heads * size["v_head_dim"]
+        query = [Linear(hidden, low), Linear(low, queries)] if low else [Linear(hidden, queries)]
+        rest = [
+            Linear(hidden, latent + rotary),
+            Linear(latent, heads * plain + values),
+            Linear(values, hidden),
+        ]
+        return [*query, *rest], (queries + values) // 2, queries + values
+
+    head_dim = size["head_dim"] or hidden // heads
+    queries, keys = heads * head_dim, (size["kv_heads"] or heads) * head_dim
+    # The hybrids' query projection also yields an output gate.
+    widths = (queries * (2 if hybrid else 1), keys, keys)
+    return [*(Linear(hidden, width) for width in widths), Linear(queries, hidden)], queries, 2 * keys
