@@ -2,30 +2,44 @@
 
 import streamlit as st
 
-from perf.ui import data, filters, link, run_form, share, view
+from perf.ui import access, data, filters, link, navigation, report, share
 
-NARROW_MARGINS = "<style>.stMainBlockContainer { padding-inline: min(2.5rem, 4vw) }</style>"
+STYLE = """<style>
+.stMainBlockContainer { padding-inline: min(2.5rem, 4vw) }
+.st-key-menu { gap: 0.4rem }
+</style>"""
 
 
 def main() -> None:
     st.set_page_config(page_title="dorabench", page_icon="⚡", layout="wide", initial_sidebar_state=250)
-    st.html(NARROW_MARGINS)
+    st.html(STYLE)
     pages = [
-        st.Page(link.SPEEDUP_PAGE, title="Speedup", icon=":material/bar_chart:", default=True),
-        st.Page(link.RUN_PAGE, title="Run", icon=":material/play_circle:", url_path="run"),
+        st.Page(script, title=title, icon=f":material/{icon}:", default=script == link.SPEEDUP_PAGE)
+        for script, title, icon in navigation.PAGES
     ]
     # Streamlit's own menu would drop the query string, which holds the whole view.
     current = st.navigation(pages, position="hidden")
+    link.begin(current.url_path)
+    report.begin()
     data.catch_up()
     with st.sidebar:
         st.title("dorabench", anchor=False)
-        for page in pages:
-            st.page_link(page, query_params=link.parameters())
+        with st.container(key="menu"):
+            for page in pages:
+                st.page_link(page, query_params=link.parameters())
         filters.draw()
-        share.draw()
-    link.warn_of_unknown_parameters([*filters.LABELS, *view.PARAMETERS, *run_form.PARAMETERS])
+        share_slot = st.container()
+        access.draw_unlock()
+    link.warn_of_unknown_parameters(navigation.PARAMETERS)
     filters.warn_of_unknown_values()
+    notices = st.container()
     current.run()
+
+    # These two describe what the page has just drawn.
+    with share_slot:
+        share.draw()
+    with notices:
+        share.draw_cut_off()
 
 
 # As a script, a deep link that is the first request would run its page without any of the above.

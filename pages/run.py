@@ -2,37 +2,62 @@
 
 import streamlit as st
 
+from perf.bench.request import LIMITS, MOST_TOKENS
 from perf.bench.workload import linear_features
 from perf.errors import InputError
-from perf.jobs import queue
-from perf.ui import access, job_cards, run_form
+from perf.jobs import grid, queue
+from perf.ui import access, job_cards, link, report, run_form, sweep_form
 from perf.ui.data import devices
 
-st.title("Measure it on this machine", anchor=False)
+MODES = {"one": "One benchmark", "sweep": "A sweep"}
+
+
+def pressed(label: str, ready: bool) -> bool:
+    allowed = ready and access.can_change()
+    clicked = st.button(label, type="primary", icon=":material/play_arrow:", disabled=not allowed)
+    if clicked and allowed:
+        link.drop_cut_off()  # it would hide the new results
+    return clicked and allowed
+
+
+report.title("Measure it on this machine")
 st.caption(
     "Every implementation runs on the same weights and inputs, is checked against a reference, and is timed "
     "in interleaved rounds. Empty fields take the values shown in grey. The filters do not apply here."
 )
 if not access.can_change():
-    st.info(
-        "This server can be reached from other machines, so it is read-only. The form still writes the "
-        "command, to run on a machine of yours.",
-        icon=":material/lock:",
-    )
+    st.info(f"{access.READ_ONLY} The form still writes the command, to run yourself.", icon=":material/lock:")
+mode = link.choice("mode", MODES) or "one"
+st.radio(
+    "Run",
+    list(MODES),
+    format_func=MODES.__getitem__,
+    horizontal=True,
+    label_visibility="collapsed",
+    **link.bound("mode", mode),
+)
 
 try:
-    plan = run_form.draw(devices())
-    if plan:
-        st.code(plan.command(), language=None, wrap_lines=True)
-        whole_model = plan.workload.layers is None and not linear_features(plan.workload.model)
-        if whole_model and plan.device.name == "cpu":
-            st.caption("A whole model takes a CPU minutes or hours. Set Layers for a quick look.")
-    allowed = plan is not None and access.can_change()
-    pressed = st.button("Run benchmark", type="primary", icon=":material/play_arrow:", disabled=not allowed)
-    if pressed and allowed and plan:
-        queue.submit(plan)
+    if mode == "sweep":
+        sweep = sweep_form.draw()
+        if pressed("Run sweep", sweep is not None) and sweep:
+            sweep_form.submit(sweep)
+    else:
+        plan = run_form.draw(devices())
+        if plan:
+            st.code(plan.command(), language=None, wrap_lines=True)
+            whole_model = plan.workload.layers is None and not linear_features(plan.workload.model)
+            if whole_model and plan.device.name == "cpu":
+                st.caption("A whole model takes a CPU minutes or hours. Set Layers for a quick look.")
+        if pressed("Run benchmark", plan is not None) and plan:
+            queue.submit(plan)
 except InputError as error:
-    st.error("Benchmarks cannot run here.", icon=":material/error:")
+    st.error("No job can start now.", icon=":material/error:")
     st.text(str(error))
+st.caption(
+    f"Limits: rank {LIMITS['rank']:,}; {LIMITS['seq_len']:,} tokens in a sequence and {MOST_TOKENS:,} in an "
+    f"iteration; {LIMITS['repeats']:,} repeats; {grid.MOST_CELLS:,} cells in a sweep; "
+    f"{queue.MOST_ACTIVE_JOBS} jobs in the queue."
+)
 
 job_cards.draw_all()

@@ -2,45 +2,55 @@
 
 import streamlit as st
 
-from perf.ui import job_cards, link, panels, run_form, view
+from perf.ui import job_cards, link, panels, report, run_form, view
 from perf.ui.comparisons import comparisons
-from perf.ui.data import store
+from perf.ui.data import snapshot
 from perf.ui.headline import headline
-from perf.ui.text import small_print
 
+MOST_ROWS = 200
 TITLES = {
-    "measured": ":primary[:material/timer: Measured by dorabench]",
-    "published": ":orange[:material/menu_book: Published by the paper, not measured here]",
+    "measured": ("Measured by dorabench", ":primary[:material/timer: {}]"),
+    "published": ("Published by the paper, not measured here", ":orange[:material/menu_book: {}]"),
+    "imported": ("Imported, not measured here", ":violet[:material/upload_file: {}]"),
 }
 
-st.title("How much faster is fused DoRA?", anchor=False)
+
+def heading(source: str) -> None:
+    text, decoration = TITLES[source]
+    report.heading(text, decoration.format(text))
+
+
+report.title("How much faster is fused DoRA?")
 answer = st.container()
 chosen = view.draw()
 selections = chosen.selections()
-frames = {source: comparisons(store(), selection) for source, selection in selections.items()}
+found = comparisons(snapshot(), chosen.selection(), MOST_ROWS)
+frames = {source: found.filter(source=source) for source in selections}
+if chosen.source == "all" and frames["imported"].is_empty():
+    del frames["imported"]
 
-sentence = headline(frames, chosen.phase, chosen.baseline) or "No stored speedup matches this selection."
-answer.html(f'<p style="font-size: 1.2rem; line-height: 1.5; margin: 0">{sentence}</p>')
+with answer:
+    sentence = headline(frames, chosen.phase, chosen.baseline)
+    report.answer(sentence or "No stored speedup matches this selection.", is_html=True)
 job_cards.draw_activity()
 
-widths = {"measured": 4, "published": 3}
-for panel, (source, frame) in zip(
-    st.columns([widths[s] for s in frames], border=True), frames.items(), strict=True
-):
-    with panel:
-        st.subheader(TITLES[source], anchor=False)
+sides = st.columns([4, 3]) if len(frames) > 1 else [st.container()]
+for source, frame in frames.items():
+    report.rows(frame)
+    with sides[0 if source == "measured" else -1].container(border=True):
+        heading(source)
         if frame.is_empty():
             st.info(f"No {source} result matches this selection.")
         else:
             panels.draw_chart(frame, chosen.baseline)
 
-        if source == "published" and len(frame):
-            small_print(
+        if source != "measured" and frame["citation"].count():
+            report.note(
                 *(f"From {citation}." for citation in frame["citation"].drop_nulls().unique().sort()),
-                "There peft is the authors' copy of PEFT 0.18's norm, not an installed PEFT.",
+                "In the paper, peft is the authors' copy of PEFT 0.18's norm, not an installed PEFT.",
             )
         elif source == "measured" and len(frame) and (chosen.phase, chosen.baseline) == ("inference", "peft"):
-            small_print("PEFT can cache its norm for inference, so peft_cached is the fair baseline here.")
+            report.note("PEFT can cache its norm for inference, so peft_cached is the fair baseline here.")
         if frame["speedup"].count() == 0 and (source == "measured" or len(frames) == 1):
             st.page_link(
                 link.RUN_PAGE,
@@ -51,10 +61,10 @@ for panel, (source, frame) in zip(
 
 for source, frame in frames.items():
     if len(frame):
-        st.subheader(TITLES[source], anchor=False)
+        heading(source)
         panels.draw_table(frame, chosen.baseline)
 
-small_print(
+report.note(
     "A speedup is the baseline's time over the implementation's, both from one run. Whiskers are 95% "
     "intervals: one that crosses the dashed line at 1.0 may be noise. Each row is the newest run of its "
     "configuration. Speedups from different hardware are not comparable."

@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -26,36 +27,46 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
 
 
-def print_rows(columns: Sequence[str], rows: Sequence[Mapping[str, Any]], form: Format) -> None:
+def print_rows(
+    columns: Sequence[str], rows: Sequence[Mapping[str, Any]], form: Format, file: TextIO | None = None
+) -> None:
     cells = [[row[column] for column in columns] for row in rows]
+    file = file or sys.stdout
     if form is Format.json:
         objects = [dict(zip(columns, map(_json_value, line), strict=True)) for line in cells]
-        print(json.dumps(objects, indent=2, default=str))
+        print(json.dumps(objects, indent=2, default=str), file=file)
     elif form is Format.csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer = csv.writer(file, lineterminator="\n")
         writer.writerows([map(spreadsheet_value, line) for line in [columns, *cells]])
     elif form is Format.markdown:
         for line in [columns, ["---"] * len(columns), *cells]:
-            print("|", " | ".join(escape_markdown(_readable(value)) for value in line), "|")
+            print("|", " | ".join(escape_markdown(readable(value)) for value in line), "|", file=file)
     else:
-        _print_table(columns, cells)
+        _print_table(columns, cells, file)
 
 
-def _print_table(columns: Sequence[str], cells: list[list[Any]]) -> None:
+def warn_of_skipped(problems: Mapping[Path, str]) -> None:
+    for path, problem in problems.items():
+        print(f"Skipped {path}: {problem}", file=sys.stderr)
+
+
+def _print_table(columns: Sequence[str], cells: list[list[Any]], file: TextIO) -> None:
     table = Table(
         *(Column(Text(name), overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False
     )
     for line in cells:
-        table.add_row(*(Text(_readable(v), justify="left" if isinstance(v, str) else "right") for v in line))
+        table.add_row(*(Text(readable(v), justify="left" if isinstance(v, str) else "right") for v in line))
     # A pipe has no width to wrap to.
-    Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+    Console(file=file, width=None if file.isatty() else 100_000).print(table)
 
 
-def _readable(value: Any) -> str:
+def readable(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     if isinstance(value, list):
-        return ", ".join(map(_readable, value))
+        return ", ".join(map(readable, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={readable(entry)}" for key, entry in value.items())
     return "" if value is None else str(value)
 
 

@@ -11,6 +11,7 @@ APP = ROOT / "app.py"
 CATALOG = ROOT / "data" / "catalog"
 PUBLISHED = ROOT / "data" / "published"
 SHIPPED = ROOT / "data" / "shipped"
+SWEEPS = ROOT / "data" / "sweeps"
 
 
 def results_dir() -> Path:

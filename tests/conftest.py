@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from perf.jobs import queue
+from tests.server import Server
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -17,3 +20,13 @@ def data_dir(tmp_path, monkeypatch):
     folder = tmp_path / "results"
     monkeypatch.setenv("DORABENCH_DATA", str(folder))
     return folder
+
+
+@pytest.fixture
+def server(data_dir):
+    started = Server()
+    started.start()
+    yield started
+    started.stop()
+    for job in queue.jobs():
+        queue.cancel(job)

@@ -1,9 +1,15 @@
+import json
 import statistics
 import subprocess
 import sys
+import time
 from datetime import datetime
 
+from typer.testing import CliRunner
+
 from perf import paths
+from perf.cli import app
+from perf.store.database import Store
 from perf.store.files import write_run
 from perf.store.schema import to_table
 
@@ -51,6 +57,27 @@ def made_up_run(run_id, samples, **columns):
 
 def store_run(run_id, samples, **columns):
     return write_run(made_up_run(run_id, samples, **columns), paths.results_dir())
+
+
+def invoke(*arguments):
+    """The command in this process. Bad input raises InputError."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def printed_json(*arguments):
+    return json.loads(invoke(*arguments, "--format", "json").stdout)
+
+
+def stored(sql):
+    return Store().at(None).rows(sql)
+
+
+def eventually(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return outcome
 
 
 def dorabench(*arguments, without=()):

@@ -4,17 +4,11 @@ import json
 import shlex
 
 import pytest
-from typer.testing import CliRunner
 
-from perf.cli import app
-from tests.helpers import dorabench, store_run
+from tests.helpers import dorabench, invoke, store_run
 
 DASHBOARD_PACKAGES = ["streamlit", "altair", "duckdb", "polars", "platformdirs"]
 SMALL_RUN = shlex.split("run --model linear-64x32 --rank 4 --seq-len 8 --repeats 2 --device cpu")
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def test_run_needs_no_dashboard_package_and_query_needs_no_torch():
@@ -65,3 +59,11 @@ def test_text_stays_text_in_every_format():
     assert list(csv.reader(io.StringIO(printed("csv")))) == [["model"], [f"'{model}"]]
     assert printed("markdown").splitlines()[2] == r"| =SUM(A1) \| \[bold\]x |"
     assert model in printed("table")
+
+
+@pytest.mark.parametrize(
+    "flags", ["--rank 8193", "--seq-len 2000000", "--repeats 10001", "--seq-len 1000000 --batch 17"]
+)
+def test_a_run_beyond_the_limits_is_refused_before_torch_loads(flags):
+    result = dorabench("run", *flags.split(), without=["torch"])
+    assert result.returncode == 2 and "must be at most" in result.stderr

@@ -1,6 +1,7 @@
 """How far a run is: a bar on standard error and, for the dashboard, a small file."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -17,7 +18,7 @@ class Snapshot(NamedTuple):
 def read_snapshot(file: Path) -> Snapshot | None:
     try:
         return Snapshot(*json.loads(file.read_text(encoding="utf-8")))
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):  # not yet written, or emptied by a power cut
         return None
 
 
@@ -46,6 +47,10 @@ class Progress:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._bar.stop()
 
+    def advance(self, steps: int) -> None:
+        """Count steps that have ended."""
+        self._done += steps
+
     def stage(self, stage: str, steps: int = 0) -> None:
         """Announce what starts now. It accounts for `steps` of the total once the next stage starts."""
         fraction = min(1.0, self._done / self.total)
@@ -55,8 +60,10 @@ class Progress:
             self.say(f"[{'#' * round(20 * fraction):.<20}] {fraction:4.0%} {stage}")
         if self._file:
             partial = self._file.with_suffix(".partial")
-            partial.write_text(json.dumps(Snapshot(stage, fraction)), encoding="utf-8")
-            partial.replace(self._file)
+            with suppress(OSError):  # a full disk may have room again when the result is ready
+                partial.write_text(json.dumps(Snapshot(stage, fraction)), encoding="utf-8")
+                partial.replace(self._file)
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        with suppress(OSError):
+            self._console.print(text)

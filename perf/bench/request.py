@@ -111,16 +111,20 @@ class Plan:
             "repeats": self.repeats,
             "device": self.device.name,
         }
-        words = []
-        for name, value in values.items():
-            if isinstance(value, bool):
-                words.append(_flag(name if value else f"no_{name}"))
-            elif value is not None:
-                words += [_flag(name), str(value)]
-        return words
+        return flags_of(values)
 
     def command(self) -> str:
         return shlex.join(["dorabench", "run", *self.arguments()])
+
+
+def flags_of(values: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(_flag(name if value else f"no_{name}"))
+        elif value is not None:
+            words += [_flag(name), str(value)]
+    return words
 
 
 def plan_for(request: Request, device: Device) -> Plan:
@@ -211,6 +215,8 @@ def _model_name(text: str) -> str:
     name, known = text.strip(), {known.lower(): known for known in catalog.models()}
     if name.lower() in known:
         return known[name.lower()]
+    if catalog.model_name(name) in catalog.configs().keys() - known.values():
+        raise InputError(f"{name} can be planned for but not run. Choose from {', '.join(known.values())}.")
     if linear_features(name.lower()):
         return name.lower()
     if os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112  (pathlib raises on odd names)

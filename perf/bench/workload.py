@@ -22,6 +22,8 @@ IMPLEMENTATIONS = {
 WITHOUT_DORA = ("lora", "matmuls")
 PUBLISHED_IMPLEMENTATIONS = {
     "paper_fused": "the paper's Triton kernels",
+    "paper_fused_fwd": "the paper's kernels in the forward pass only",
+    "paper_fused_bwd": "the paper's kernels in the backward pass only",
     "dense": "the paper's direct B·A product",
 }
 

@@ -1,4 +1,4 @@
-"""One job: a `run` process and its folder. The state is read off both, so no crash can leave it stale."""
+"""One job: a process and its folder. The state is read off both, so no crash can leave it stale."""
 
 import json
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ class Job:
     title: str
     device: str
     arguments: list[str]
+    command: str = "run"
 
     @classmethod
     def load(cls, folder: Path) -> "Job":
@@ -44,7 +45,7 @@ class Job:
     def state(self) -> State:
         if self.process():
             return "running" if self.progress() else "queued"
-        if self.rows():
+        if self.rows() and not self.error():  # a run that could not be stored prints its rows too
             return "finished"
         return "cancelled" if (self.folder / CANCELLED).exists() else "failed"
 
@@ -59,9 +60,16 @@ class Job:
             return []
 
     def log(self) -> str:
-        return (self.folder / LOG).read_text(encoding="utf-8", errors="replace")
+        try:
+            return (self.folder / LOG).read_text(encoding="utf-8", errors="replace")
+        except FileNotFoundError:
+            return ""
 
     def error(self) -> str | None:
         """Why the run was refused or could not be stored, in its own words."""
-        _, found, message = f"\n{self.log()}".rpartition(f"\n{ERROR_PREFIX}")
-        return message.strip() if found else None
+        return last_error(self.log())
+
+
+def last_error(log: str) -> str | None:
+    _, found, message = f"\n{log}".rpartition(f"\n{ERROR_PREFIX}")
+    return message.strip() if found else None

@@ -4,24 +4,43 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from typing import IO
 
 from perf import paths
 from perf.bench.request import Device
 from perf.errors import InputError
 
+Stream = IO[bytes] | int | None
 
-def launch(arguments: list[str], stdout: IO[bytes] | int, stderr: IO[bytes] | int) -> subprocess.Popen[bytes]:
+
+def launch(arguments: list[str], stdout: Stream, stderr: Stream) -> subprocess.Popen[bytes]:
+    return python_module("perf", arguments, subprocess.DEVNULL, stdout, stderr)
+
+
+def python_module(
+    module: str, arguments: list[str], stdin: Stream, stdout: Stream, stderr: Stream
+) -> subprocess.Popen[bytes]:
     # A plain checkout is not installed, and the server may have been started from any folder.
     search = [str(paths.ROOT) if paths.IN_CHECKOUT else None, os.environ.get("PYTHONPATH")]
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "perf", *arguments],
-        stdin=subprocess.DEVNULL,
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=stdin,
         stdout=stdout,
         stderr=stderr,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONUTF8": "1"},
         start_new_session=True,  # stopping the server leaves its jobs running
     )
+
+
+def exit_with_parent() -> None:
+    """For a child whose standard input is a pipe that its parent only holds open."""
+
+    def wait() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def detect_devices() -> list[Device]:

@@ -1,10 +1,12 @@
 """Starting and cancelling jobs. There is no daemon: each job waits for the earlier ones on its device."""
 
 import json
+import shutil
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock
@@ -18,6 +20,8 @@ from perf.jobs.launch import launch
 
 POLL_SECONDS = 0.5
 KILL_SECONDS = 5
+MOST_ACTIVE_JOBS = 20
+EVERY_DEVICE = "every device"
 
 
 def jobs() -> list[Job]:
@@ -35,10 +39,21 @@ def active_jobs() -> list[Job]:
 
 def submit(plan: Plan) -> Job:
     """Queue the plan, unless it is queued or running already: a double click makes one job."""
+    title = describe({**vars(plan.workload), "gpu": plan.device.gpu})
+    return submit_command("run", plan.arguments(), title, plan.device.name)
+
+
+def submit_command(command: str, arguments: list[str], title: str, device: str) -> Job:
     try:
         with _submissions():
-            same = [job for job in active_jobs() if job.arguments == plan.arguments()]
-            return same[0] if same else _start(plan)
+            active = active_jobs()
+            if same := [job for job in active if job.arguments == arguments]:
+                return same[0]
+            if len(active) >= MOST_ACTIVE_JOBS:
+                raise InputError(
+                    f"The queue is full at {MOST_ACTIVE_JOBS} jobs. Wait for one, or cancel one."
+                )
+            return _start({"command": command, "arguments": arguments, "title": title, "device": device})
     except OSError as error:
         raise InputError(f"The job could not be started in {paths.jobs_dir()}: {error}") from error
 
@@ -47,18 +62,22 @@ def _submissions() -> FileLock:
     return FileLock(paths.locks_dir() / "queue.lock")
 
 
-def _start(plan: Plan) -> Job:
+def _start(record: dict[str, Any]) -> Job:
     folder = paths.jobs_dir() / str(time.time_ns())
     folder.mkdir(parents=True)
     with (folder / ROWS).open("wb") as rows, (folder / LOG).open("wb") as log:
-        process = launch(["run", *plan.arguments(), "--format", "json", "--job", str(folder)], rows, log)
+        words = [record["command"], *record["arguments"], "--format", "json", "--job", str(folder)]
+        process = launch(words, rows, log)
     threading.Thread(target=process.wait, daemon=True).start()  # or it would linger as a zombie
 
-    title = describe({**vars(plan.workload), "gpu": plan.device.gpu})
-    record = {"pid": process.pid, "title": title, "device": plan.device.name, "arguments": plan.arguments()}
-    partial = folder / f"{RECORD}.partial"
-    partial.write_text(json.dumps(record), encoding="utf-8")
-    partial.replace(folder / RECORD)
+    try:
+        partial = folder / f"{RECORD}.partial"
+        partial.write_text(json.dumps({**record, "pid": process.pid}), encoding="utf-8")
+        partial.replace(folder / RECORD)
+    except OSError:  # without a record nobody could see or cancel it
+        process.kill()
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
     return Job.load(folder)
 
 
@@ -66,7 +85,11 @@ def wait_for_turn(folder: Path) -> None:
     """Called by the job itself, before it loads PyTorch, which would disturb the run ahead."""
     with _submissions():  # the record is written under this lock
         own = Job.load(folder)
-    ahead = [job for job in active_jobs() if job.device == own.device and job.id < own.id]
+    ahead = [
+        job
+        for job in active_jobs()
+        if job.id < own.id and (job.device == own.device or EVERY_DEVICE in (job.device, own.device))
+    ]
     while any(job.process() for job in ahead):
         time.sleep(POLL_SECONDS)
 
@@ -75,7 +98,8 @@ def cancel(job: Job) -> None:
     """Killing is safe at any moment, because a result appears whole or not at all."""
     if (process := job.process()) is None:
         return
-    (job.folder / CANCELLED).touch()
+    with suppress(OSError):  # on a full disk it then shows as failed
+        (job.folder / CANCELLED).touch()
     with suppress(psutil.NoSuchProcess):
         for member in [*process.children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):

@@ -1,7 +1,10 @@
-"""DuckDB's `results` and `speedups` views over the published, shipped and the user's results."""
+"""DuckDB's views over the published, shipped and the user's results."""
 
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,35 @@ import pyarrow as pa
 
 from perf import paths
 from perf.errors import InputError
+from perf.store import costs
 from perf.store.files import read_run
 from perf.store.published import published_results
 from perf.store.schema import ORIGIN, WORKLOAD
 
 # Files come in through Arrow, one by one, so that a bad one hides no other and SQL needs no file access.
-SETTINGS: dict[str, Any] = {"enable_external_access": False, "lock_configuration": True}
+SETTINGS: dict[str, Any] = {
+    "enable_external_access": False,
+    "temp_directory": "",
+    "lock_configuration": True,
+}
+# The keys stand for several columns in the joins and groupings that every click repeats.
+DERIVED = """*,
+    standard_error(time_ms, std_ms, n, samples_ms) AS relative_error,
+    hash(run_id, workload_id) AS meeting_key,
+    hash(source, workload_id, gpu, machine_id, implementation) AS kind_key,
+    false AS duplicate"""
+FILES_AT_ONCE = 500
+MARK_DUPLICATES = """
+    UPDATE stored SET duplicate = NOT duplicate WHERE rowid IN (
+        SELECT rowid FROM stored WHERE run_id IN (SELECT unnest($runs::VARCHAR[]))
+        QUALIFY duplicate != (row_number() OVER (
+            PARTITION BY run_id, workload_id, implementation ORDER BY shipped DESC, file, rowid
+        ) > 1)
+    )"""
+UNCOSTED = f"""
+    SELECT DISTINCT ON (workload_id, shape) * FROM (
+        SELECT workload_id, coalesce(shape, '') AS shape, {", ".join(costs.INPUTS)} FROM stored
+    ) ANTI JOIN costs USING (workload_id, shape)"""
 
 
 class Store:
@@ -24,61 +50,148 @@ class Store:
     def __init__(self) -> None:
         self.problems: dict[Path, str] = {}
         self._folders = (paths.SHIPPED, paths.results_dir())
-        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._stamps: dict[str, tuple[int, int]] = {}
+        self._distinct: dict[str, list[Any]] = {}
         self._lock = threading.Lock()
         self._connection = duckdb.connect(config=SETTINGS)
 
-        published = _with_file(published_results(), "")
-        self._connection.from_arrow(published).create("stored")
+        self._connection.execute(_script("statistics.sql"))
+        self._connection.from_arrow(_with_file(published_results(), "")).project(DERIVED).create("stored")
+        self._connection.from_arrow(costs.COSTS.empty_table()).create("costs")
+        self._connection.from_arrow(costs.peaks()).create("peaks")
         identity = ", ".join(f'own."{column}"' for column in (*ORIGIN, "workload_id", *WORKLOAD))
-        views = Path(__file__).with_name("views.sql").read_text(encoding="utf-8")
-        self._connection.execute(views.format(identity=identity))
+        self._connection.execute(_script("views.sql").format(identity=identity))
+        self._add_costs()
         self.refresh()
 
     def refresh(self) -> None:
         """Catch up with the files that were added, changed or removed."""
         with self._lock:
-            stamps = {path: _stamp(path) for folder in self._folders for path in folder.rglob("*.parquet")}
-            gone = [path for path, stamp in self._stamps.items() if stamps.get(path) != stamp]
-            new = [path for path, stamp in stamps.items() if self._stamps.get(path) != stamp]
-            problems = {path: why for path, why in self.problems.items() if path not in gone}
-            tables = []
-            for path in new:
-                try:
-                    tables.append(
-                        _with_file(read_run(path, shipped=path.is_relative_to(paths.SHIPPED)), path)
-                    )
-                except (ValueError, OSError) as error:
-                    problems[path] = str(error)
-            if gone:
-                self._connection.execute("DELETE FROM stored WHERE file IN ?", [[str(path) for path in gone]])
-            if tables:
-                self._connection.from_arrow(pa.concat_tables(tables)).insert_into("stored")
-            self._stamps, self.problems = stamps, problems
+            stamps = dict(found for folder in self._folders for found in _parquet_files(str(folder)))
+            if stamps == self._stamps:
+                return
+            gone = {file for file, stamp in self._stamps.items() if stamps.get(file) != stamp}
+            new = [file for file, stamp in stamps.items() if self._stamps.get(file) != stamp]
+            problems = {path: why for path, why in self.problems.items() if str(path) not in gone}
 
-    def query(self, sql: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
-        """The result of one SELECT. Values belong in `parameters`, as $name."""
+            self._connection.begin()  # queries see all of the change or none
+            try:
+                runs = self._delete(gone) if gone else set()
+                for start in range(0, len(new), FILES_AT_ONCE):
+                    if tables := list(_read(new[start : start + FILES_AT_ONCE], problems)):
+                        runs |= self._insert(pa.concat_tables(tables).combine_chunks())
+                self._connection.execute(MARK_DUPLICATES, {"runs": list(runs)})
+                self._add_costs()
+            except BaseException:
+                self._connection.rollback()
+                raise
+            self._connection.commit()
+            self._stamps, self.problems, self._distinct = stamps, problems, {}
+
+    def query(
+        self,
+        sql: str,
+        parameters: Mapping[str, Any] | None = None,
+        *,
+        until: datetime | None = None,
+        most_rows: int | None = None,
+    ) -> pa.Table:
+        """The result of one SELECT, over the rows stored up to `until`. Values go in `parameters`, as $name.
+
+        It has no limit on time or memory: a user's own SQL goes through `Sandbox`.
+        """
         # A shared connection can hand one thread another's rows; a cursor is a connection of its own.
-        with self._lock, self._connection.cursor() as cursor:
+        with self._connection.cursor() as cursor:
             try:
                 statements = cursor.extract_statements(sql)
                 if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                     raise InputError(
-                        "Queries are read-only: give exactly one SELECT over results or speedups."
+                        "Queries are read-only: give exactly one SELECT over results, speedups or throughput."
                     )
-                relation = cursor.sql(sql, params=parameters)
-                distinct_names = relation.select("*").columns  # a join often yields one name twice
-                return relation.to_arrow_table().rename_columns(distinct_names)
-            except duckdb.Error as error:
+                if until:
+                    cursor.execute("SET VARIABLE until = $until", {"until": until})
+                relation = cursor.sql(sql, params=parameters or None)
+                table = (relation if most_rows is None else relation.limit(most_rows)).to_arrow_table()
+                if len(set(table.column_names)) < table.num_columns:  # a join often yields one name twice
+                    return table.rename_columns(relation.select("*").columns)
+                return table
+            except (duckdb.Error, OSError) as error:
                 raise InputError(str(error)) from error
 
+    def distinct(self, column: str) -> list[Any]:
+        """A column's values, which every click asks for again."""
+        known = self._distinct
+        if column not in known:
+            values = self.query(f'SELECT DISTINCT "{column}" AS value FROM stored ORDER BY value')["value"]
+            known[column] = values.drop_null().to_pylist()
+        return known[column]
 
-def _stamp(path: Path) -> tuple[int, int]:
-    try:
-        status = path.stat()
-    except OSError:  # a dangling link, or just deleted: reading it will name the cause
-        return (0, 0)
-    return status.st_size, status.st_mtime_ns
+    def include(self, path: Path) -> str:
+        """Add a file from outside the store, for as long as this object lives. Returns its run's id."""
+        problems: dict[Path, str] = {}
+        with self._lock:
+            runs = {run for table in _read([str(path)], problems) for run in self._insert(table)}
+            self._connection.execute(MARK_DUPLICATES, {"runs": list(runs)})
+        if len(runs) != 1:
+            raise InputError(f"{path} cannot be used: {problems.get(path, f'it holds {len(runs)} runs')}")
+        return runs.pop()
+
+    def at(self, until: datetime | None) -> "Snapshot":
+        return Snapshot(self, until)
+
+    def _insert(self, rows: pa.Table) -> set[str]:
+        self._connection.from_arrow(rows).project(DERIVED).insert_into("stored")
+        return set(rows["run_id"].unique().to_pylist())
+
+    def _delete(self, files: set[str]) -> set[str]:
+        sql = "DELETE FROM stored WHERE file IN (SELECT unnest($files)) RETURNING run_id"
+        return {run for (run,) in self._connection.execute(sql, {"files": list(files)}).fetchall()}
+
+    def _add_costs(self) -> None:
+        workloads = self._connection.sql(UNCOSTED).to_arrow_table().to_pylist()
+        self._connection.from_arrow(costs.costs(workloads)).insert_into("costs")
+
+
+class Snapshot:
+    """A store without the rows that came after a cut-off."""
+
+    def __init__(self, store: Store, until: datetime | None) -> None:
+        self._store, self._until = store, until
+
+    def query(self, sql: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
+        return self._store.query(sql, parameters, until=self._until)
+
+    def rows(self, sql: str, **parameters: Any) -> list[dict[str, Any]]:
+        return list(self.query(sql, parameters).to_pylist(maps_as_pydicts="lossy"))
+
+
+def _script(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _parquet_files(folder: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    """With each file's size and time. This runs at every click, and pathlib is several times slower."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            if name.endswith(".parquet"):
+                file = f"{parent}{os.sep}{name}"
+                try:
+                    status = os.stat(file)  # noqa: PTH116
+                    yield file, (status.st_size, status.st_mtime_ns)
+                except OSError:  # a dangling link, or just deleted: reading it will name the cause
+                    yield file, (0, 0)
+
+
+def _read(files: list[str], problems: dict[Path, str]) -> Iterator[pa.Table]:
+    def read(path: Path) -> pa.Table | None:
+        try:
+            return _with_file(read_run(path, shipped=path.is_relative_to(paths.SHIPPED)), path)
+        except (ValueError, OSError, pa.ArrowException) as error:
+            problems[path] = str(error)
+            return None
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return filter(None, pool.map(read, map(Path, files)))
 
 
 def _with_file(table: pa.Table, file: Path | str) -> pa.Table:

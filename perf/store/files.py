@@ -1,6 +1,7 @@
 """One immutable Parquet file per run."""
 
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
@@ -22,11 +23,11 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
-def write_run(table: pa.Table, folder: Path) -> Path:
-    """Readers see the whole file or none: it gets its name only once it is on disk."""
+def write_run(table: pa.Table, folder: Path, name: str | None = None) -> Path:
+    """Readers see the whole file or none: it gets its name, by default the run's, only once it is on disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{table['run_id'][0].as_py()}.parquet"
-    partial = path.with_suffix(".partial")
+    path = folder / f"{name or table['run_id'][0].as_py()}.parquet"
+    partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             pq.write_table(table, file, compression="zstd")
@@ -39,17 +40,23 @@ def write_run(table: pa.Table, folder: Path) -> Path:
 
 def read_run(path: Path, *, shipped: bool) -> pa.Table:
     """The file's rows in today's schema. Any other file raises ValueError or OSError, naming the cause."""
-    with pq.ParquetFile(path) as file:
-        table = file.read()
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        return conform(file.read(use_threads=False), shipped=shipped)
+
+
+def conform(table: pa.Table, *, shipped: bool) -> pa.Table:
+    versions = table["schema_version"].drop_null() if "schema_version" in table.column_names else pa.array([])
+    if unknown := [version for version in versions.unique().to_pylist() if version != SCHEMA_VERSION]:
+        raise ValueError(f"it has format version {unknown[0]}, and this dorabench reads {SCHEMA_VERSION}")
     if missing := [name for name in REQUIRED if name not in table.column_names or table[name].null_count]:
         raise ValueError(f"it is not a dorabench result: it lacks {', '.join(missing)}")
-    if unknown := set(table["schema_version"].to_pylist()) - {SCHEMA_VERSION}:
-        raise ValueError(f"it has format version {unknown.pop()}, and this dorabench reads {SCHEMA_VERSION}")
 
-    columns = {name: table[name] for name in table.column_names} | {"shipped": pa.repeat(shipped, len(table))}
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    columns["shipped"] = pa.repeat(shipped, len(table))
     try:
-        return pa.table(
-            [columns.get(name, pa.nulls(len(table))) for name in SCHEMA.names], SCHEMA.names
-        ).cast(SCHEMA)
+        cells = [columns[f.name] if f.name in columns else pa.nulls(len(table), f.type) for f in SCHEMA]
+        conforming = pa.Table.from_arrays(cells, schema=SCHEMA)
+        conforming.validate(full=True)
+        return conforming
     except pa.ArrowException as error:
         raise ValueError(f"a column has the wrong type: {error}") from error

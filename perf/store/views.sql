@@ -1,26 +1,13 @@
--- A run that was copied in twice counts once.
-CREATE VIEW results AS
-SELECT * EXCLUDE (file)
+-- A run that was copied in twice counts once. `until` is a query's cut-off.
+CREATE VIEW visible AS
+SELECT rowid AS row_key, * EXCLUDE (file, duplicate)
 FROM stored
-QUALIFY row_number() OVER (PARTITION BY run_id, workload_id, implementation ORDER BY shipped DESC, file) = 1;
+WHERE NOT duplicate AND coalesce(coalesce(stored_at, created_at) <= getvariable('until'), true);
 
--- Student's t at 97.5%: tabulated, then a series that is within 0.1% beyond the table.
-CREATE MACRO t_975(df) AS CASE
-    WHEN df > 8 THEN 1.96 + 2.372 / df + 2.823 / df ** 2 + 2.556 / df ** 3
-    WHEN df > 0 THEN [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306][df]
-END;
+CREATE VIEW results AS SELECT * EXCLUDE (row_key, meeting_key, kind_key) FROM visible;
 
--- time_ms is a median where there are samples, and a median's standard error is sqrt(pi / 2) times a mean's.
-CREATE MACRO relative_error(time_ms, std_ms, n, samples_ms) AS
-    CASE WHEN samples_ms IS NULL THEN 1 ELSE sqrt(pi() / 2) END * std_ms / sqrt(n) / time_ms;
-
--- The interval is symmetric in log(speedup), whose variance is the sum of the two squared relative errors.
 CREATE VIEW speedups AS
-WITH timed AS (
-    SELECT *, relative_error(time_ms, std_ms, n, samples_ms) AS error
-    FROM results
-    WHERE status = 'ok' AND time_ms > 0
-)
+WITH timed AS NOT MATERIALIZED (FROM results WHERE valid_ms(status, time_ms) IS NOT NULL)
 SELECT
     {identity},
     own.gpu,
@@ -31,8 +18,44 @@ SELECT
     own.time_ms,
     base.time_ms AS baseline_time_ms,
     base.time_ms / own.time_ms AS speedup,
-    speedup * exp(-t_975(least(own.n, base.n) - 1) * sqrt(own.error ** 2 + base.error ** 2)) AS speedup_low,
+    speedup / margin(own.relative_error, own.n, base.relative_error, base.n) AS speedup_low,
     speedup ** 2 / speedup_low AS speedup_high
 FROM timed AS own
 JOIN timed AS base USING (run_id, workload_id)
 WHERE own.implementation != base.implementation;
+
+-- Where a source gives only TFLOP/s, its own count of FLOPs leads back to tokens.
+CREATE VIEW throughput AS
+WITH rates AS (
+    SELECT
+        results.* REPLACE (coalesce(
+            tokens_per_s_per_gpu,
+            1e12 * reported_tflops_per_gpu
+                / CASE flops_convention WHEN 'megatron' THEN model_flops WHEN 'deepspeed' THEN deepspeed_flops END
+        ) AS tokens_per_s_per_gpu),
+        model_flops,
+        CASE WHEN phase = 'inference' THEN 0 ELSE checkpointing::INT * recomputed_flops END AS recomputed_flops,
+        unknown,
+        peak_tflops
+    FROM results
+    LEFT JOIN costs ON costs.workload_id = results.workload_id AND costs.shape = coalesce(results.shape, '')
+    LEFT JOIN peaks USING (gpu, precision)
+)
+SELECT
+    * EXCLUDE (model_flops, recomputed_flops, unknown),
+    tokens_per_s_per_gpu * model_flops / 1e12 AS tflops_per_gpu,
+    tflops_per_gpu / peak_tflops AS mfu,
+    mfu * (1 + recomputed_flops / model_flops) AS hfu,
+    CASE
+        WHEN status != 'ok' THEN 'the run failed'
+        WHEN unknown IS NOT NULL THEN unknown
+        WHEN tflops_per_gpu IS NULL AND reported_tflops_per_gpu IS NULL THEN
+            'no token rate: it takes tokens_per_s_per_gpu, or a time with global_batch and num_gpus'
+        WHEN tflops_per_gpu IS NULL AND flops_convention IS NULL THEN
+            'how the reported figure counts FLOPs (flops_convention) is unknown'
+        WHEN tflops_per_gpu IS NULL THEN 'the reported figure depends on checkpointing, which is unknown'
+        WHEN precision IS NULL THEN 'the precision, and so the peak, is unknown'
+        WHEN mfu IS NULL THEN concat('no dense ', precision, ' peak is known for ', coalesce(gpu, 'this device'))
+        WHEN hfu IS NULL THEN 'no HFU: checkpointing is unknown or selective'
+    END AS why_blank
+FROM rates;

@@ -8,16 +8,40 @@ from typing import Any
 import polars as pl
 
 from perf.bench.workload import model_label, settings_labels
-from perf.store.database import Store
+from perf.store.database import Snapshot, Store
+from perf.store.schema import WORKLOAD
 
-SQL = Path(__file__).with_name("comparisons.sql").read_text(encoding="utf-8")
+PAIRS = Path(__file__).with_name("comparisons.sql").read_text(encoding="utf-8")
+# With too many, the slowest stay as well as the fastest, so that no loss is hidden.
+SQL = f"""{PAIRS},
+    kept AS MATERIALIZED (
+        SELECT count(*) AS matches, unnest(list_distinct(list_concat(
+            max_by(pairs, speedup, $most - $most // 2),
+            min_by(pairs, speedup, $most // 2),
+            min_by(pairs, own_key, $most // 2) FILTER (speedup IS NULL)
+        )), recursive := true)
+        FROM pairs GROUP BY origin
+    )
+    SELECT
+        own.* EXCLUDE (row_key, meeting_key, kind_key, profile_ms),
+        base.status AS baseline_status,
+        base.time_ms AS baseline_time_ms,
+        base.peak_mib AS baseline_peak_mib,
+        base.message AS baseline_message,
+        speedup,
+        margin(own.relative_error, own.n, base.relative_error, base.n) AS margin,
+        matches
+    FROM visible AS own JOIN kept ON own.row_key = own_key LEFT
+    JOIN visible AS base ON base.row_key = base_key"""
+MOST_KEPT = 100_000
+LABELLED = (*WORKLOAD, "implementation", "backend", "source", "shipped", "machine_id")
 
 
 @dataclass(frozen=True)
 class Selection:
     """An empty filter, and None, match everything."""
 
-    source: str
+    source: str | None
     phase: str
     baseline: str
     implementations: Sequence[str]
@@ -26,19 +50,30 @@ class Selection:
     precision: Sequence[str] = ()
     rank: int | None = None
     run_id: str | None = None
+    published_rank: int | None = None
 
 
-def comparisons(store: Store, selection: Selection) -> pl.DataFrame:
-    """Fastest first, but widened products last. `name` and `facts` together tell the rows apart."""
-    table = store.query(SQL, asdict(selection)).drop_columns(["tags"])
-    rows = table.to_pylist()
-    several_machines = len({(row["gpu"], row["machine_id"]) for row in rows}) > len({r["gpu"] for r in rows})
-    frame = pl.DataFrame(table).with_columns(
+def comparisons(store: Store | Snapshot, selection: Selection, most: int = MOST_KEPT) -> pl.DataFrame:
+    """Fastest first, but widened products last. `name` and `facts` together tell the rows apart.
+
+    Of more than `most` speedups of one source only the two ends are kept; `matches` counts all.
+    """
+    frame = with_interval(pl.DataFrame(store.query(SQL, asdict(selection) | {"most": most})))
+    frame = frame.sort(-pl.col("speedup"), "model", "gpu", "workload_id", "implementation", nulls_last=True)
+    rows = frame.select(LABELLED).to_dicts()
+    known = frame.drop_nulls("machine_id")
+    several_machines = known.n_unique(["gpu", "machine_id"]) > known["gpu"].n_unique()
+    frame = frame.with_columns(
         name=pl.Series([model_label(row) for row in rows], dtype=pl.String),
         facts=pl.Series([_facts(row, several_machines) for row in rows], dtype=pl.List(pl.String)),
         widened=pl.col("backend").str.contains("widened").fill_null(False),
     )
     return frame.sort(pl.col("speedup").is_null(), "widened", maintain_order=True)
+
+
+def with_interval(frame: pl.DataFrame) -> pl.DataFrame:
+    speedup, margin = pl.col("speedup"), pl.col("margin")
+    return frame.with_columns(speedup_low=speedup / margin, speedup_high=speedup * margin).drop("margin")
 
 
 def shared_facts(frame: pl.DataFrame) -> list[str]:

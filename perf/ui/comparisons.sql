@@ -1,37 +1,40 @@
--- Each implementation beside the baseline of its own run, failed rows included: the newest run of each kind.
-SELECT
-    own.*,
-    base.status AS baseline_status,
-    base.time_ms AS baseline_time_ms,
-    base.peak_mib AS baseline_peak_mib,
-    base.message AS baseline_message,
-    pair.speedup,
-    pair.speedup_low,
-    pair.speedup_high
-FROM results AS own
-LEFT JOIN results AS base
-    ON (base.run_id, base.workload_id) = (own.run_id, own.workload_id) AND base.implementation = $baseline
-LEFT JOIN speedups AS pair
-    ON (pair.run_id, pair.workload_id, pair.implementation) = (own.run_id, own.workload_id, own.implementation)
-    AND pair.baseline = $baseline
-WHERE own.source = $source
-    AND own.phase = $phase
-    AND own.implementation IN $implementations
-    AND own.implementation != $baseline
-    AND (len($model) = 0 OR own.model IN $model)
-    AND (len($gpu) = 0 OR own.gpu IN $gpu)
-    AND (len($precision) = 0 OR own.precision IN $precision)
-    AND ($rank IS NULL OR own.rank = $rank)
-    AND ($run_id IS NULL OR own.run_id = $run_id)
-WINDOW
-    on_any_backend AS (
-        PARTITION BY own.workload_id, own.gpu, own.machine_id, own.implementation
-        ORDER BY base.status IS NULL, own.created_at DESC, own.run_id
-    ),
-    on_this_backend AS (
-        PARTITION BY own.workload_id, own.gpu, own.machine_id, own.implementation, own.backend
-        ORDER BY base.status IS NULL, own.created_at DESC, own.run_id
-    )
+-- `pairs`: each implementation beside the baseline of its own run, failed rows included, from the newest run
+-- of each kind. A query follows. Rows are narrow until the end, since there may be a million.
+WITH matching AS MATERIALIZED (
+    SELECT
+        row_key, meeting_key, kind_key, hash(backend) AS backend_key, source,
+        implementation = $baseline AS is_baseline,
+        status = 'ok' AS ok,
+        coalesce(epoch_us(created_at), 0) AS created_us,
+        valid_ms(status, time_ms) AS ms
+    FROM visible
+    WHERE ($source IS NULL OR source = $source)
+        AND phase = $phase
+        AND (implementation IN $implementations OR implementation = $baseline)
+        AND (len($model) = 0 OR model IN $model)
+        AND (len($gpu) = 0 OR gpu IN $gpu)
+        AND (len($precision) = 0 OR precision IN $precision)
+        AND ($rank IS NULL OR rank = $rank)
+        AND ($published_rank IS NULL OR source != 'published' OR rank = $published_rank)
+        AND ($run_id IS NULL OR run_id = $run_id)
+),
+met AS (
+    SELECT own.*, base.row_key AS base_key, base.ms / own.ms AS speedup,
+        -- Any run with the baseline outranks those without.
+        own.created_us + if(base.row_key IS NULL, 0, 1::BIGINT << 60) AS recency
+    FROM (FROM matching WHERE NOT is_baseline) AS own
+    LEFT JOIN (FROM matching WHERE is_baseline) AS base USING (meeting_key)
+),
+newest AS MATERIALIZED (
+    SELECT source, kind_key, max(recency) AS latest, arg_max(row_key, recency) AS own_key,
+        arg_max_null(base_key, recency) AS base_key, arg_max(ok, recency) AS ok,
+        arg_max_null(speedup, recency) AS speedup
+    FROM met GROUP BY source, kind_key, backend_key
+),
 -- A row that failed early has no back end, so a later run on any back end replaces it.
-QUALIFY row_number() OVER on_this_backend = 1 AND (own.status = 'ok' OR row_number() OVER on_any_backend = 1)
-ORDER BY pair.speedup DESC NULLS LAST, own.model, own.gpu, own.workload_id, own.implementation
+pairs AS (
+    SELECT source AS origin, own_key, base_key, speedup FROM newest WHERE ok
+    UNION ALL
+    SELECT source, own_key, base_key, speedup FROM (FROM newest WHERE NOT ok) AS failed
+    ANTI JOIN newest AS later ON later.kind_key = failed.kind_key AND later.latest > failed.latest
+)

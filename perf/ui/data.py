@@ -7,7 +7,8 @@ import streamlit as st
 from perf import paths
 from perf.bench.request import Device
 from perf.jobs.launch import detect_devices
-from perf.store.database import Store
+from perf.store.database import Snapshot, Store
+from perf.ui import link
 from perf.ui.text import code
 
 
@@ -20,6 +21,11 @@ def store() -> Store:
     return _open(paths.results_dir())
 
 
+def snapshot() -> Snapshot:
+    """The store up to the link's cut-off."""
+    return store().at(link.cut_off())
+
+
 @st.cache_resource(show_spinner="Reading the results")
 def _open(results_dir: Path) -> Store:
     """The argument is the cache's key."""
@@ -29,5 +35,7 @@ def _open(results_dir: Path) -> Store:
 def catch_up() -> None:
     """Read what was stored since the last look, and name the files that could not be read."""
     store().refresh()
-    for path, problem in store().problems.items():
-        st.warning(f"Skipped {code(path.name)}: {code(problem)}", icon=":material/scan_delete:")
+    lines = [f"Skipped {code(path.name)}: {code(problem)}" for path, problem in store().problems.items()]
+    if lines:
+        box = st.container(height=160, border=False) if len(lines) > 4 else st.container()
+        box.warning("  \n".join(lines), icon=":material/scan_delete:")

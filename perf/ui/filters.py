@@ -6,6 +6,10 @@ from perf.ui import link
 from perf.ui.data import store
 
 LABELS = {"model": "Model", "gpu": "GPU", "precision": "Precision"}
+# For a query whose parameters include `chosen()`.
+MATCH = " AND ".join(f"(len(${column}) = 0 OR {column} IN ${column})" for column in LABELS)
+# What these pick from depends on the filters.
+DEPENDENT = ("setup", "cell", "run", "workload")
 
 
 def chosen() -> dict[str, list[str]]:
@@ -17,7 +21,7 @@ def draw() -> None:
         selected = link.values(column)
         # A value that matches nothing stays in the box, where it can be seen and removed.
         options = list(dict.fromkeys([*_stored_values(column), *selected]))
-        st.multiselect(label, options, placeholder="All", **link.bound(column, selected))
+        st.multiselect(label, options, placeholder="All", **link.bound(column, selected, DEPENDENT))
 
 
 def warn_of_unknown_values() -> None:
@@ -26,5 +30,4 @@ def warn_of_unknown_values() -> None:
 
 
 def _stored_values(column: str) -> list[str]:
-    sql = f'SELECT DISTINCT "{column}" AS value FROM results WHERE value IS NOT NULL ORDER BY lower(value)'
-    return list(store().query(sql)["value"].to_pylist())
+    return sorted(store().distinct(column), key=str.lower)

@@ -23,13 +23,14 @@ PAPERS_NAMES = {
     "dense": "its direct B·A product",
     "paper_fused": "its own kernels",
 }
+MOST_NAMED_DEVICES = 6
 PHASES = {"gradient": "computing gradients", "inference": "inference", "step": "a training step"}
 
 
 def headline(frames: Mapping[str, pl.DataFrame], phase: str, baseline: str) -> str | None:
     """As HTML. None if no row has a speedup."""
     timed = {source: frame.drop_nulls("speedup") for source, frame in frames.items()}
-    write = {"measured": _measured, "published": _published}
+    write = {"measured": _measured, "published": _published, "imported": _imported}
     clauses = [write[source](frame, baseline) for source, frame in timed.items() if len(frame)]
     return f"For {PHASES[phase]}, {'; '.join(clauses)}." if clauses else None
 
@@ -53,6 +54,13 @@ def _published(frame: pl.DataFrame, baseline: str) -> str:
     return f"the paper reports {_range(frame)} for {subject} over {against} on {_hardware(frame)}"
 
 
+def _imported(frame: pl.DataFrame, baseline: str) -> str:
+    subject = escape(listed(frame["implementation"]))
+    return (
+        f"imported results show {_range(frame)} for {subject} over {escape(baseline)} on {_hardware(frame)}"
+    )
+
+
 def _words(names: Mapping[str, str], implementation: str) -> str:
     return names.get(implementation) or escape(implementation)
 
@@ -64,4 +72,5 @@ def _range(frame: pl.DataFrame) -> str:
 
 
 def _hardware(frame: pl.DataFrame) -> str:
-    return escape(listed(sorted(frame["gpu"].fill_null("an unknown device"))))
+    names = frame["gpu"].fill_null("an unknown device").unique().sort()
+    return escape(listed(names)) if len(names) <= MOST_NAMED_DEVICES else f"{len(names)} kinds of device"

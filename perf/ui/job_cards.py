@@ -1,11 +1,12 @@
 """Jobs on the page: progress, log, Cancel and the result."""
 
+import polars as pl
 import streamlit as st
 
 from perf.bench.workload import IMPLEMENTATIONS
 from perf.jobs import queue
 from perf.jobs.job import Job, State
-from perf.ui import access, link, panels
+from perf.ui import access, link, panels, report
 from perf.ui.comparisons import Selection, comparisons
 from perf.ui.data import store
 
@@ -61,9 +62,12 @@ def _draw_ended(job: Job) -> None:
     with st.container(border=True, key=f"job-{job.id}"):
         _draw_title(job)
         if error := job.error():
-            st.text(error)
+            st.text(error if access.can_change() else "It was refused, or could not be stored.")
         elif job.state() == "failed":
-            st.text("The process crashed or was killed, and stored nothing. Its log may say why.")
+            st.text("The process crashed or was killed before it finished. Its log may say why.")
+        elif job.rows() and job.command == "sweep":
+            cells = pl.DataFrame(job.rows(), infer_schema_length=None)
+            report.table(cells.select("cell", "outcome", "message"))
         elif job.rows():
             _draw_result(job)
         _draw_log(job)

@@ -4,7 +4,9 @@ Streamlit's own binding drops values that it does not know, and writes labels in
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import urlencode
 
 import streamlit as st
 
@@ -12,7 +14,64 @@ from perf.errors import close_names
 from perf.ui.text import code
 
 SPEEDUP_PAGE, RUN_PAGE = "pages/speedup.py", "pages/run.py"
+RESULT_PAGE = "pages/result.py"
+CUT_OFF, DIGEST = "until", "rows"
+LARGEST_NUMBER = 10**15  # that a browser's number field holds
 STREAMLITS_OWN = ("embed", "embed_options")
+
+
+def begin(url_path: str) -> None:
+    st.session_state["_page"], st.session_state["_shown"] = url_path, {}
+
+
+def page() -> str:
+    return str(st.session_state.get("_page", ""))
+
+
+def url(url_path: str | None, query: Mapping[str, Any]) -> str:
+    """Of a page, or with None of this one, under the address by which the visitor came."""
+    root = (st.context.url or "").rstrip("/").removesuffix(f"/{page()}")
+    return f"{root}/{page() if url_path is None else url_path}?{urlencode(query, doseq=True)}".rstrip("?")
+
+
+def result_urls(results: Iterable[tuple[str, ...]]) -> list[str]:
+    """For each run and workload."""
+    start = url("result", {})
+    return [f"{start}?{urlencode({'run': run, 'workload': workload})}" for run, workload in results]
+
+
+def shown_values() -> dict[str, list[str]]:
+    """What this page's controls show, defaults included."""
+    return dict(st.session_state.get("_shown", {}))
+
+
+def spell_out(name: str, value: Any) -> None:
+    """Make a shared link carry `value`."""
+    texts = [
+        str(one) for one in (value if isinstance(value, list | tuple) else [value]) if one not in (None, "")
+    ]
+    if texts:
+        st.session_state.setdefault("_shown", {})[name] = texts
+
+
+def parse_moment(text: str) -> datetime:
+    """In UTC, as results are."""
+    moment = datetime.fromisoformat(text)
+    if not 1970 < moment.year < 9999:
+        raise ValueError(text)
+    return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def cut_off() -> datetime | None:
+    try:
+        return parse_moment(values(CUT_OFF)[-1])
+    except (IndexError, ValueError):
+        return None
+
+
+def drop_cut_off() -> None:
+    for name in (CUT_OFF, DIGEST):
+        st.query_params.pop(name, None)
 
 
 def values(name: str) -> list[str]:
@@ -20,7 +79,8 @@ def values(name: str) -> list[str]:
 
 
 def parameters() -> dict[str, list[str]]:
-    return {name: values(name) for name in st.query_params if values(name)}
+    """To carry to another page. The digest is of this page's rows, and stays behind."""
+    return {name: values(name) for name in st.query_params if values(name) and name != DIGEST}
 
 
 def warn_of_unknown(name: str, value: str, known: Iterable[str], consequence: str) -> None:
@@ -58,15 +118,39 @@ def several(name: str, options: Iterable[str]) -> list[str]:
     return values(name)
 
 
-def bound(name: str, value: Any) -> dict[str, Any]:
-    """The arguments that make a widget show `value`, and write each change to the parameter `name`."""
+def number(name: str, kind: Callable[[str], Any]) -> Any:
+    def parse(text: str) -> Any:
+        if not abs(value := kind(text)) <= LARGEST_NUMBER:  # NaN too
+            raise ValueError(text)
+        return value
+
+    return one(name, parse)
+
+
+def select(
+    name: str, label: str, options: Mapping[str, str], default: str | None = None, resets: Sequence[str] = ()
+) -> str:
+    """A select box over `options`, which has a distinct label for each value."""
+    value = choice(name, options) or default or next(iter(options))
+    st.selectbox(label, list(options), format_func=options.__getitem__, **bound(name, value, resets))
+    return str(value)
+
+
+def bound(name: str, value: Any, resets: Sequence[str] = ()) -> dict[str, Any]:
+    """The arguments that make a widget show `value`, and write each change to the parameter `name`.
+
+    A change also clears the parameters in `resets`, whose options depend on this one.
+    """
     st.session_state[name] = value
-    return {"key": name, "on_change": _write, "args": (name,)}
+    spell_out(name, value)
+    return {"key": name, "on_change": _write, "args": (name, resets)}
 
 
-def _write(name: str) -> None:
+def _write(name: str, resets: Sequence[str]) -> None:
+    for stale in (DIGEST, *resets):
+        st.query_params.pop(stale, None)
     value = st.session_state[name]
-    if value is None or value == []:
+    if value in (None, [], ""):
         st.query_params.pop(name, None)
     else:
         st.query_params[name] = value if isinstance(value, list) else str(value)

@@ -1,22 +1,21 @@
 """The Run form. Each flag of `run` is a link parameter, run_<flag>; an empty field takes its default."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 import streamlit as st
 
 from perf import catalog
-from perf.bench.request import CHOICES, COUNTS, Device, Plan, Request, plan_for
-from perf.bench.workload import IMPLEMENTATIONS, model_label
+from perf.bench.request import CHOICES, Device, Plan, Request, plan_for
+from perf.bench.workload import IMPLEMENTATIONS, linear_features, model_label
 from perf.errors import InputError
-from perf.ui import link
+from perf.ui import fields, link
 from perf.ui.comparisons import Selection
-from perf.ui.text import PHASE_HELP, glossary
+from perf.ui.text import PHASE_HELP, code, glossary
 
-PARAMETERS = tuple(f"run_{name}" for name in ("device", *(field.name for field in fields(Request))))
-OPTIONS: dict[str, Sequence[str]] = {**CHOICES, "checkpointing": ("on", "off")}
-LARGEST_COUNT = 10**9
+PARAMETERS = tuple(f"run_{name}" for name in ("device", "gpu", *Request.__dataclass_fields__))
+OPTIONS: dict[str, Sequence[str]] = {**CHOICES, **fields.SWITCH}
+FORM = fields.Form("run_", OPTIONS, decimals=["dropout"])
 # Label and help, in rows as they are drawn.
 MAIN_FIELDS = {
     "preset": ("Preset", "paper: the protocol of arXiv:2603.22276. The other fields override it."),
@@ -37,7 +36,6 @@ MORE_FIELDS = {
     "optimizer": ("Optimizer", "For the step phase."),
     "backend": ("Back end", "torch keeps fused DoRA on plain PyTorch."),
 }
-FIELDS_IN_A_ROW = 4
 
 
 def prefilled(selection: Selection) -> dict[str, list[str]]:
@@ -50,17 +48,37 @@ def prefilled(selection: Selection) -> dict[str, list[str]]:
         "run_rank": [str(selection.rank)] if selection.rank else [],
         "run_impl": list(dict.fromkeys(["peft", *wanted])),
     }
-    kept = {name: values for name, values in link.parameters().items() if name not in PARAMETERS}
+    dropped = (*PARAMETERS, link.CUT_OFF)  # a cut-off would hide the new run
+    kept = {name: values for name, values in link.parameters().items() if name not in dropped}
     return kept | {name: values for name, values in form.items() if values}
+
+
+def url_for(settings: Mapping[str, Any], implementations: Iterable[str]) -> str:
+    """The form, set to measure a stored workload with some of its columns changed."""
+    form = {f"run_{name}": value for name, value in settings.items() if value is not None}
+    form = {name: value for name, value in form.items() if name in PARAMETERS}
+    if "run_checkpointing" in form:
+        form["run_checkpointing"] = "on" if form["run_checkpointing"] else "off"
+    if linear_features(settings["model"]):
+        form = {name: value for name, value in form.items() if name not in ("run_layers", "run_loss_tokens")}
+    elif form.get("run_loss_tokens", 0) > form.get("run_seq_len", 0):
+        del form["run_loss_tokens"]
+    ours = ["fused" if name == "paper_fused" else name for name in implementations]
+    runnable = [name for name in dict.fromkeys(["peft", *ours]) if name in IMPLEMENTATIONS]
+    return link.url("run", form | {"run_impl": runnable})
 
 
 def draw(devices: Sequence[Device]) -> Plan | None:
     """The plan that the form describes. If there is none, the page says why."""
     by_name = {device.name: device for device in devices}
-    device = by_name[link.choice("run_device", by_name) or devices[0].name]
-    given = {name: _read(name) for name in (*MAIN_FIELDS, *MORE_FIELDS)}
+    gpu = link.one("run_gpu", str)
+    suited = [device for device in devices if device.gpu == gpu]
+    if gpu and not suited:
+        st.info(f"This machine has no {code(gpu)}. The command below also runs on one that has.")
+    device = by_name[link.choice("run_device", by_name) or (suited or devices)[0].name]
+    given = FORM.read([*MAIN_FIELDS, *MORE_FIELDS])
     model, implementations = link.one("run_model", str), link.values("run_impl")
-    flags: dict[str, Any] = given | {"checkpointing": {"on": True, "off": False}.get(given["checkpointing"])}
+    flags = fields.as_flags(given)
     try:
         plan = plan_for(Request(model=model, impl=",".join(implementations) or None, **flags), device)
         defaults, problem = _settings(plan), None
@@ -84,7 +102,7 @@ def draw(devices: Sequence[Device]) -> Plan | None:
         "Catalog models get random weights.",
         **link.bound("run_model", model),
     )
-    _draw_fields(MAIN_FIELDS, given, defaults)
+    FORM.draw(MAIN_FIELDS, given, defaults)
     st.multiselect(
         "Implementations",
         _with(IMPLEMENTATIONS, implementations),
@@ -93,7 +111,11 @@ def draw(devices: Sequence[Device]) -> Plan | None:
         **link.bound("run_impl", implementations),
     )
     with st.expander("More settings", expanded=any(given[name] is not None for name in MORE_FIELDS)):
-        _draw_fields(MORE_FIELDS, given, defaults)
+        FORM.draw(MORE_FIELDS, given, defaults)
+    if plan:
+        link.spell_out("run_model", plan.workload.model)
+        link.spell_out("run_impl", plan.implementations)
+        FORM.spell_out({name: defaults[name] for name in given})
     if problem:
         st.error("These settings cannot run.", icon=":material/error:")
         st.text(problem)
@@ -104,44 +126,12 @@ def _with(options: Iterable[str], chosen: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*options, *chosen]))
 
 
-def _read(name: str) -> Any:
-    if name in OPTIONS:
-        return link.choice(f"run_{name}", OPTIONS[name])
-
-    def number(text: str) -> float:
-        value = int(text) if name in COUNTS else float(text)
-        if not abs(value) <= LARGEST_COUNT:  # more than a browser's number field can hold, or NaN
-            raise ValueError(text)
-        return value
-
-    return link.one(f"run_{name}", number)
-
-
 def _settings(plan: Plan) -> dict[str, str]:
     """What each empty field comes to."""
-    workload = vars(plan.workload)
-    return {
-        **{name: "not used" if value is None else str(value) for name, value in workload.items()},
-        "model": model_label(workload),
-        "layers": str(workload["layers"] or "all"),
-        "checkpointing": "on" if workload["checkpointing"] else "off",
+    more = {
         "impl": ", ".join(plan.implementations),
-        "preset": "none",
-        "repeats": str(plan.repeats),
+        "preset": None,
+        "repeats": plan.repeats,
         "backend": plan.backend,
     }
-
-
-def _draw_fields(
-    texts: Mapping[str, tuple[str, str]], given: Mapping[str, Any], defaults: Mapping[str, str]
-) -> None:
-    for index, (name, (label, explanation)) in enumerate(texts.items()):
-        if index % FIELDS_IN_A_ROW == 0:
-            columns = st.columns(FIELDS_IN_A_ROW)
-        column = columns[index % FIELDS_IN_A_ROW]
-        shared: dict[str, Any] = {"help": explanation, "placeholder": defaults.get(name, "Default")}
-        shared |= link.bound(f"run_{name}", given[name])
-        if name in OPTIONS:
-            column.selectbox(label, OPTIONS[name], index=None, **shared)
-        else:
-            column.number_input(label, value=None, step=1 if name in COUNTS else 0.05, **shared)
+    return fields.placeholders(vars(plan.workload) | more | {"model": model_label(vars(plan.workload))})

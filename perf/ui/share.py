@@ -1,19 +1,82 @@
-"""The Share control."""
+"""The Share control: a link that lasts, and downloads."""
 
-from urllib.parse import urlencode
+import hashlib
+from collections.abc import Callable
+from functools import partial
 
+import polars as pl
 import streamlit as st
 
-from perf.ui import access, link
+from perf.ui import access, downloads, link, report
+from perf.ui.data import snapshot
+
+# Only these count where a frame has them, so that a release which adds a column disturbs no link.
+IDENTIFYING = ("run_id", "workload_id", "implementation", "status", "time_ms", "baseline_time_ms", "peak_mib")
+SIGNIFICANT_DIGITS = 9  # a parallel sum differs in its last ones from run to run
+
+
+def digest(shown: report.Report) -> str | None:
+    """Of the rows behind the page, in any order. None for a page that shows no stored rows."""
+    frames = shown.frames + shown.also_behind
+    lines: list[str] = []
+    for frame in frames:
+        known = [name for name in IDENTIFYING if name in frame.columns]
+        part = frame.select(known) if {"run_id", "workload_id", "status"} <= set(known) else frame
+        floats = pl.selectors.float().cast(pl.Float64).round_sig_figs(SIGNIFICANT_DIGITS)
+        lines += map(repr, part.with_columns(floats).rows())
+    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:10] if frames else None
+
+
+def lasting_url(shown: report.Report) -> str:
+    values = link.parameters() | link.shown_values()
+    if rows_digest := digest(shown):
+        newest = "SELECT max(coalesce(stored_at, created_at)) AS moment FROM visible"
+        cut_off = link.cut_off() or snapshot().rows(newest)[0]["moment"]
+        values |= {link.CUT_OFF: [f"{cut_off.isoformat()}Z"], link.DIGEST: [rows_digest]}
+    return link.url(None, values)
 
 
 def draw() -> None:
-    query = urlencode(link.parameters(), doseq=True)
+    shown = report.current()
+    url = lasting_url(shown)
     with st.popover("Share", icon=":material/share:", width="stretch"):
-        st.caption("This link restores the view in any browser. It never starts a job.")
-        st.code(f"{st.context.url}{'?' if query else ''}{query}", language=None, wrap_lines=True)
-        if access.can_change():
+        st.caption(
+            "This link has every value of the view, and leaves out results that are stored later. "
+            "It never starts a job."
+        )
+        st.code(url, language=None, wrap_lines=True)
+        if access.is_local():
             st.caption(
-                "The server answers on this machine only. To serve colleagues, read-only, start it with "
-                "`make run HOST=0.0.0.0` and open it by this machine's name."
+                "The server answers on this machine only. To serve colleagues, start it with "
+                "`dorabench serve --host 0.0.0.0` and open it by this machine's name."
             )
+        if any(len(frame) for frame in shown.frames):
+            _draw_downloads(shown, url)
+
+
+def _draw_downloads(shown: report.Report, url: str) -> None:
+    files: dict[str, tuple[str, Callable[[], str | bytes]]] = {
+        "CSV": ("csv", partial(downloads.as_csv, shown)),
+        "Parquet": ("parquet", partial(downloads.as_parquet, shown)),
+        "Markdown": ("md", partial(downloads.as_markdown, shown, url)),
+        "HTML report": ("html", partial(downloads.as_html, shown, url)),
+    }
+    with st.container(horizontal=True):
+        for label, (suffix, make) in files.items():
+            name = f"dorabench-{link.page() or 'speedup'}.{suffix}"
+            st.download_button(label, make, name, icon=":material/download:", on_click="ignore")
+
+
+def draw_cut_off() -> None:
+    shared = link.one(link.DIGEST, str)
+    if shared and shared != digest(report.current()):
+        st.warning(
+            "The rows behind this link have changed since it was shared, so this is not what its sender saw. "
+            "Results were removed or replaced, or older ones were copied in.",
+            icon=":material/difference:",
+        )
+    if cut_off := link.one(link.CUT_OFF, link.parse_moment):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            moment = cut_off.isoformat(" ", "seconds")
+            st.caption(f":material/history: Results stored up to {moment} UTC.", width="content")
+            st.button("Show the latest", type="tertiary", on_click=link.drop_cut_off)

@@ -11,17 +11,21 @@ from perf.ui.comparisons import shared_facts
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not in this run"}
 # One stalled sample of a short workload can spread the ends by many powers of ten.
 WIDEST_INTERVAL = 100
+SHOWN = (
+    *("name", "gpu", "implementation", "facts", "speedup", "speedup_low", "speedup_high"),
+    *("status", "message", "baseline_status", "baseline_message"),
+)
 
 
 def ranked_table(frame: pl.DataFrame, baseline: str) -> pl.DataFrame:
-    shared, rows = shared_facts(frame), frame.to_dicts()
+    shared, rows = shared_facts(frame), frame.select(SHOWN).to_dicts()
     columns: dict[str, list[Any]] = {
         "#": [place if row["speedup"] else None for place, row in enumerate(rows, 1)],
         "Model": [row["name"] for row in rows],
         "GPU": [row["gpu"] for row in rows],
         "Implementation": [row["implementation"] for row in rows],
         "Speedup": [row["speedup"] for row in rows],
-        "95% interval": [_interval(row["speedup_low"], row["speedup_high"]) for row in rows],
+        "95% interval": [interval(row["speedup_low"], row["speedup_high"]) for row in rows],
         "Time (ms)": _amounts(frame["time_ms"], frame["status"]),
         f"{baseline} (ms)": _amounts(frame["baseline_time_ms"], frame["baseline_status"]),
         "Peak (MiB)": _amounts(frame["peak_mib"], frame["status"]),
@@ -36,7 +40,7 @@ def ranked_table(frame: pl.DataFrame, baseline: str) -> pl.DataFrame:
     return pl.DataFrame({name: list(map(spreadsheet_value, cells)) for name, cells in columns.items()})
 
 
-def _interval(low: float | None, high: float) -> str | None:
+def interval(low: float | None, high: float) -> str | None:
     if low is None:
         return None
     return "too noisy" if high > WIDEST_INTERVAL * low else f"{low:.2f}–{high:.2f}"

@@ -1,6 +1,6 @@
-"""The Speedup page's own controls, and the selections that they make."""
+"""The controls that pick a comparison, and the selections that they make."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import streamlit as st
 
@@ -11,7 +11,7 @@ from perf.ui.data import store
 from perf.ui.text import PHASE_HELP, glossary
 
 PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
-SOURCES = ("measured", "published")
+SOURCES = ("measured", "published", "imported")
 NAMES = IMPLEMENTATIONS | PUBLISHED_IMPLEMENTATIONS
 # Defaults never depend on the data: a link that leaves one out must keep its meaning.
 DEFAULT_IMPLEMENTATIONS = ("fused", "fused_reuse", "paper_fused")
@@ -42,43 +42,47 @@ class View:
             if self.source in ("all", source)
         }
 
+    def selection(self) -> Selection:
+        """All of `selections` in one, which takes one query."""
+        return replace(
+            next(iter(self.selections().values())),
+            source=None if self.source == "all" else self.source,
+            published_rank=self._rank_of("published"),
+        )
+
     def _rank_of(self, source: str) -> int | None:
         if self.rank == "default" and source == "published":
             return LEADERBOARD_RANK
         return None if self.rank in RANK_LABELS else int(self.rank)
 
 
-def draw() -> View:
+def draw(*, with_rank: bool = True) -> View:
     view = View(
         phase=link.choice("phase", PHASES) or "gradient",
-        rank=link.one("rank", _rank) or "default",
+        rank=(link.one("rank", _rank) or "default") if with_rank else "all",
         baseline=link.choice("baseline", NAMES) or "peft",
         source=link.choice("source", ["all", *SOURCES]) or "all",
         implementations=link.several("implementation", NAMES),
     )
-    stored = store().query("SELECT DISTINCT rank FROM results WHERE rank IS NOT NULL ORDER BY rank")["rank"]
-    ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, stored.to_pylist()), view.rank]))
+    ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, store().distinct("rank")), view.rank]))
     meanings = glossary(NAMES)
 
-    phase, rank, baseline, source, shown = st.columns([2, 3, 3, 2, 4])
-    phase.selectbox(
-        "Phase",
-        PHASES,
-        help=PHASE_HELP,
-        **link.bound("phase", view.phase),
-    )
-    rank.selectbox(
-        "Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank)
-    )
+    phase, *rank, baseline, source, shown = st.columns([2, 3, 3, 2, 4] if with_rank else [2, 3, 2, 4])
+    phase.selectbox("Phase", PHASES, help=PHASE_HELP, **link.bound("phase", view.phase, filters.DEPENDENT))
+    if with_rank:
+        rank[0].selectbox(
+            "Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank)
+        )
     baseline.selectbox("Baseline", list(NAMES), help=meanings, **link.bound("baseline", view.baseline))
-    source.selectbox("Source", ["all", *SOURCES], **link.bound("source", view.source))
+    source.selectbox("Source", ["all", *SOURCES], **link.bound("source", view.source, filters.DEPENDENT))
     shown.multiselect(
         "Implementations",
         list(dict.fromkeys([*NAMES, *view.implementations])),
         placeholder=", ".join(DEFAULT_IMPLEMENTATIONS),
         help=meanings,
-        **link.bound("implementation", view.implementations),
+        **link.bound("implementation", view.implementations, filters.DEPENDENT),
     )
+    link.spell_out("implementation", view.implementations or DEFAULT_IMPLEMENTATIONS)
     return view
 
 

@@ -71,7 +71,7 @@ def test_an_empty_selection_is_run_from_the_page_and_then_plotted(server, visit)
 
 
 def test_a_link_starts_no_job_and_jobs_queue_and_cancel(server, visit):
-    page = visit(f"{server.url}/run?{SMALL_RUN}&run_repeats=10000000&gpu=H200")
+    page = visit(f"{server.url}/run?{SMALL_RUN}&run_repeats=10000&run_grad_accum=512&gpu=H200")
     run = page.get_by_role("button", name="Run benchmark")
     expect(run).to_be_enabled()
     expect(control(page, "gpu")).to_contain_text("H200")

@@ -1,17 +1,22 @@
+import errno
 import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from perf.bench.request import Device, Request, plan_for
+from perf.errors import InputError
 from perf.jobs import queue
 from perf.jobs.job import RECORD
 from perf.jobs.launch import detect_devices
+from tests.helpers import eventually
+from tests.jobs.helpers import runs_started_by
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
-ENDLESS = 10**7
+ENDLESS = {"repeats": 10_000, "grad_accum": 4096}
 
 
 def submit(**flags):
@@ -35,7 +40,7 @@ def no_job_outlives_its_test(data_dir):
 
 
 def test_jobs_take_turns_and_a_cancelled_one_stores_nothing(data_dir):
-    first, second, third = submit(repeats=ENDLESS), submit(rank=2), submit(rank=3)
+    first, second, third = submit(**ENDLESS), submit(rank=2), submit(rank=3)
     wait_for(first, "running")
     time.sleep(1)
     assert [job.state() for job in queue.jobs()] == ["queued", "queued", "running"]
@@ -51,12 +56,12 @@ def test_jobs_take_turns_and_a_cancelled_one_stores_nothing(data_dir):
 
 def test_the_same_plan_is_queued_once():
     with ThreadPoolExecutor(4) as pool:
-        ids = set(pool.map(lambda _: submit(repeats=ENDLESS).id, range(4)))
+        ids = set(pool.map(lambda _: submit(**ENDLESS).id, range(4)))
     assert len(ids) == len(queue.jobs()) == 1
 
 
 def test_a_killed_job_has_failed_and_frees_its_device():
-    killed, following = submit(repeats=ENDLESS), submit(rank=2, repeats=ENDLESS)
+    killed, following = submit(**ENDLESS), submit(rank=2, **ENDLESS)
     killed.process().kill()
     assert wait_for(killed, "failed", "cancelled", "finished") == "failed"
     assert wait_for(following, "running", "failed") == "running"
@@ -80,3 +85,30 @@ def test_devices_are_detected_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cpu = detect_devices()[-1]
     assert cpu.name == "cpu" and cpu.gpu.startswith("CPU (") and cpu.memory_mib > 0
+
+
+def test_a_full_queue_refuses(monkeypatch):
+    monkeypatch.setattr(queue, "MOST_ACTIVE_JOBS", 1)
+    first = submit(**ENDLESS)
+    assert submit(**ENDLESS) == first
+    with pytest.raises(InputError, match="queue is full"):
+        submit(rank=2)
+
+
+def test_a_job_whose_record_cannot_be_written_does_not_run_unseen(monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    with pytest.raises(InputError, match="No space left"):
+        submit(**ENDLESS)
+    assert queue.jobs() == []
+    eventually(lambda: not runs_started_by(os.getpid()))
+
+
+def test_a_record_of_the_first_release_still_opens():
+    job = submit()
+    queue.cancel(job)
+    record = {"pid": job.pid, "title": "A run", "device": "cpu", "arguments": ["--rank", "4"]}
+    (job.folder / RECORD).write_text(json.dumps(record))
+    assert [(job.title, job.state()) for job in queue.jobs()] == [("A run", "cancelled")]

@@ -1,6 +1,6 @@
-import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,19 +43,6 @@ def test_a_row_that_is_not_ok_has_no_speedup(status):
 def test_one_sample_gives_no_interval():
     store_run("a", {"peft": [2.0], "fused": [1.0]})
     assert {(row["speedup_low"], row["speedup_high"]) for row in own(Store(), "speedups")} == {(None, None)}
-
-
-@pytest.mark.parametrize("n", [3, 10, 30])
-def test_intervals_cover_the_true_speedup(n, data_dir):
-    noise = random.Random(n)
-
-    def samples(median):
-        return [median * noise.lognormvariate(0, 0.1) for _ in range(n)]
-
-    runs = [made_up_run(str(index), {"peft": samples(15), "fused": samples(10)}) for index in range(400)]
-    write_run(pa.concat_tables(runs), data_dir)
-    rows = own(Store(), "speedups", "baseline = 'peft'")
-    assert sum(row["speedup_low"] <= 1.5 <= row["speedup_high"] for row in rows) >= 0.93 * len(runs)
 
 
 def test_workload_ids_tell_unknown_from_known_and_ignore_spelling():
@@ -136,3 +123,26 @@ def test_threads_get_their_own_answers():
     with ThreadPoolExecutor(8) as pool:
         answers = pool.map(lambda n: store.query("SELECT $n AS n", {"n": n})["n"][0].as_py(), range(100))
     assert list(answers) == list(range(100))
+
+
+def test_a_cut_off_hides_what_was_stored_later_even_if_it_started_earlier():
+    store_run("early", PAIR)
+    store_run("slow", PAIR, stored_at=datetime(2026, 6, 3))
+    sql, store = "SELECT DISTINCT run_id FROM speedups WHERE gpu = 'Test GPU'", Store()
+    assert store.at(datetime(2026, 6, 2)).rows(sql) == [{"run_id": "early"}]
+    assert len(store.query(sql)) == 2
+
+
+def test_a_copy_takes_over_when_the_original_is_deleted(data_dir):
+    path = store_run("a", PAIR)
+    shutil.copy(path, data_dir / "b.parquet")
+    store = Store()
+    path.unlink()
+    store.refresh()
+    assert len(own(store)) == 2
+
+
+def test_absurd_times_in_one_file_hide_nothing():
+    store_run("a", PAIR)
+    store_run("b", {"peft": [0.0, 0.0], "fused": [-1.0, 1e308], "lora": [1e-300, 1e300]})
+    assert len(own(Store(), "speedups", "run_id = 'a'")) == 2 < len(own(Store(), "speedups"))

@@ -22,7 +22,8 @@ def test_the_leaderboard_follows_from_the_published_times(baseline):
 
 def test_published_rows_are_cited_and_have_no_invented_samples():
     rows = published_results().to_pylist()
-    assert all("arXiv:2603.22276" in row["citation"] and row["samples_ms"] is None for row in rows)
+    assert all(row["citation"] and row["samples_ms"] is None for row in rows)
+    assert all(("arXiv:2603.22276" in row["citation"]) == (row["rank"] is not None) for row in rows)
     assert {row["time_ms"] for row in rows if row["status"] == "oom"} == {None}
 
 

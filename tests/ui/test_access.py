@@ -18,6 +18,7 @@ def test_a_local_visitor_of_a_loopback_server_may_run_jobs(host):
         (None, None, LOCAL),
         ("192.0.2.1", None, LOCAL),
         ("127.0.0.1", "192.0.2.1", LOCAL),
+        ("127.0.0.1", None, {**LOCAL, "Origin": "https://bench.example.com"}),
         ("127.0.0.1", None, {"Host": "bench.example.com"}),
         ("127.0.0.1", None, {**LOCAL, "X-Forwarded-For": "192.0.2.1"}),
     ],

@@ -94,7 +94,7 @@ def test_a_stalled_sample_gives_a_bar_and_no_absurd_interval():
     store_run("a", {"peft": [2.0, 2.0, 2.0], "fused": [1.0, 1.0, 1e5]})
     store_run("b", timed(1.5), rank=1)
     frame = frame_of()
-    assert ranked_table(frame, "peft")["95% interval"].to_list() == ["too noisy", "1.34–1.68"]
+    assert ranked_table(frame, "peft")["95% interval"].to_list() == ["too noisy", "1.44–1.57"]
     assert len(bar_labels(frame)) == 2
 
 

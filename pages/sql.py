@@ -1,0 +1,84 @@
+"""Any other question, in SQL."""
+
+import polars as pl
+import pyarrow as pa
+import streamlit as st
+
+from perf.errors import InputError
+from perf.formats import readable
+from perf.store.sandbox import Caps, Sandbox
+from perf.ui import link, report
+from perf.ui.data import store
+
+CAPS = Caps(rows=10_000, seconds=5, memory_mib=512)
+EXAMPLES = {
+    "Mean speedup by hardware": """SELECT source, gpu, implementation, backend,
+       round(geomean(speedup), 2) AS speedup, count(*) AS pairs
+FROM speedups WHERE baseline = 'peft' AND phase = 'gradient' AND implementation LIKE '%fused%'
+GROUP BY ALL ORDER BY ALL""",
+    "Where fused loses for certain": """SELECT model, gpu, rank, seq_len, implementation, baseline, speedup,
+        speedup_high
+FROM speedups WHERE implementation LIKE 'fused%' AND speedup_high < 1
+ORDER BY speedup""",
+    "What ran out of memory": """SELECT source, model, gpu, rank, seq_len, implementation
+FROM results WHERE status = 'oom' ORDER BY ALL""",
+    "The best MFU": """SELECT source, model, gpu, precision, implementation, tflops_per_gpu, mfu
+FROM throughput WHERE mfu IS NOT NULL ORDER BY mfu DESC LIMIT 20""",
+}
+
+
+@st.cache_resource(show_spinner=False)
+def sandbox() -> Sandbox:
+    return Sandbox()
+
+
+def plain(column: pa.ChunkedArray) -> pl.Series:
+    """SQL can make types that no table or file format takes; those become text."""
+    simple = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_string)
+    if any(is_kind(column.type) for is_kind in simple):
+        return pl.Series(column)
+    if pa.types.is_decimal(column.type):
+        return pl.Series(column.cast(pa.float64(), safe=False))
+    values = column.to_pylist(maps_as_pydicts="lossy")
+    return pl.Series([None if value is None else readable(value) for value in values], dtype=pl.String)
+
+
+report.title("Ask it in SQL")
+answer = st.container()
+with st.container(horizontal=True):
+    for name, example in EXAMPLES.items():
+        st.page_link(
+            "pages/sql.py",
+            label=name,
+            icon=":material/code:",
+            query_params=link.parameters() | {"sql": [example]},
+        )
+sql = link.one("sql", str) or next(iter(EXAMPLES.values()))
+st.text_area("One SELECT, in DuckDB's SQL", height=150, **link.bound("sql", sql))
+st.button("Run query", type="primary", icon=":material/play_arrow:")  # leaving the box is what runs it
+
+try:
+    with st.spinner("Running the query"):
+        table, truncated, _ = sandbox().query(sql, CAPS, link.cut_off())
+    frame = pl.DataFrame({name: plain(table[name]) for name in table.column_names})
+except (InputError, OverflowError, ValueError) as error:
+    with answer:
+        report.answer("This query gave no answer.")
+    st.code(str(error), language=None, wrap_lines=True)
+else:
+    report.rows(frame)
+    with answer:
+        count = f"{len(frame):,} {'row' if len(frame) == 1 else 'rows'}"
+        report.answer(
+            f"The first {count}; the rest is beyond the limit." if truncated else f"This query gives {count}."
+        )
+    report.command(sql, drawn=False)
+    report.table(frame)
+
+report.note(
+    f"Queries are read-only, reach no file, and stop at {CAPS.rows:,} rows, {CAPS.seconds:g} s or "
+    f"{CAPS.memory_mib} MiB. The filters do not apply here."
+)
+with st.expander("The views and their columns"):
+    for view in ("results", "speedups", "throughput"):
+        st.markdown(f"**{view}**: {', '.join(store().query(f'FROM {view} LIMIT 0').column_names)}")

@@ -1,0 +1,1 @@
+"""Outside results into the store: one format a file, and `staging` for what they share."""

@@ -1,0 +1,76 @@
+"""The model-level JSON that the benchmark script of arXiv:2603.22276 writes."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from perf import catalog
+from perf.errors import InputError
+from perf.importers import values
+from perf.importers.found import Found, Record, timing
+
+CITATION = 'the benchmark script of Zelenin and Zhuravlyova, "Scaling DoRA", arXiv:2603.22276'
+IMPLEMENTATIONS = {
+    "baseline_hf_peft": "peft",
+    "baseline_dense_ba": "dense",
+    "dorafactors_eager": "factored",
+    "dorafactors_fused_fwd": "paper_fused_fwd",
+    "dorafactors_fused_bwd": "paper_fused_bwd",
+    "dorafactors_fully_fused": "paper_fused",
+}
+# With the name of each one's timings.
+PHASES = {"inference": ("inference", "step"), "grad_compute": ("gradient", "iter")}
+
+
+def read(document: Any) -> Found:
+    try:
+        results = document["benchmarks"]["models"]
+        shared = _shared(document["meta"], document["args"])
+        identity = [(result["model"], result.get("step_ms")) for result in results]
+        records = [
+            Record(f"result {place}", shared | _result(result, document["args"]), identity=identity)
+            for place, result in enumerate(results, 1)
+        ]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks or has an unknown {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"it is JSON, but not the DoRA paper's model-level results: {cause}") from error
+    return Found("the DoRA paper's JSON", records)
+
+
+def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    """The script always uses fp32 adapters without dropout."""
+    stamp = re.search(r"\d{8}_\d{6}", args.get("json_out") or "")
+    return {
+        "created_at": stamp and datetime.strptime(stamp[0], "%Y%m%d_%H%M%S"),
+        "citation": CITATION,
+        "gpu": meta.get("device_name") and catalog.gpu_name(meta["device_name"]),
+        "device_name": meta.get("device_name"),
+        "driver": meta.get("nvidia_driver"),
+        "torch_version": meta.get("pytorch_version"),
+        "python_version": meta.get("python_version", "").partition(" ")[0] or None,
+        "num_gpus": 1 if args.get("device_map", "single") == "single" else meta["gpu_count"],
+        "precision": values.parse("precision", args["dtype"]),
+        "adapter_precision": "fp32",
+        "dropout": 0.0,
+    }
+
+
+def _result(result: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    (phase, timed), settings = PHASES[result["pass"]], {**args, **result}
+    row = {
+        "model": catalog.model_name(result["model"]),
+        "implementation": IMPLEMENTATIONS[result["config"]],
+        "phase": phase,
+        "rank": settings["rank"],
+        "seq_len": settings["seqlen"],
+        "batch": settings["batch"],
+        "loss_tokens": settings.get("loss_tokens") or None,
+        "grad_accum": settings["grad_accum"] if phase == "gradient" else 1,
+        "checkpointing": settings.get("gradient_checkpointing") if phase == "gradient" else None,
+    }
+    if error := result.get("error"):
+        return row | {"status": "oom" if error == "OOM" else "error", "message": str(error)}
+    samples = result.get("timings", {}).get(timed, {}).get("samples_ms")
+    summary = {"time_ms": result["step_ms"], "std_ms": result.get("step_std_ms"), "n": result.get("repeats")}
+    return row | (timing(samples) if samples else summary) | {"peak_mib": result.get("peak_vram_mb")}

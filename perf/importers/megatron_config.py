@@ -1,0 +1,123 @@
+"""A Megatron run's arguments, as this project's columns, tags and shape."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from perf import catalog
+from perf.errors import InputError
+from perf.estimate.shape import known_shape, shape_of, shape_text
+from perf.importers.found import Record
+
+# Each with Megatron's names for it, the preferred first.
+COLUMNS = {
+    "num_gpus": ("world_size",),
+    "seq_len": ("seq_length", "sequence_length"),
+    "batch": ("micro_batch_size",),
+    "global_batch": ("global_batch_size",),
+    "grad_accum": ("micro_batches",),
+}
+TAGS = {
+    "tp": ("tensor_model_parallel_size",),
+    "pp": ("pipeline_model_parallel_size",),
+    "cp": ("context_parallel_size",),
+    "ep": ("expert_model_parallel_size", "moe_expert_parallel_size"),
+    "zero_stage": ("zero_stage",),
+}
+CONFIG = {
+    "hidden_size": ("hidden_size",),
+    "num_hidden_layers": ("num_layers",),
+    "num_attention_heads": ("num_attention_heads",),
+    "num_key_value_heads": ("num_key_value_heads", "num_query_groups"),
+    "head_dim": ("kv_channels",),
+    "intermediate_size": ("ffn_hidden_size",),
+    "vocab_size": ("padded_vocab_size", "vocab_size"),
+    "num_experts": ("num_moe_experts", "num_experts"),
+    "num_experts_per_tok": ("moe_router_topk", "topk"),
+    "moe_intermediate_size": ("moe_ffn_hidden_size",),
+    "shared_expert_intermediate_size": ("moe_shared_expert_intermediate_size",),
+    **{name: (name,) for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")},
+    "qk_nope_head_dim": ("qk_head_dim",),
+    "qk_rope_head_dim": ("qk_pos_emb_head_dim",),
+}
+SWITCHES = (
+    *(
+        "fp16",
+        "bf16",
+        "fp8",
+        "fp8_recipe",
+        "fp8_hybrid",
+        "fp8_e4m3",
+        "swiglu",
+        "gated_linear_unit",
+        "deepspeed",
+    ),
+    *("checkpoint_activations", "recompute_granularity", "group_query_attention", "multi_latent_attention"),
+    *("untie_embeddings_and_output_weights", "use_distributed_optimizer", "moe_layer_freq"),
+)
+WANTED = {
+    *SWITCHES,
+    *(name for table in (COLUMNS, TAGS, CONFIG) for names in table.values() for name in names),
+}
+FP8_RECIPES = {"mxfp8": "fp8-mx", "tensorwise": "fp8-cs"}
+
+
+def describe(arguments: Mapping[str, str], where: str) -> Record:
+    on = {name for name, value in arguments.items() if value not in ("False", "None")}
+    columns: dict[str, Any] = _counts(arguments, COLUMNS)
+    ways = _counts(arguments, TAGS)
+    if "use_distributed_optimizer" in on:
+        ways.setdefault("zero_stage", 1)
+    if "num_gpus" not in columns and columns.keys() >= {"global_batch", "batch", "grad_accum"}:
+        replicas = columns["global_batch"] // max(1, columns["batch"] * columns["grad_accum"])
+        columns["num_gpus"] = replicas * ways.get("tp", 1) * ways.get("pp", 1) * ways.get("cp", 1) or None
+
+    if on & {"fp8", "fp8_hybrid", "fp8_e4m3"}:
+        columns["precision"] = FP8_RECIPES.get(arguments.get("fp8_recipe", ""), "fp8")
+    elif arguments.keys() & {"fp16", "bf16"}:
+        both_off = arguments.keys() >= {"fp16", "bf16"}
+        columns["precision"] = next(
+            (name for name in ("bf16", "fp16") if name in on), "fp32" if both_off else None
+        )
+    recompute = arguments.get("recompute_granularity")
+    if recompute != "selective" and (recompute or "checkpoint_activations" in arguments):
+        columns["checkpointing"] = recompute == "full" or "checkpoint_activations" in on
+
+    record = Record(where, columns, {name: str(value) for name, value in ways.items()})
+    if recompute == "selective":
+        record.tags["recompute"] = recompute
+    with suppress(InputError):  # too little for a shape
+        config = _config(arguments, on)
+        record.derived["model"], columns["shape"] = _name(config), shape_text(config)
+    return record
+
+
+def _counts(arguments: Mapping[str, str], table: Mapping[str, tuple[str, ...]]) -> dict[str, int]:
+    """Megatron-DeepSpeed prints some as lists of one."""
+    texts = {key: [arguments.get(name, "").strip("[]") for name in names] for key, names in table.items()}
+    usable = {
+        key: [text for text in found if text.isdecimal() and len(text) < 13] for key, found in texts.items()
+    }
+    return {key: int(found[0]) for key, found in usable.items() if found}
+
+
+def _config(arguments: Mapping[str, str], on: set[str]) -> dict[str, Any]:
+    config: dict[str, Any] = _counts(arguments, CONFIG)
+    if arguments.get("group_query_attention") == "False":  # num_query_groups then shows an unused default
+        config.pop("num_key_value_heads", None)
+    if "multi_latent_attention" not in on:
+        config.pop("kv_lora_rank", None)
+    with suppress(ValueError, AttributeError):
+        config["first_k_dense_replace"] = json.loads(arguments.get("moe_layer_freq", "")).count(0)
+    return config | {
+        "gated_ffn": bool(on & {"swiglu", "gated_linear_unit"}),
+        "tie_word_embeddings": arguments.get("untie_embeddings_and_output_weights") == "False",
+    }
+
+
+def _name(config: Mapping[str, Any]) -> str:
+    """The catalog's for exactly this shape, or else a description."""
+    shape = shape_of(config)
+    described = f"{len(shape.blocks)} layers of width {shape.hidden}, {shape.params / 1e9:.1f}B"
+    return next((name for name in catalog.configs() if known_shape(name) == shape), described)

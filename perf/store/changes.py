@@ -1,0 +1,107 @@
+"""Two runs side by side: is each workload faster, slower, or not told apart from noise?"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from perf.bench.workload import model_label, settings_labels
+from perf.errors import InputError, close_names
+from perf.store.database import Snapshot
+from perf.store.schema import ENVIRONMENT, WORKLOAD
+
+REGRESSIONS = ("slower", "broken")
+PAIRS = """
+    WITH a AS (FROM results WHERE run_id = $a), b AS (FROM results WHERE run_id = $b)
+    SELECT
+        workload_id, implementation, {workload},
+        a.status AS status_a, b.status AS status_b, a.time_ms AS time_a_ms, b.time_ms AS time_b_ms,
+        a.peak_mib AS peak_a_mib, b.peak_mib AS peak_b_mib,
+        a.samples_ms AS samples_a_ms, b.samples_ms AS samples_b_ms,
+        valid_ms(b.status, b.time_ms) / valid_ms(a.status, a.time_ms) AS time_ratio,
+        time_ratio / margin(a.relative_error, a.n, b.relative_error, b.n) AS ratio_low,
+        time_ratio ** 2 / ratio_low AS ratio_high
+    FROM a FULL JOIN b USING (workload_id, implementation)
+    ORDER BY time_ratio IS NULL, model, workload_id, implementation
+""".format(workload=", ".join(f'coalesce(a."{name}", b."{name}") AS "{name}"' for name in WORKLOAD))
+
+
+def find_run(store: Snapshot, text: str) -> str:
+    """The run whose id is `text`, or else starts or ends with it."""
+    sql = """SELECT DISTINCT run_id FROM results WHERE starts_with(run_id, $text) OR ends_with(run_id, $text)
+             ORDER BY run_id != $text, run_id LIMIT 4"""
+    found = [row["run_id"] for row in store.rows(sql, text=text)]
+    if text in found or len(found) == 1:
+        return str(found[0])
+    if found:
+        raise InputError(f"{text!r} matches several runs, such as {', '.join(found)}.")
+    newest = store.rows("SELECT run_id FROM results GROUP BY ALL ORDER BY max(created_at) DESC LIMIT 500")
+    close = close_names(text, [row["run_id"] for row in newest])
+    hint = f"Did you mean {close[0]}?" if close else "`SELECT DISTINCT run_id FROM results` lists them."
+    raise InputError(f"Unknown run {text!r}. {hint}")
+
+
+def changes(store: Snapshot, run_a: str, run_b: str, threshold: float = 0.0) -> list[dict[str, Any]]:
+    """From A to B. A change within `threshold`, a fraction, is inconclusive even if it is certain."""
+    rows = store.rows(PAIRS, a=run_a, b=run_b)
+    if not any(row["status_a"] and row["status_b"] for row in rows):
+        raise InputError(
+            f"{run_a} and {run_b} have no workload and implementation in common. {_mismatch(rows)}"
+        )
+    return [
+        {
+            "workload": f"{model_label(row)}, {row['phase']}: {', '.join(settings_labels(row))}",
+            "implementation": row["implementation"],
+            "verdict": _verdict(row, threshold),
+            **row,
+        }
+        for row in rows
+    ]
+
+
+def _verdict(row: Mapping[str, Any], threshold: float) -> str:
+    if None in (row["status_a"], row["status_b"]):
+        return "only in A" if row["status_a"] else "only in B"
+    if (row["status_a"] == "ok") != (row["status_b"] == "ok"):
+        return "broken" if row["status_a"] == "ok" else "fixed"
+    if row["ratio_low"] and row["ratio_low"] > 1 + threshold:
+        return "slower"
+    if row["ratio_high"] and row["ratio_high"] < 1 / (1 + threshold):
+        return "faster"
+    return "inconclusive"
+
+
+def drift(rows: Sequence[Mapping[str, Any]], differences: Sequence[object]) -> str | None:
+    """A warning, if PEFT's own code changed speed for no recorded reason."""
+    moved = [
+        row for row in rows if row["implementation"] == "peft" and row["verdict"] in ("faster", "slower")
+    ]
+    if differences or not moved:
+        return None
+    return (
+        f"Stock PEFT's time changed too, by {moved[0]['time_ratio'] - 1:+.0%} in the same environment, "
+        "so suspect the machine's load before the code."
+    )
+
+
+def _mismatch(rows: Sequence[Mapping[str, Any]]) -> str:
+    columns = [name for name in (*WORKLOAD, "implementation") if len({row[name] for row in rows}) > 1]
+    in_workload = [name for name in columns if name in WORKLOAD]
+    return f"They differ in {', '.join(in_workload or columns)}."
+
+
+def environment_differences(store: Snapshot, run_a: str, run_b: str) -> list[dict[str, str | None]]:
+    sides = [store.rows("FROM results WHERE run_id = $run", run=run) for run in (run_a, run_b)]
+    shared = set.intersection(*({row["implementation"] for row in rows} for rows in sides))
+    a, b = (_environment(rows, shared) for rows in sides)
+    return [
+        {"setting": name, "a": a.get(name), "b": b.get(name)} for name in a | b if a.get(name) != b.get(name)
+    ]
+
+
+def _environment(rows: Sequence[Mapping[str, Any]], implementations: set[str]) -> dict[str, str]:
+    first = rows[0]
+    settings = {name: first[name] for name in ("source", *ENVIRONMENT) if name != "tags"}
+    settings |= {f"tag {name}": value for name, value in (first["tags"] or {}).items()}
+    for row in rows:
+        if row["implementation"] in implementations:
+            settings[f"backend of {row['implementation']}"] = row["backend"]
+    return {name: str(value) for name, value in settings.items() if value is not None}

@@ -1,0 +1,48 @@
+"""The two lookup tables behind the `throughput` view: FLOPs per token, and GPUs' peaks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from perf import catalog
+from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
+from perf.estimate.shape import known_shape
+
+INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing")
+COSTS = pa.schema(
+    {
+        **dict.fromkeys(("workload_id", "shape", "unknown"), pa.string()),
+        **dict.fromkeys(("model_flops", "recomputed_flops", "deepspeed_flops"), pa.float64()),
+    }
+)
+
+
+def costs(workloads: Iterable[Mapping[str, Any]]) -> pa.Table:
+    rows = [{"workload_id": row["workload_id"], "shape": row["shape"], **_cost(row)} for row in workloads]
+    return pa.Table.from_pylist(rows, COSTS)
+
+
+def _cost(row: Mapping[str, Any]) -> dict[str, Any]:
+    shape = known_shape(row["model"], row["shape"])
+    if shape is None or not shape.blocks:
+        return {"unknown": f"the shape of {row['model']} is unknown"}
+    if not row["seq_len"]:
+        return {"unknown": "seq_len is unknown"}
+    flops = flops_per_token(
+        shape, row["phase"], row["seq_len"], row["rank"], row["loss_tokens"], row["layers"]
+    )
+    cost = {"model_flops": float(flops.model), "recomputed_flops": float(flops.recomputed)}
+    if shape.hidden and row["checkpointing"] is not None:
+        cost["deepspeed_flops"] = deepspeed_flops_per_token(shape, row["seq_len"], row["checkpointing"])
+    return cost
+
+
+def peaks() -> pa.Table:
+    return pa.Table.from_pylist(
+        [
+            {"gpu": gpu.name, "precision": precision, "peak_tflops": peak}
+            for gpu in catalog.gpus().values()
+            for precision, peak in gpu.peak_tflops.items()
+        ]
+    )

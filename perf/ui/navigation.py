@@ -1,0 +1,34 @@
+"""The pages, and the link parameters that they know."""
+
+from typing import NamedTuple
+
+from perf.ui import filters, link, plan_form, run_form, sweep_form, view
+
+
+class Page(NamedTuple):
+    script: str
+    title: str
+    icon: str
+
+
+PAGES = (
+    Page(link.SPEEDUP_PAGE, "Speedup", "bar_chart"),
+    Page("pages/size.py", "At my size", "grid_on"),
+    Page("pages/why.py", "Why faster", "query_stats"),
+    Page("pages/compare.py", "Compare", "compare_arrows"),
+    Page(link.RESULT_PAGE, "Result", "description"),
+    Page("pages/throughput.py", "Throughput", "speed"),
+    Page("pages/plan.py", "Plan", "calculate"),
+    Page(link.RUN_PAGE, "Run", "play_circle"),
+    Page("pages/import.py", "Import", "upload_file"),
+    Page("pages/sql.py", "SQL", "database"),
+)
+PARAMETERS = (
+    *filters.LABELS,
+    *view.PARAMETERS,
+    *run_form.PARAMETERS,
+    *sweep_form.PARAMETERS,
+    *plan_form.PARAMETERS,
+    *(link.CUT_OFF, link.DIGEST, "setup", "metric", "against", "cell", "run", "workload"),
+    *("before", "after", "threshold", "sql", "training", "origin", "rate", "group", "label", "curve"),
+)

@@ -1,0 +1,19 @@
+from contextlib import suppress
+
+import psutil
+
+SMALL_GRID = 'model = "linear-32x32"\nseq_len = 8\nrepeats = 2\nimpl = ["peft", "fused"]\n'
+
+
+def runs_started_by(pid):
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * ("run" in child.cmdline())
+    return found
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

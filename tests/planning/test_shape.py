@@ -1,0 +1,72 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from perf import catalog
+from perf.errors import InputError
+from perf.estimate.shape import known_shape, shape_of
+
+
+@pytest.mark.parametrize("name", [name for name, entry in catalog.models().items() if entry.dora_params])
+def test_shapes_give_the_papers_adapter_counts(name):
+    linears = [matrix for block in known_shape(name).blocks for matrix in block.linears]
+    assert len(linears) == catalog.models()[name].dora_modules
+    assert (
+        sum(384 * (m.inputs + m.outputs) + m.outputs for m in linears) == catalog.models()[name].dora_params
+    )
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gpt2",
+        "gpt_neox",
+        "opt",
+        "gemma2",
+        "phi3",
+        "mixtral",
+        "qwen2_moe",
+        "qwen3_moe",
+        "gpt_oss",
+        "deepseek_v3",
+    ],
+)
+def test_a_config_gives_the_parameters_that_transformers_builds(family):
+    config = AutoConfig.for_model(family)
+    with torch.device("meta"):
+        built = sum(parameter.numel() for parameter in AutoModelForCausalLM.from_config(config).parameters())
+    # Biases, norms and learned positions are not counted.
+    assert shape_of(config.to_dict()).params == pytest.approx(built, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("Qwen3.6-35B-A3B", 34.7), ("Qwen3.5-VL-397B-A17B", 396.4), ("GPT25B", 29.3)]
+)
+def test_large_models_have_their_published_sizes(name, billions):
+    assert known_shape(name).params / 1e9 == pytest.approx(billions, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"hidden_size": 8}, "lacks num_hidden_layers"), ([], "JSON object"), ({"n_embd": "8"}, "n_embd must")],
+)
+def test_a_config_that_is_not_enough_says_what_it_lacks(config, cause):
+    with pytest.raises(InputError, match=cause):
+        shape_of(config)
+
+
+@pytest.mark.parametrize(
+    ("device", "gpu"),
+    [
+        *[("NVIDIA H20", "H20"), ("nvidia h200", "H200"), ("NVIDIA B200", "B200"), ("gb200", "GB200")],
+        *[
+            ("NVIDIA A100-SXM4-40GB", "A100 40GB"),
+            ("NVIDIA H100 PCIe", "H100 PCIe"),
+            ("A100", "A100"),
+            ("GH200", "GH200"),
+        ],
+    ],
+)
+def test_device_names_resolve_only_to_the_same_device(device, gpu):
+    assert catalog.gpu_name(device) == gpu

@@ -1,0 +1,61 @@
+import pytest
+
+from perf.errors import InputError
+from perf.store.files import write_run
+from tests.helpers import invoke, made_up_run, printed_json, store_run
+
+
+def around(ms):
+    return [ms * (1 + step / 200) for step in range(-2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict", "status"),
+    [
+        (around(11), "slower", 1),
+        (around(9), "faster", 0),
+        (around(10.02), "inconclusive", 0),
+        ([20.0], "inconclusive", 0),
+        ("oom", "broken", 1),
+    ],
+)
+def test_the_verdict_and_the_exit_status(after, verdict, status):
+    store_run("before", {"fused": around(10), "lora": around(5)})
+    store_run("after", {"fused": after})
+    assert [row["verdict"] for row in printed_json("compare", "before", "after")] == [verdict, "only in A"]
+    assert invoke("compare", "before", "after").exit_code == status
+
+
+def test_a_threshold_ignores_a_small_certain_change():
+    store_run("a1", {"fused": around(10)})
+    store_run("b1", {"fused": around(10.4)})
+    assert [invoke("compare", "a1", "b1", "--threshold", percent).exit_code for percent in (0, 5)] == [1, 0]
+
+
+def test_a_file_from_elsewhere_is_compared_with_its_samples_and_environment(tmp_path):
+    file = write_run(made_up_run("baseline", {"peft": around(10)}, torch_version="2.11"), tmp_path / "ci")
+    store_run("today", {"peft": around(10)}, torch_version="2.13")
+    printed = " ".join(invoke("compare", file, "tod").stdout.split())
+    assert "torch_version 2.11 2.13" in printed and "9.9, 9.95, 10, 10.05, 10.1" in printed
+
+
+def test_a_change_in_stock_peft_points_at_the_machine():
+    store_run("a1", {"peft": around(10)})
+    store_run("b1", {"peft": around(12)})
+    assert "suspect the machine" in invoke("compare", "a1", "b1").stderr
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ("second", "differ in rank"),
+        ("secnod", "Did you mean second"),
+        ("2026", "several runs"),
+        ("no.parquet", "cannot be used"),
+    ],
+)
+def test_what_cannot_be_compared_is_an_error(other, cause):
+    store_run("first", {"fused": around(10)})
+    store_run("second", {"fused": around(10)}, rank=4)
+    with pytest.raises(InputError, match=cause):
+        invoke("compare", "first", other)
