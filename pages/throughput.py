@@ -16,10 +16,11 @@ with second:
 with first:
     has_full = snapshot().rows(HAS_FULL, training="full", origin=origin, **filters.chosen())
     training = link.select("training", "Training", throughput.TRAININGS, "full" if has_full else "adapters")
-with third:
-    rate = link.select("rate", "Show", throughput.RATES)
 
 frame = throughput.results(snapshot(), training, origin, filters.chosen())
+with third:
+    known = next((name for name in throughput.RATES if frame[name].count()), None)
+    rate = link.select("rate", "Show", throughput.RATES, known)
 columns = throughput.groupable(frame)
 with fourth:
     group = link.select("group", "Group by", {name: name for name in columns})

@@ -90,6 +90,7 @@ def nearest(target: Row, params: float | None, rows: Sequence[Row]) -> Row | Non
                 for name in ("model", "layers", "phase", "precision", "checkpointing")
             )
             + OTHER_IMPLEMENTATION_DISTANCE * (row["implementation"] != target["implementation"])
+            + (("fused" in row["implementation"]) != ("fused" in target["implementation"]))
         )
 
     return min((row for row in rows if _kind(row) == _kind(target)), key=distance, default=None)

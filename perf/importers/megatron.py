@@ -1,10 +1,12 @@
 """Logs of Megatron-LM, Megatron-DeepSpeed and Megatron-Bridge, read as a stream."""
 
+import math
 import re
 import statistics
-from collections import defaultdict
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from perf.importers import megatron_config
 from perf.importers.found import Found, Record, first_steady, timing
@@ -21,6 +23,9 @@ FIELDS = {
     "global_batch": "global batch size:",
     "seq_len": "actual seqlen:",
 }
+RATES = ("megatron_tflops", "deepspeed_tflops", "tokens_per_s_per_gpu")
+SETTINGS = ("global_batch", "seq_len")
+MOST_SAMPLES = 10_000
 FIELD_PATTERNS = {name: re.compile(rf"{label} *{NUMBER} *\|") for name, label in FIELDS.items()}
 STEP = re.compile(rf"Step Time *: *{NUMBER}s(?: +GPU utilization: *{NUMBER} *(?:MODEL_)?TFLOP)?")
 ARGUMENT = re.compile(r"(?<!\w)(\w+) \.{3,} (\S+)")
@@ -39,18 +44,19 @@ FAILURES = {"out of memory": "oom", "Traceback (most recent call last)": "error"
 Step = dict[str, float]
 
 
-@dataclass
 class _Steps:
-    """By field and then by step, which takes far less memory than an object for each step."""
+    """In arrays, since a log may have millions. A rate that a step lacks is 0."""
 
-    times_ms: list[float] = field(default_factory=list)
-    others: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    def __init__(self) -> None:
+        self.times_ms = array("d")
+        self.rates = {name: array("d") for name in RATES}
+        self.settings: dict[str, int] = {}  # the latest
 
     def add(self, time_ms: float, others: Step) -> None:
-        for name, value in others.items():
-            # Settings hardly change, so only the latest is kept.
-            self.others[name][0 if name in ("global_batch", "seq_len") else len(self.times_ms)] = value
         self.times_ms.append(time_ms)
+        for name, values in self.rates.items():
+            values.append(others.get(name, 0))
+        self.settings |= {name: int(others[name]) for name in SETTINGS if others.get(name)}
 
 
 @dataclass
@@ -61,7 +67,6 @@ class _Run:
     iterations: _Steps = field(default_factory=_Steps)
     steps: _Steps = field(default_factory=_Steps)
     last_iteration: int = -1
-    last_time_ms: float = 0.0
     peak_mib: float = 0.0
     failure: str | None = None
 
@@ -90,12 +95,11 @@ def read(lines: Iterable[str]) -> Found | None:
         else:
             _read_other(line, run)
     # Several ranks may each print the arguments before the one run starts.
+    echoes = [run.arguments == following.arguments for run, following in pairwise(runs)] + [False]
     kept = [
         run
-        for run, following in zip(runs, [*runs[1:], None], strict=True)
-        if run.has_started()
-        or (run.failure and run.arguments)
-        or (run.arguments and not (following and following.arguments == run.arguments))
+        for run, is_echo in zip(runs, echoes, strict=True)
+        if run.has_started() or (run.arguments and (run.failure or not is_echo))
     ]
     records = [_record(run, f"run {place}") for place, run in enumerate(kept, 1)]
     return Found("a Megatron log", records) if records else None
@@ -131,11 +135,11 @@ def _read_other(line: str, run: _Run) -> None:
 def _record(run: _Run, where: str) -> Record:
     steps = run.iterations if run.iterations.times_ms else run.steps
     record = megatron_config.describe(run.arguments, where)
-    record.identity = (sorted(run.arguments.items()), steps.times_ms[:2])
-    deepspeed = "deepspeed_tflops" in steps.others or "deepspeed" in run.arguments
+    record.identity = (sorted(run.arguments.items()), list(steps.times_ms[:2]))
+    deepspeed = any(steps.rates["deepspeed_tflops"]) or "deepspeed" in run.arguments
     backend = "megatron-bridge" if run.bridge else "megatron-deepspeed" if deepspeed else "megatron-lm"
     record.columns |= {"backend": backend, "peak_mib": run.peak_mib or None}
-    record.columns |= {n: int(steps.others[n][0]) for n in ("global_batch", "seq_len") if n in steps.others}
+    record.columns |= steps.settings
 
     start = first_steady(steps.times_ms)
     if start == len(steps.times_ms):
@@ -143,18 +147,21 @@ def _record(run: _Run, where: str) -> Record:
         record.columns |= {"status": run.failure or "error", "message": f"The log has {logged}."}
         return record
 
+    stride = math.ceil((len(steps.times_ms) - start) / MOST_SAMPLES)
+    thinned = f" Of the others, one in {stride} is kept." * (stride > 1)
+
     def steady(name: str) -> float | None:
-        values = [value for index, value in steps.others[name].items() if index >= start]
+        values = [value for value in steps.rates[name][start::stride] if value]
         return statistics.median(values) if values else None
 
     ending = {"oom": " It ran out of memory later.", "error": " The log has a traceback.", None: ""}[
         run.failure
     ]
-    record.columns |= timing(steps.times_ms[start:]) | {
+    record.columns |= timing(steps.times_ms[start::stride]) | {
         "reported_tflops_per_gpu": steady("megatron_tflops") or steady("deepspeed_tflops"),
         "flops_convention": "megatron" if steady("megatron_tflops") else None,
         "tokens_per_s_per_gpu": steady("tokens_per_s_per_gpu"),
         "message": f"The first {start} of {len(steps.times_ms)} logged steps are left out as "
-        f"warm-up.{ending}",
+        f"warm-up.{thinned}{ending}",
     }
     return record

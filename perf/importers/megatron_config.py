@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from perf import catalog
@@ -88,8 +89,8 @@ def describe(arguments: Mapping[str, str], where: str) -> Record:
     if recompute == "selective":
         record.tags["recompute"] = recompute
     with suppress(InputError):  # too little for a shape
-        config = _config(arguments, on)
-        record.derived["model"], columns["shape"] = _name(config), shape_text(config)
+        shape = shape_text(_config(arguments, on))
+        record.derived["model"], columns["shape"] = _name(shape), shape
     return record
 
 
@@ -116,8 +117,9 @@ def _config(arguments: Mapping[str, str], on: set[str]) -> dict[str, Any]:
     }
 
 
-def _name(config: Mapping[str, Any]) -> str:
+@lru_cache
+def _name(config: str) -> str:
     """The catalog's for exactly this shape, or else a description."""
-    shape = shape_of(config)
+    shape = shape_of(json.loads(config))
     described = f"{len(shape.blocks)} layers of width {shape.hidden}, {shape.params / 1e9:.1f}B"
     return next((name for name in catalog.configs() if known_shape(name) == shape), described)

@@ -109,5 +109,8 @@ def _moment(text: str) -> datetime:
     try:
         moment = datetime.fromisoformat(text.upper())
     except ValueError:
-        raise InputError(f"{text!r} is not a date written like 2026-03-14 or 2026-03-14T09:30:00") from None
+        raise InputError(
+            f"{text!r} is not a date written like 2026-03-14 or 2026-03-14T09:30:00. To keep the column as "
+            "text, give --map tag:date=COLUMN"
+        ) from None
     return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment

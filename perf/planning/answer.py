@@ -38,9 +38,8 @@ def answer(question: Question, store: Snapshot) -> dict[str, Any]:
     adapters = scenario.implementation != FULL_TRAINING
     fewest = fit.fewest_gpus(scenario, capacity, question.fixed_layout)
     sharding = ", ".join(sorted(scenario.layout.kinds()))
-    errors = [
-        check["error_percent"] for check in memory_checks(question, store) if check["sharding"] == sharding
-    ]
+    checks = [check for check in memory_checks(question, store) if check["sharding"] == sharding]
+    errors = [check["error_percent"] for check in checks]
     result = {
         "kind": "estimate",
         **asdict(scenario.workload),
@@ -61,6 +60,7 @@ def answer(question: Question, store: Snapshot) -> dict[str, Any]:
         "longest_seq_len": fit.longest_sequence(scenario, capacity) if complete else None,
         "memory_checked": bool(errors),
         "memory_error": evidence.summary(errors),
+        "memory_checked_on": ", ".join(sorted({str(check["gpu"]) for check in checks})) or None,
     }
     result |= _duration(question, result, store)
     return result | {"notes": _notes(question, result)}
@@ -69,17 +69,16 @@ def answer(question: Question, store: Snapshot) -> dict[str, Any]:
 def _duration(question: Question, target: Mapping[str, Any], store: Snapshot) -> dict[str, Any]:
     scenario, work = question.scenario, question.scenario.workload
     peak = question.gpu.peak_tflops.get(work.precision)
-    tflops, basis, run, errors = None, None, None, []
+    tflops, basis, run, measured, errors = None, None, None, None, []
     if question.mfu and peak:
-        tflops, basis = (
-            question.mfu * peak,
-            f"an MFU of {question.mfu:.0%} of {peak:,g} TFLOP/s, as you set it",
-        )
+        tflops = question.mfu * peak
+        basis = f"an MFU of {100 * question.mfu:g}% of {peak:,g} TFLOP/s, as you set it"
     else:
         rates = store.rows(RATES, gpu=question.gpu.name)
         if row := evidence.nearest(target, scenario.shape.params, rates):
             tflops, run, errors = row["useful_tflops"], row["run_id"], evidence.time_errors(target, rates)
-            basis = f"the {row['source']} result of {row['implementation']} for {describe(row)} (run {run})"
+            measured = row["implementation"]
+            basis = f"the {row['source']} result of {measured} for {describe(row)} (run {run})"
 
     flops = flops_per_token(
         scenario.shape, work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers
@@ -95,6 +94,7 @@ def _duration(question: Question, target: Mapping[str, Any], store: Snapshot) ->
         "cost": None if gpu_hours is None or question.price is None else gpu_hours * question.price,
         "time_basis": basis,
         "time_basis_run_id": run,
+        "time_basis_implementation": measured,
         "time_error": evidence.summary(errors),
     }
 
@@ -104,9 +104,8 @@ def _notes(question: Question, result: Mapping[str, Any]) -> list[str]:
     if result["peak_is_lower_bound"]:
         notes.append("Only this model's parameter count is known, so adapters and activations are left out.")
     if error := result["memory_error"]:
-        notes.append(
-            f"Against stored peaks of {scenario.implementation}, the memory estimate {_off_by(error)}."
-        )
+        stored = f"{scenario.implementation} on {result['memory_checked_on']}"
+        notes.append(f"Against stored peaks of {stored}, the memory estimate {_off_by(error)}.")
     elif kinds := scenario.layout.kinds():
         notes.append(
             f"Unchecked: no stored peak of {scenario.implementation} has {' with '.join(sorted(kinds))}."
@@ -129,6 +128,8 @@ def _time_notes(question: Question, result: Mapping[str, Any]) -> list[str]:
         advice = "Set an MFU to get a time." if has_peak else no_peak
         return [f"No stored measurement of this kind of work is from {result['gpu']}. {advice}"]
     notes = [f"The time is from {result['time_basis']}, and takes GPUs to scale perfectly."]
+    if result["time_basis_implementation"] not in (None, result["implementation"]):
+        notes.append(f"No such result of {result['implementation']} itself is stored for {result['gpu']}.")
     if error := result["time_error"]:
         notes.append(f"Predicting stored times from other models' in this way {_off_by(error)}.")
     elif result["time_basis_run_id"]:

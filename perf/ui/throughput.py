@@ -6,40 +6,45 @@ from typing import Any
 import polars as pl
 
 from perf.bench.workload import model_label
+from perf.importers.names import TAG_PREFIX
 from perf.store.database import Snapshot
 from perf.ui import filters
 
 MOST_ROWS = 300
-RATES = {"tflops_per_gpu": "TFLOP/s per GPU", "tokens_per_s_per_gpu": "Tokens/s per GPU"}
+RATES = {
+    "tflops_per_gpu": "TFLOP/s per GPU",
+    "tokens_per_s_per_gpu": "Tokens/s per GPU",
+    "reported_tflops_per_gpu": "Reported TFLOP/s per GPU",
+}
+UNITS = {"num_gpus": "{} GPUs", "seq_len": "{} tokens"}
 CURVES = {"seq_len": "Sequence length", "num_gpus": "GPUs"}
 TRAININGS = {"full": "Full training", "adapters": "LoRA and DoRA", "all": "All"}
 COLUMNS = (
     *("model", "gpu", "precision", "implementation", "backend", "phase", "num_gpus", "seq_len", "batch"),
     *("global_batch", "grad_accum", "rank", "checkpointing", "source", "run_id"),
 )
-TAG_PREFIX = "tag:"
+SERIES = ("model", "layers", "gpu", "precision", "implementation", "backend", "phase", "rank", "source")
 MATCH = f"""{filters.MATCH} AND $origin IN ('all', source)
     AND $training IN ('all', if(implementation = 'full', 'full', 'adapters'))"""
-# The rows are picked before they are widened. The user's own come first, in case there are too many.
-SQL = f"""
-    WITH picked AS MATERIALIZED (
-        SELECT run_id, workload_id, implementation FROM results WHERE {MATCH}
-        ORDER BY source = 'imported' DESC, source = 'measured' DESC, created_at DESC, run_id, workload_id,
-            implementation
-        LIMIT {MOST_ROWS}
-    )
-    SELECT * EXCLUDE (profile_ms), (SELECT count(*) FROM results WHERE {MATCH}) AS matches
-    FROM (FROM throughput WHERE run_id IN (SELECT run_id FROM picked))
-    SEMI JOIN picked USING (run_id, workload_id, implementation)
-    ORDER BY source, model, gpu, seq_len, num_gpus, run_id, workload_id, implementation"""
+# The user's own come first, in case there are too many.
+PICKED = f"""
+    SELECT run_id, workload_id, implementation, (SELECT count(*) FROM results WHERE {MATCH}) AS matches
+    FROM results WHERE {MATCH}
+    ORDER BY source = 'imported' DESC, source = 'measured' DESC, created_at DESC, run_id, workload_id,
+        implementation
+    LIMIT {MOST_ROWS}"""
+WIDE = "SELECT * EXCLUDE (profile_ms) FROM throughput WHERE run_id IN $runs"
+KEY = ["run_id", "workload_id", "implementation"]
 
 
 def results(store: Snapshot, training: str, origin: str, chosen: Mapping[str, Sequence[str]]) -> pl.DataFrame:
     """With a column for each tag."""
-    table = store.query(SQL, {"training": training, "origin": origin, **chosen})
-    tags = [entries or {} for entries in table["tags"].to_pylist(maps_as_pydicts="lossy")]
+    picked = pl.DataFrame(store.query(PICKED, {"training": training, "origin": origin, **chosen}))
+    wide = pl.DataFrame(store.query(WIDE, {"runs": picked["run_id"].unique().to_list()}))
+    frame = wide.join(picked, on=KEY).sort("source", "model", "gpu", "seq_len", "num_gpus", *KEY)
+    tags = [entries or {} for entries in frame["tags"].to_list()]
     names = sorted({name for entries in tags for name in entries})
-    return pl.DataFrame(table).with_columns(
+    return frame.with_columns(
         pl.Series(TAG_PREFIX + name, [entries.get(name) for entries in tags], pl.String) for name in names
     )
 
@@ -57,12 +62,12 @@ def telling_labels(frame: pl.DataFrame, group: str) -> list[str]:
 def sentence(frame: pl.DataFrame) -> str:
     if frame.is_empty():
         return "No stored result matches this selection."
-    rated = frame.filter(status="ok").drop_nulls("mfu").sort("mfu").to_dicts()
-    if not rated:
+    rated = frame.filter(status="ok").drop_nulls("mfu").sort("mfu")
+    if rated.is_empty():
         return f"None of these {len(frame)} results has an MFU. The table says why."
-    best = rated[-1]
+    best = rated.row(-1, named=True)
     return (
-        f"By one count of FLOPs, MFU runs from {rated[0]['mfu']:.1%} to {best['mfu']:.1%} over the "
+        f"By one count of FLOPs, MFU runs from {rated['mfu'][0]:.1%} to {best['mfu']:.1%} over the "
         f"{len(rated)} of {len(frame)} results where it is known. The best is {model_label(best)} on "
         f"{best['gpu']} ({best['source']}), at {best['tflops_per_gpu']:,.0f} TFLOP/s per GPU."
     )
@@ -70,33 +75,20 @@ def sentence(frame: pl.DataFrame) -> str:
 
 def plotted(frame: pl.DataFrame, rate: str, group: str, labels: Sequence[str]) -> pl.DataFrame:
     """Under plain names: a tag's own may hold dots and brackets, which are syntax to a chart."""
-    rows = frame.filter(status="ok").sort(pl.col(group), nulls_last=True, maintain_order=True).to_dicts()
+    named = list(dict.fromkeys([group, *labels]))
+    needed = dict.fromkeys([*named, *SERIES, *CURVES, *RATES, "mfu"])
+    rows = frame.filter(status="ok").sort(pl.col(group), nulls_last=True, maintain_order=True)
     lines = [
         {
-            "text": f"{', '.join(_fact(row, name) for name in labels if row[name] is not None)} "
+            "text": f"{', '.join(_fact(row, name) for name in named if row[name] is not None)} "
             f"({row['source']})",
             "group": _fact(row, group),
-            "series": str(
-                [
-                    row[name]
-                    for name in (
-                        "model",
-                        "layers",
-                        "gpu",
-                        "precision",
-                        "implementation",
-                        "backend",
-                        "phase",
-                        "rank",
-                        "source",
-                    )
-                ]
-            ),
+            "series": str([row[name] for name in SERIES]),
             "value": row[rate],
             "reported": row["reported_tflops_per_gpu"] if rate == "tflops_per_gpu" else None,
             **{name: row[name] for name in (*CURVES, "mfu")},
         }
-        for row in rows
+        for row in rows[list(needed)].to_dicts()
     ]
     schema = dict.fromkeys(("text", "group", "series"), pl.String)
     numbers = dict.fromkeys(("value", "reported", *CURVES, "mfu"), pl.Float64)
@@ -111,7 +103,11 @@ def _fact(row: Mapping[str, Any], name: str) -> str:
     value, short = row[name], name.removeprefix(TAG_PREFIX)
     if value is None:
         return f"no {short}"
-    return str(value) if name in COLUMNS and isinstance(value, str) else f"{short} {value}"
+    return (
+        str(value)
+        if name in COLUMNS and isinstance(value, str)
+        else UNITS.get(name, "{1} {0}").format(value, short)
+    )
 
 
 def table(frame: pl.DataFrame, extra: Sequence[str]) -> pl.DataFrame:

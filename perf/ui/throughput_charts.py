@@ -3,7 +3,7 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.charts import INK, MOST_BARS, colored, palette, row_axis, row_label, row_pixels
+from perf.ui.charts import MOST_BARS, colored, palette, row_axis, row_label, row_pixels
 from perf.ui.plot import Plot, design, slot
 from perf.ui.throughput import CURVES, RATES
 
@@ -30,13 +30,12 @@ def _bars_design(rate: str, with_reported: bool, step: int) -> alt.TopLevelMixin
             alt.Tooltip("mfu:Q", title="MFU", format=".1%"),
         ],
     )
-    title = RATES[rate] + ": bars recomputed, diamonds reported" * with_reported
-    bar = base.mark_bar(size=14).encode(
-        x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=6)),
-        color=colored("group").legend(columns=3, title=None, orient="top"),
-    )
-    reported = base.mark_point(shape="diamond", filled=True, size=70, color=INK).encode(x="reported:Q")
-    return alt.layer(bar, *[reported] * with_reported).properties(height=alt.Step(step))
+    title = RATES[rate] + ": solid as recomputed, pale as reported" * with_reported
+    base = base.encode(color=colored("group", legend=False))
+    bar = base.mark_bar(size=10 if with_reported else 14)
+    bar = bar.encode(x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)))
+    reported = base.mark_bar(size=18, opacity=0.3).encode(x="reported:Q")
+    return alt.layer(*[reported] * with_reported, bar).properties(height=alt.Step(step))
 
 
 def curves(points: pl.DataFrame, rate: str, against: str) -> Plot:
@@ -51,7 +50,7 @@ def _curves_design(rate: str, against: str) -> alt.TopLevelMixin:
     (other,) = CURVES.keys() - {against}
     base = alt.Chart().encode(
         x=alt.X(f"{against}:Q", title=CURVES[against], scale=alt.Scale(type="log", base=2, padding=14)),
-        color=colored("group", legend=False),
+        color=colored("group").legend(title=None, orient="bottom", columns=2),
     )
     dots = base.mark_circle(size=60, opacity=0.9).encode(
         y=alt.Y("value:Q", title=RATES[rate]),
@@ -62,4 +61,4 @@ def _curves_design(rate: str, against: str) -> alt.TopLevelMixin:
         ],
     )
     lines = base.mark_line().encode(y="median(value):Q", detail=["series:N", f"{other}:N"])
-    return alt.layer(dots, lines).properties(height=340)
+    return alt.layer(dots, lines).properties(height=420)
