@@ -23,7 +23,7 @@ PREDECESSOR = """
     WHERE a.run_id != b.run_id
     ORDER BY a.gpu = b.gpu DESC, a.created_at < b.created_at DESC, a.created_at DESC, a.run_id LIMIT 1"""
 HISTORY = f"""
-    SELECT * EXCLUDE (tags, profile_ms) FROM results
+    SELECT {", ".join(sample_charts.HISTORY)}, workload_id, status, source, created_at FROM results
     WHERE workload_id = $workload AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
     ORDER BY created_at DESC, run_id, implementation LIMIT {MOST_HISTORY}"""
 
@@ -90,7 +90,7 @@ else:
 
     report.heading("Samples and history")
     shared = {row["workload_id"] for row in rows if row["status_a"] and row["status_b"]}
-    in_b = snapshot().rows("FROM results WHERE run_id = $run ORDER BY model, workload_id", run=b)
+    in_b = snapshot().rows(changes.OF_RUN, run=b)
     workload = runs.choose_workload([row for row in in_b if row["workload_id"] in shared])
     series = [
         (f"{row['implementation']}, {side.upper()}", side.upper(), row[f"samples_{side}_ms"])

@@ -5,6 +5,7 @@ import streamlit as st
 
 from perf.bench.workload import describe
 from perf.formats import readable
+from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 from perf.ui import link, report, runs, sample_charts
 from perf.ui.data import snapshot
@@ -49,9 +50,7 @@ if not (options := runs.options(link.values("run"))):
         report.answer("No stored run matches this selection.")
 else:
     run = link.select("run", "Run", options, resets=["workload"])
-    stored = snapshot().query(
-        "FROM results WHERE run_id = $run ORDER BY model, workload_id, time_ms DESC", {"run": run}
-    )
+    stored = snapshot().query(OF_RUN, {"run": run})
     in_run = stored.to_pylist(maps_as_pydicts="lossy")
     workload = runs.choose_workload(in_run)
     rows = [row for row in in_run if row["workload_id"] == workload]

@@ -82,12 +82,15 @@ def fill(folder: Path, rows_in_a_file: int) -> None:
 
 
 @contextmanager
-def server(folder: Path) -> Iterator[str]:
+def server(folder: Path, script: Path | None = None) -> Iterator[str]:
+    """Of the dashboard, or of another Streamlit `script`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = os.environ | {"DORABENCH_DATA": str(folder), "STREAMLIT_SERVER_HEADLESS": "true"}
     command = [sys.executable, "-m", "perf", "serve", "--port", str(port)]
+    if script:
+        command[2:] = ["streamlit", "run", str(script), f"--server.port={port}", "--server.address=127.0.0.1"]
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
@@ -103,22 +106,25 @@ def server(folder: Path) -> Iterator[str]:
 
 def cold_starts(folder: Path) -> Iterator[dict[str, Any]]:
     """From the command to the first bar on the screen, and to the whole page sent."""
-    in_browser, on_server = [], []
+    (bare := folder / "bare.py").write_text("import streamlit\nstreamlit.bar_chart([1, 2])", encoding="utf-8")
+    in_browser: dict[Path | None, list[float]] = {None: [], bare: []}
+    on_server = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for _ in range(COLD_STARTS):
+        for _, script in product(range(COLD_STARTS), in_browser):
             with browser.new_context() as context:
                 page, started = context.new_page(), time.perf_counter()
-                with server(folder) as url:
+                with server(folder, script) as url:
                     page.goto(url, wait_until="commit")
                     page.wait_for_selector('[aria-roledescription="bar"]')
-                    in_browser.append(time.perf_counter() - started)
+                    in_browser[script].append(time.perf_counter() - started)
     for _ in range(COLD_STARTS):
         started = time.perf_counter()
         with server(folder) as url, closing(Visitor(url)) as visitor:
             visitor.open("/")
             on_server.append(time.perf_counter() - started)
-    yield line("cold start to the first chart, in Chromium", in_browser, COLD_START_TARGET)
+    yield line("cold start to the first chart, in Chromium", in_browser[None], COLD_START_TARGET)
+    yield line("the same for a Streamlit app of one chart and nothing else", in_browser[bare])
     yield line("cold start to the whole page sent", on_server)
 
 

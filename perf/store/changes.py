@@ -9,8 +9,15 @@ from perf.store.database import Snapshot
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 
 REGRESSIONS = ("slower", "broken")
+OF_RUN = "FROM results WHERE run_id = $run ORDER BY model, workload_id, time_ms DESC"
 PAIRS = """
-    WITH a AS (FROM results WHERE run_id = $a), b AS (FROM results WHERE run_id = $b)
+    WITH both_runs AS MATERIALIZED (
+        SELECT run_id, workload_id, implementation, status, time_ms, relative_error, n, peak_mib, samples_ms,
+            {columns}
+        FROM results WHERE run_id IN ($a, $b)
+    ),
+    a AS (FROM both_runs WHERE run_id = $a),
+    b AS (FROM both_runs WHERE run_id = $b)
     SELECT
         workload_id, implementation, {workload},
         a.status AS status_a, b.status AS status_b, a.time_ms AS time_a_ms, b.time_ms AS time_b_ms,
@@ -21,7 +28,10 @@ PAIRS = """
         time_ratio ** 2 / ratio_low AS ratio_high
     FROM a FULL JOIN b USING (workload_id, implementation)
     ORDER BY time_ratio IS NULL, model, workload_id, implementation
-""".format(workload=", ".join(f'coalesce(a."{name}", b."{name}") AS "{name}"' for name in WORKLOAD))
+""".format(
+    columns=", ".join(f'"{name}"' for name in WORKLOAD),
+    workload=", ".join(f'coalesce(a."{name}", b."{name}") AS "{name}"' for name in WORKLOAD),
+)
 
 
 def find_run(store: Snapshot, text: str) -> str:
@@ -89,7 +99,7 @@ def _mismatch(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def environment_differences(store: Snapshot, run_a: str, run_b: str) -> list[dict[str, str | None]]:
-    sides = [store.rows("FROM results WHERE run_id = $run", run=run) for run in (run_a, run_b)]
+    sides = [store.rows(OF_RUN, run=run) for run in (run_a, run_b)]
     shared = set.intersection(*({row["implementation"] for row in rows} for rows in sides))
     a, b = (_environment(rows, shared) for rows in sides)
     return [

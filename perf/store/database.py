@@ -1,10 +1,12 @@
 """DuckDB's views over the published, shipped and the user's results."""
 
+import json
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ DERIVED = """*,
     hash(run_id, workload_id) AS meeting_key,
     hash(source, workload_id, gpu, machine_id, implementation) AS kind_key,
     false AS duplicate"""
-FILES_AT_ONCE = 500
+FILES_AT_ONCE, REMEMBERED_ANSWERS = 500, 128
 MARK_DUPLICATES = """
     UPDATE stored SET duplicate = NOT duplicate WHERE rowid IN (
         SELECT rowid FROM stored WHERE run_id IN (SELECT unnest($runs::VARCHAR[]))
@@ -51,7 +53,7 @@ class Store:
         self.problems: dict[Path, str] = {}
         self._folders = (paths.SHIPPED, paths.results_dir())
         self._stamps: dict[str, tuple[int, int]] = {}
-        self._distinct: dict[str, list[Any]] = {}
+        self._changes, self._answer = 0, lru_cache(REMEMBERED_ANSWERS)(self._ask)
         self._lock = threading.Lock()
         self._connection = duckdb.connect(config=SETTINGS)
 
@@ -86,7 +88,8 @@ class Store:
                 self._connection.rollback()
                 raise
             self._connection.commit()
-            self._stamps, self.problems, self._distinct = stamps, problems, {}
+            self._stamps, self.problems = stamps, problems
+            self._changes += 1
 
     def query(
         self,
@@ -118,13 +121,18 @@ class Store:
             except (duckdb.Error, OSError) as error:
                 raise InputError(str(error)) from error
 
+    def remembered(self, sql: str, parameters: Mapping[str, Any] | None, until: datetime | None) -> pa.Table:
+        """`query`, answered from memory until the store changes: most of a click repeats the last one."""
+        return self._answer(sql, json.dumps(parameters), until, self._changes)
+
+    def _ask(self, sql: str, parameters: str, until: datetime | None, _changes: int) -> pa.Table:
+        return self.query(sql, json.loads(parameters), until=until)
+
     def distinct(self, column: str) -> list[Any]:
-        """A column's values, which every click asks for again."""
-        known = self._distinct
-        if column not in known:
-            values = self.query(f'SELECT DISTINCT "{column}" AS value FROM stored ORDER BY value')["value"]
-            known[column] = values.drop_null().to_pylist()
-        return known[column]
+        values = self.remembered(
+            f'SELECT DISTINCT "{column}" AS value FROM stored ORDER BY value', None, None
+        )
+        return list(values["value"].drop_null().to_pylist())
 
     def include(self, path: Path) -> str:
         """Add a file from outside the store, for as long as this object lives. Returns its run's id."""
@@ -132,6 +140,7 @@ class Store:
         with self._lock:
             runs = {run for table in _read([str(path)], problems) for run in self._insert(table)}
             self._connection.execute(MARK_DUPLICATES, {"runs": list(runs)})
+            self._changes += 1
         if len(runs) != 1:
             raise InputError(f"{path} cannot be used: {problems.get(path, f'it holds {len(runs)} runs')}")
         return runs.pop()
@@ -159,7 +168,7 @@ class Snapshot:
         self._store, self._until = store, until
 
     def query(self, sql: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
-        return self._store.query(sql, parameters, until=self._until)
+        return self._store.remembered(sql, parameters, self._until)
 
     def rows(self, sql: str, **parameters: Any) -> list[dict[str, Any]]:
         return list(self.query(sql, parameters).to_pylist(maps_as_pydicts="lossy"))

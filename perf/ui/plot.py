@@ -1,6 +1,6 @@
 """A chart as a design and its data.
 
-Building and validating an Altair chart takes about 0.1 s, a third of what a click may take. So a design is
+Building an Altair chart takes about 0.1 s, a third of what a click may take. So a design is
 built once, and what depends on the data is filled in.
 """
 
@@ -25,7 +25,8 @@ def design(build: Callable[..., alt.TopLevelMixin]) -> Callable[..., str]:
 
     @lru_cache(maxsize=64)
     def built(*arguments: Hashable) -> str:
-        spec = build(*arguments).properties(data=alt.NamedData("rows")).to_dict()
+        # Validation takes as long again, and the browser tests draw every design.
+        spec = build(*arguments).properties(data=alt.NamedData("rows")).to_dict(validate=False)
         # The config is Altair's default size, which would override the page's.
         return json.dumps({key: value for key, value in spec.items() if key not in ("data", "config")})
 
