@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
 
-.PHONY: run test
+.PHONY: run test test-oldest
 
-# make run HOST=0.0.0.0 serves colleagues too, read-only.
+# make run HOST=0.0.0.0 serves colleagues too; changes then need the operator's token.
 HOST = 127.0.0.1
 PORT = 8501
 
@@ -16,6 +17,14 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	command -v chromium || command -v chromium-browser || command -v google-chrome || $(BIN)/playwright install chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The lowest version in each of pyproject.toml's ranges, in an environment of its own.
+test-oldest: .venv/installed-dev
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install --python $(OLDEST) --resolution lowest-direct -e ".[cluster,nf4]"
+	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis playwright pytest pytest-xdist
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

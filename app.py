@@ -1,5 +1,9 @@
 """The dashboard: navigation, and the filters and Share control that all pages have."""
 
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 import streamlit as st
 
 from perf.ui import access, data, filters, link, navigation, report, share
@@ -42,5 +46,12 @@ def main() -> None:
         share.draw_cut_off()
 
 
+@asynccontextmanager
+async def reading_early(_app: object) -> AsyncIterator[None]:
+    """While the first visitor's browser is still loading."""
+    threading.Thread(target=data.store, daemon=True).start()
+    yield
+
+
 # As a script, a deep link that is the first request would run its page without any of the above.
-app = st.App(main)
+app = st.App(main, lifespan=reading_early)

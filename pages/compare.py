@@ -11,7 +11,6 @@ from perf.ui import charts, filters, link, report, runs, sample_charts, tables
 from perf.ui.data import snapshot
 from perf.ui.text import listed
 
-MOST_HISTORY = 1000
 NEWEST_REPEAT = f"""
     SELECT arg_max(run_id, created_at) AS run_id FROM results WHERE {filters.MATCH}
     GROUP BY workload_id, gpu, implementation HAVING count(*) > 1 ORDER BY max(created_at) DESC, run_id
@@ -22,10 +21,6 @@ PREDECESSOR = """
     USING (workload_id, implementation)
     WHERE a.run_id != b.run_id
     ORDER BY a.gpu = b.gpu DESC, a.created_at < b.created_at DESC, a.created_at DESC, a.run_id LIMIT 1"""
-HISTORY = f"""
-    SELECT {", ".join(sample_charts.HISTORY)}, workload_id, status, source, created_at FROM results
-    WHERE workload_id = $workload AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
-    ORDER BY created_at DESC, run_id, implementation LIMIT {MOST_HISTORY}"""
 
 
 def suggested(name: str, sql: str, **parameters: object) -> list[str]:
@@ -89,7 +84,7 @@ else:
         report.note("Nothing that was recorded: the machine, versions and back ends are the same.")
 
     report.heading("Samples and history")
-    shared = {row["workload_id"] for row in rows if row["status_a"] and row["status_b"]}
+    shared = changes.shared_workloads(rows)
     in_b = snapshot().rows(changes.OF_RUN, run=b)
     workload = runs.choose_workload([row for row in in_b if row["workload_id"] in shared])
     series = [
@@ -98,7 +93,7 @@ else:
         for side in "ab"
         if row["workload_id"] == workload and row[f"samples_{side}_ms"]
     ]
-    history = pl.DataFrame(snapshot().query(HISTORY, {"workload": workload, "run": b}))
+    history = pl.DataFrame(snapshot().query(changes.HISTORY, {"workloads": [workload], "run": b}))
     report.rows(history, downloaded=False)
     left, right = st.columns(2, gap="large")
     with left:

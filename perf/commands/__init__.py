@@ -1,1 +1,1 @@
-"""The subcommands of `dorabench` that are more than a few lines, and the options that they share."""
+"""The subcommands of `dorabench`, and the options that they share."""

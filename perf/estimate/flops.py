@@ -1,4 +1,4 @@
-"""FLOPs per token, by one convention: Megatron-LM's, extended to frozen weights. See docs/throughput.md."""
+"""FLOPs per token, by one convention: Megatron-LM's, extended to frozen weights. See docs/results.md."""
 
 from typing import NamedTuple
 

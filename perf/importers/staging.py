@@ -1,30 +1,26 @@
 """An import as a whole: previewed, stored as one file or not at all, listed and removed."""
 
 import hashlib
-import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 
 from perf import paths
 from perf.errors import InputError, unknown_name
-from perf.importers import completion, names, recognise
+from perf.importers import completion, names, recognise, repeats
 from perf.importers.found import Options
+from perf.importers.repeats import NEW, PUBLISHED, STORED, Row
 from perf.store.database import Store
 from perf.store.files import write_run
 from perf.store.schema import to_table
 
-Row = dict[str, Any]
 PREVIEWED = (
     *("run_id", "model", "gpu", "precision", "num_gpus", "seq_len", "implementation", "status", "time_ms"),
     *("tokens_per_s_per_gpu", "reported_tflops_per_gpu", "samples_per_s"),
 )
-NEW, STORED, PUBLISHED = "new", "already stored", "already published"
-KEY = ("run_id", "workload_id", "implementation")
 FILE_PREFIX = "import-"
 
 
@@ -83,88 +79,17 @@ def stage(files: Iterable[tuple[str, BinaryIO]], options: Options, store: Store)
         for row in whole:
             row["tags"] = (row["tags"] or {}) | ({"file": name} if row["source"] == "imported" else {})
         rows += whole
-        outcomes += _match_published(whole, published)
+        outcomes += repeats.match_published(whole, published)
         notes.append(" ".join([f"{name} is {found.format}.", *found.notes]))
 
-    outcomes = _match_stored(rows, outcomes, store)
+    outcomes = repeats.match_stored(rows, outcomes, store)
     new = [row for row, outcome in zip(rows, outcomes, strict=True) if outcome == NEW]
-    import_id = hashlib.sha256(repr(sorted(_key(row) for row in new)).encode()).hexdigest()[:10]
+    import_id = hashlib.sha256(repr(sorted(repeats.key(row) for row in new)).encode()).hexdigest()[:10]
     preview = [
         {"outcome": o, **{name: row[name] for name in PREVIEWED}}
         for row, o in zip(rows, outcomes, strict=True)
     ]
     return Staged(to_table(row | {"import_id": import_id} for row in new), preview, notes)
-
-
-def _key(row: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(row[name] for name in KEY)
-
-
-def _match_published(rows: list[Row], published: Sequence[Row]) -> list[str]:
-    """By their figures, since ids differ. The rest of a published run joins it, for its baseline."""
-
-    def settings(row: Row) -> tuple[Any, ...]:
-        return tuple(
-            row[name] for name in ("model", "gpu", "seq_len", "rank", "phase", "implementation", "status")
-        )
-
-    alike = defaultdict(list)
-    for row in published:
-        alike[settings(row)].append(row)
-    twins = [
-        next((other for other in alike[settings(row)] if _same_figure(row, other)), None) for row in rows
-    ]
-    runs = {row["run_id"]: twin["run_id"] for row, twin in zip(rows, twins, strict=True) if twin}
-    outcomes = []
-    for row, twin in zip(rows, twins, strict=True):
-        # A row without a figure can only be known by the company it keeps.
-        blank_twin = runs and not _figures(row) and any(not _figures(other) for other in alike[settings(row)])
-        row["run_id"] = runs.get(row["run_id"], row["run_id"])
-        outcomes.append(PUBLISHED if twin or blank_twin else NEW)
-    return outcomes
-
-
-def _figures(row: Row) -> dict[str, float]:
-    """A published time is a mean."""
-    time_ms = statistics.fmean(row["samples_ms"]) if row["samples_ms"] else row["time_ms"]
-    figures = {"time_ms": time_ms, "tflops": row["reported_tflops_per_gpu"]}
-    return {name: value for name, value in figures.items() if value}
-
-
-def _same_figure(row: Row, published: Row) -> bool:
-    """To the two decimals that were published."""
-    own, theirs = _figures(row), _figures(published)
-    alike = [
-        abs(own[name] - theirs[name]) <= min(0.0051, 1e-3 * theirs[name])
-        for name in own.keys() & theirs.keys()
-    ]
-    return bool(alike) and all(alike)
-
-
-def _match_stored(rows: list[Row], outcomes: list[str], store: Store) -> list[str]:
-    sql = "SELECT run_id, workload_id, implementation, gpu, n, import_id FROM results WHERE run_id IN $runs"
-    stored = {_key(row): row for row in store.at(None).rows(sql, runs=list({row["run_id"] for row in rows}))}
-    imported = {
-        row["run_id"]: row["import_id"] for row in stored.values() if row["run_id"].startswith("imported-")
-    }
-    seen: dict[tuple[str, ...], Row] = {}
-    settled = []
-    for row, outcome in zip(rows, outcomes, strict=True):
-        twin = stored.get(_key(row))
-        if row["run_id"] in imported and (twin is None or (twin["gpu"], twin["n"]) != (row["gpu"], row["n"])):
-            raise InputError(
-                f"{row['tags'].get('file')} holds a run that is already imported, with other settings or "
-                f"fewer steps. To replace it, first remove import {imported[row['run_id']]}. Nothing was "
-                "stored."
-            )
-        earlier = seen.setdefault(_key(row), row)
-        if outcome == NEW and earlier["time_ms"] != row["time_ms"]:
-            raise InputError(
-                f"{row['tags'].get('file')} has two times for {row['implementation']} on one workload in one "
-                "run. Give each run its own run_id. Nothing was stored."
-            )
-        settled.append(STORED if outcome == NEW and (twin or earlier is not row) else outcome)
-    return settled
 
 
 def commit(staged: Staged) -> str | None:

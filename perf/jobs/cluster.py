@@ -14,7 +14,7 @@ from perf.jobs.grid import Cell
 try:
     import distributed
 except ImportError as error:
-    raise InputError("--scheduler needs Dask: pip install 'dorabench[cluster]'") from error
+    raise InputError("--scheduler needs Dask, the cluster extra: pip install distributed") from error
 
 POLL_SECONDS = 0.5
 CONNECT_SECONDS = 10

@@ -32,6 +32,13 @@ PAIRS = """
     columns=", ".join(f'"{name}"' for name in WORKLOAD),
     workload=", ".join(f'coalesce(a."{name}", b."{name}") AS "{name}"' for name in WORKLOAD),
 )
+MOST_HISTORY = 1000
+HISTORY = f"""
+    SELECT created_at, run_id, workload_id, implementation, time_ms, status, source, backend, machine_id,
+        torch_version, peft_version
+    FROM results
+    WHERE workload_id IN $workloads AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
+    ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT {MOST_HISTORY}"""
 
 
 def find_run(store: Snapshot, text: str) -> str:
@@ -65,6 +72,10 @@ def changes(store: Snapshot, run_a: str, run_b: str, threshold: float = 0.0) -> 
         }
         for row in rows
     ]
+
+
+def shared_workloads(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return sorted({row["workload_id"] for row in rows if row["status_a"] and row["status_b"]})
 
 
 def _verdict(row: Mapping[str, Any], threshold: float) -> str:

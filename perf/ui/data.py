@@ -1,5 +1,7 @@
 """What all visitors share: the store, and this machine's devices."""
 
+import threading
+from functools import cache
 from pathlib import Path
 
 import streamlit as st
@@ -11,6 +13,8 @@ from perf.store.database import Snapshot, Store
 from perf.ui import link
 from perf.ui.text import code
 
+_opening = threading.Lock()
+
 
 @st.cache_resource(show_spinner="Detecting devices")
 def devices() -> list[Device]:
@@ -18,7 +22,8 @@ def devices() -> list[Device]:
 
 
 def store() -> Store:
-    return _open(paths.results_dir())
+    with _opening:
+        return _open(paths.results_dir())
 
 
 def snapshot() -> Snapshot:
@@ -26,7 +31,7 @@ def snapshot() -> Snapshot:
     return store().at(link.cut_off())
 
 
-@st.cache_resource(show_spinner="Reading the results")
+@cache
 def _open(results_dir: Path) -> Store:
     """The argument is the cache's key."""
     return Store()
@@ -34,7 +39,8 @@ def _open(results_dir: Path) -> Store:
 
 def catch_up() -> None:
     """Read what was stored since the last look, and name the files that could not be read."""
-    store().refresh()
+    with st.spinner("Reading the results"):
+        store().refresh()
     lines = [f"Skipped {code(path.name)}: {code(problem)}" for path, problem in store().problems.items()]
     if lines:
         box = st.container(height=160, border=False) if len(lines) > 4 else st.container()

@@ -29,6 +29,6 @@ PARAMETERS = (
     *run_form.PARAMETERS,
     *sweep_form.PARAMETERS,
     *plan_form.PARAMETERS,
-    *(link.CUT_OFF, link.DIGEST, "setup", "metric", "against", "cell", "run", "workload"),
+    *(link.CUT_OFF, link.DIGEST, "setup", "against", "cell", "run", "workload"),
     *("before", "after", "threshold", "sql", "training", "origin", "rate", "group", "label", "curve"),
 )

@@ -59,3 +59,11 @@ def test_what_cannot_be_compared_is_an_error(other, cause):
     store_run("second", {"fused": around(10)}, rank=4)
     with pytest.raises(InputError, match=cause):
         invoke("compare", "first", other)
+
+
+def test_the_history_has_other_runs_of_the_same_workload_only():
+    for run_id in ("first", "second", "third"):
+        store_run(run_id, {"fused": around(10)})
+    store_run("elsewhere", {"fused": around(10)}, rank=4)
+    printed = invoke("compare", "first", "second").stdout
+    assert "third" in printed and "elsewhere" not in printed
