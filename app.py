@@ -11,6 +11,7 @@ from perf.ui import access, data, filters, link, navigation, report, share
 STYLE = """<style>
 .stMainBlockContainer { padding-inline: min(2.5rem, 4vw) }
 .st-key-menu { gap: 0.4rem }
+.st-key-sql textarea { font-family: monospace }
 </style>"""
 
 

@@ -78,7 +78,7 @@ if stored := staging.imports(store()):
         with st.container(border=True, horizontal=True, vertical_alignment="center"):
             when = f"{entry['imported_at']:%Y-%m-%d %H:%M} UTC" if entry["imported_at"] else "undated"
             st.text(
-                f"{entry['import_id']} · {when} · {entry['results']} results · "
+                f"{entry['import_id']} · {when} · {entry['results']} result{'s' * (entry['results'] > 1)} · "
                 f"{entry['files'] or 'dorabench'}",
                 width="stretch",
             )

@@ -76,7 +76,9 @@ else:
 
     report.heading("Where it comes from")
     cited = first["citation"] or (
-        f"dorabench {first['dorabench_version'] or ''}, run {run}" if first["command"] else run
+        f"dorabench {first['dorabench_version'] or ''}, run {run}"
+        if first["command"]
+        else (first["tags"] or {}).get("file", run)
     )
     report.note(f"Cite: {cited}.", *([f"Import {first['import_id']}."] if first["import_id"] else []))
     if first["command"]:

@@ -7,7 +7,7 @@ import streamlit as st
 from perf.errors import InputError
 from perf.formats import readable
 from perf.store.sandbox import Caps, Sandbox
-from perf.ui import link, report
+from perf.ui import link, report, sql_chart
 from perf.ui.data import store
 
 CAPS = Caps(rows=10_000, seconds=5, memory_mib=512)
@@ -16,13 +16,13 @@ EXAMPLES = {
        round(geomean(speedup), 2) AS speedup, count(*) AS pairs
 FROM speedups WHERE baseline = 'peft' AND phase = 'gradient' AND implementation LIKE '%fused%'
 GROUP BY ALL ORDER BY ALL""",
-    "Where fused loses for certain": """SELECT model, gpu, rank, seq_len, implementation, baseline, speedup,
-        speedup_high
+    "Where fused loses for certain": """SELECT model, gpu, rank, seq_len, implementation, baseline,
+       speedup, speedup_high
 FROM speedups WHERE implementation LIKE 'fused%' AND speedup_high < 1
 ORDER BY speedup""",
     "What ran out of memory": """SELECT source, model, gpu, rank, seq_len, implementation
 FROM results WHERE status = 'oom' ORDER BY ALL""",
-    "The best MFU": """SELECT source, model, gpu, precision, implementation, tflops_per_gpu, mfu
+    "The best MFU": """SELECT source, model, gpu, precision, implementation, mfu, tflops_per_gpu
 FROM throughput WHERE mfu IS NOT NULL ORDER BY mfu DESC LIMIT 20""",
 }
 
@@ -73,6 +73,8 @@ else:
             f"The first {count}; the rest is beyond the limit." if truncated else f"This query gives {count}."
         )
     report.command(sql, drawn=False)
+    if plot := sql_chart.bars(frame):
+        report.chart(plot, "A bar for each row of the answer")
     report.table(frame)
 
 report.note(

@@ -30,7 +30,7 @@ def _bars_design(rate: str, with_reported: bool, step: int) -> alt.TopLevelMixin
             alt.Tooltip("mfu:Q", title="MFU", format=".1%"),
         ],
     )
-    title = RATES[rate] + ": solid as recomputed, pale as reported" * with_reported
+    title = [RATES[rate], *["solid: recomputed; pale: reported"] * with_reported]
     base = base.encode(color=colored("group", legend=False))
     bar = base.mark_bar(size=10 if with_reported else 14)
     bar = bar.encode(x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)))

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from perf.store.database import Store
-from perf.ui import explanation, sizes
+from perf.ui import explanation, sizes, sql_chart
 from perf.ui.comparisons import Selection, comparisons
 from tests.helpers import store_run
 
@@ -30,3 +30,11 @@ def test_a_shortened_list_keeps_the_slowest_and_the_failed():
         Store(), Selection("measured", "gradient", "peft", ["fused"], gpu=["Test GPU"]), most=4
     )
     assert frame["speedup"].to_list() == [2, 1.75, 0.5, 0.25, None] and frame["matches"][0] == 9
+
+
+def test_a_querys_chart_is_of_its_first_fraction_whatever_the_columns_are_called():
+    frame = pl.DataFrame({"gpu": ["a", None], "rank": [8, 64], 'x.y["z"]': [1.5, float("inf")], "n": [3, 4]})
+    plot = sql_chart.bars(frame)
+    assert plot.data.rows() == [("0\na, 8", 1.5), ("1\n64", None)]
+    assert plot.spec()["encoding"]["x"]["title"] == ['x.y["z"]']
+    assert sql_chart.bars(frame.select("gpu")) is None and sql_chart.bars(frame.select("n")) is None

@@ -13,7 +13,7 @@ from scripts.visitor import Visitor
 from tests.helpers import invoke, store_run
 
 PATHS = ["", *(page.script.removeprefix("pages/").removesuffix(".py") for page in PAGES[1:])]
-WITH_CHARTS = ["", "size", "why", "compare", "result", "throughput", "plan"]
+WITH_CHARTS = ["", "size", "why", "compare", "result", "throughput", "plan", "sql"]
 MINE = "gpu=Test+GPU"
 
 
