@@ -45,6 +45,7 @@ def main() -> None:
         share.draw()
     with notices:
         share.draw_cut_off()
+    link.end()
 
 
 @asynccontextmanager

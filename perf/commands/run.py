@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -51,6 +52,7 @@ def run(
     request = Request(**{name: context.params[name] for name in Request.__dataclass_fields__})
     require_writable(paths.results_dir())
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
+    warnings.filterwarnings("ignore", "Warning: Profiler clears events")  # torch 2.11; we use one cycle
     if output:
         launch.exit_with_parent()
     if job:

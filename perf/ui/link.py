@@ -22,6 +22,14 @@ STREAMLITS_OWN = ("embed", "embed_options")
 
 def begin(url_path: str) -> None:
     st.session_state["_page"], st.session_state["_shown"] = url_path, {}
+    # A rerun brings the browser's URL, which may not have heard of the latest changes yet.
+    for name, (texts, resets) in list(st.session_state.get("_undrawn", {}).items()):
+        if values(name) != texts:
+            _set(name, texts, resets)
+
+
+def end() -> None:
+    st.session_state.pop("_undrawn", None)
 
 
 def page() -> str:
@@ -47,10 +55,7 @@ def shown_values() -> dict[str, list[str]]:
 
 def spell_out(name: str, value: Any) -> None:
     """Make a shared link carry `value`."""
-    texts = [
-        str(one) for one in (value if isinstance(value, list | tuple) else [value]) if one not in (None, "")
-    ]
-    if texts:
+    if texts := _texts(value):
         st.session_state.setdefault("_shown", {})[name] = texts
 
 
@@ -147,10 +152,20 @@ def bound(name: str, value: Any, resets: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def _write(name: str, resets: Sequence[str]) -> None:
+    texts = _texts(st.session_state[name])
+    st.session_state.setdefault("_undrawn", {})[name] = (texts, resets)
+    _set(name, texts, resets)
+
+
+def _set(name: str, texts: list[str], resets: Sequence[str]) -> None:
     for stale in (DIGEST, *resets):
         st.query_params.pop(stale, None)
-    value = st.session_state[name]
-    if value in (None, [], ""):
-        st.query_params.pop(name, None)
+    if texts:
+        st.query_params[name] = texts
     else:
-        st.query_params[name] = value if isinstance(value, list) else str(value)
+        st.query_params.pop(name, None)
+
+
+def _texts(value: Any) -> list[str]:
+    several = value if isinstance(value, list | tuple) else [value]
+    return [str(one) for one in several if one not in (None, "")]

@@ -65,4 +65,4 @@ def test_every_cell_is_stored_once_though_a_worker_is_killed_mid_cell(start, tmp
 
 def test_without_dask_the_extra_is_named():
     result = dorabench("sweep", "laptop", "--scheduler", "tcp://127.0.0.1:1", without=["distributed"])
-    assert result.returncode == 2 and "dorabench[cluster]" in result.stderr
+    assert result.returncode == 2 and "pip install distributed" in result.stderr
