@@ -1,0 +1,84 @@
+"""What the first release offered still works. The files beside this one were written by that release."""
+
+import json
+import pickle
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+import typer.main
+
+import perf.dora
+from perf.bench.request import Device, Request, plan_for
+from perf.cli import app
+from perf.store.database import Store
+from perf.store.schema import to_table
+from perf.ui import navigation
+from scripts.visitor import Visitor
+from tests.helpers import printed_json
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "version-1.json").read_text(encoding="utf-8"))
+DEVICES = {
+    "cpu": Device("cpu", "CPU (Test)", 16_000, "fp32"),
+    "gpu": Device("cuda:0", "H100", 80_000, "bf16"),
+}
+
+
+@pytest.mark.parametrize(("command", "flags"), RELEASED["flags"].items(), ids=RELEASED["flags"])
+def test_flags(command, flags):
+    parameters = typer.main.get_command(app).commands[command].params
+    assert set(flags.split()) <= {flag for p in parameters for flag in (*p.opts, *p.secondary_opts)}
+
+
+def test_link_parameters():
+    assert set(RELEASED["link_parameters"].split()) <= set(navigation.PARAMETERS)
+
+
+def test_a_shared_link_to_any_page_shows_the_rows_that_it_showed(server):
+    with closing(Visitor(server.url)) as visitor:
+        for link in RELEASED["shared_links"]:
+            drawn = visitor.open(link)
+            assert [a.body for a in drawn.of_kind("alert") if a.format in (a.WARNING, a.ERROR)] == [], link
+            assert f"{server.url}{link.partition('?')[0]}" in drawn.text()
+
+
+def test_the_views_have_their_columns_in_order():
+    store = Store()
+    for view, columns in RELEASED["columns"].items():
+        today = store.query(f"FROM {view} LIMIT 0").column_names
+        assert [name for name in today if name in columns.split()] == columns.split()
+
+
+@pytest.mark.parametrize("case", RELEASED["workloads"], ids=lambda case: case["workload_id"])
+def test_flags_mean_the_same_workload_under_the_same_id(case):
+    plan = plan_for(Request(**case["flags"]), DEVICES[case["device"]])
+    assert (
+        to_table([asdict(plan.workload) | {"num_gpus": 1}])["workload_id"][0].as_py() == case["workload_id"]
+    )
+    assert plan.command() == case["command"]
+
+
+@pytest.mark.parametrize(("name", "sweep"), RELEASED["sweeps"].items(), ids=RELEASED["sweeps"])
+def test_a_finished_cell_stays_finished(name, sweep, data_dir, tmp_path):
+    data_dir.mkdir()
+    for cell in sweep["cells"].split():
+        (data_dir / f"{cell}.parquet").touch()
+    if "toml" in sweep:
+        (name := tmp_path / f"{name}.toml").write_text(sweep["toml"])
+    outcomes = [line["outcome"] for line in printed_json("sweep", name, "--preview")]
+    assert outcomes == ["stored earlier"] * len(sweep["cells"].split())
+
+
+def test_the_librarys_exports():
+    for name in ("FuseReport", "ReuseNormsCallback", "fuse", "reuse_norms", "unfuse"):
+        assert name in perf.dora.__all__ and callable(getattr(perf.dora, name))
+
+
+def test_a_pickled_fused_layer_takes_the_fast_path():
+    layer, x, y = pickle.loads((HERE / "fused-linear.pickle").read_bytes())
+    layer.last_backend = None
+    torch.testing.assert_close(layer(x), y)
+    assert layer.last_backend == "torch"
