@@ -23,7 +23,7 @@ test-oldest: .venv/installed-dev
 	$(BIN)/pip install uv
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip install --python $(OLDEST) --resolution lowest-direct -e ".[cluster,nf4]"
-	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis playwright pytest pytest-xdist
+	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis import-linter playwright pytest pytest-xdist
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 .venv/installed: requirements.txt pyproject.toml

@@ -58,7 +58,7 @@ else:
         verdicts = listed(f"{count} {verdict}" for verdict, count in counts.most_common())
         report.answer(f"From A to B: {verdicts}. {changes.drift(rows, differences) or ''}".strip())
 
-    if timed := [row for row in rows if row["time_ratio"]][: charts.MOST_BARS]:
+    if timed := [row for row in rows if row["time_ratio"]][: charts.MAX_BARS]:
         report.chart(sample_charts.ratio_chart(timed), "B's time over A's, by implementation")
     table = frame.select(
         pl.col("workload", "implementation", "verdict").name.map(str.capitalize),

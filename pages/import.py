@@ -9,7 +9,7 @@ from perf.ui import access, report
 from perf.ui.data import store
 from perf.ui.text import small_print
 
-MOST_PREVIEWED = 1000
+MAX_PREVIEWED = 1000
 DECIMALS = {"As the file shows": None, "Point": ".", "Comma": ","}
 
 
@@ -41,7 +41,7 @@ if not allowed:
     st.info(access.READ_ONLY, icon=":material/lock:")
 uploads = st.file_uploader("Files", accept_multiple_files=True, disabled=not allowed)
 small_print(
-    f"Tables may have {recognise.MOST_TABLE_BYTES >> 20} MiB. The import command takes logs of up to 1 GiB."
+    f"Tables may have {recognise.MAX_TABLE_BYTES >> 20} MiB. The import command takes logs of up to 1 GiB."
 )
 left, middle, right = st.columns([2, 2, 1])
 settings = left.text_area("What the files lack (--set)", placeholder="gpu=H100\nmodel=Llama-3-8B", key="_set")
@@ -61,7 +61,7 @@ if uploads and allowed:
     else:
         report.heading("Preview")
         st.text("\n".join([*staged.notes, staged.summary()]))
-        report.table(pl.DataFrame(staged.preview[:MOST_PREVIEWED], infer_schema_length=None))
+        report.table(pl.DataFrame(staged.preview[:MAX_PREVIEWED], infer_schema_length=None))
         count = len(staged.rows)
         label = f"Store {count} new {'result' if count == 1 else 'results'}"
         st.button(label, type="primary", disabled=not count, on_click=change, args=("Stored import", staged))

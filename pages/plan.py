@@ -3,15 +3,16 @@
 import polars as pl
 import streamlit as st
 
-from perf.bench.request import LIMITS
-from perf.planning import answer
+from perf.estimate import answer
+from perf.spec.request import SETTINGS
+from perf.store.evidence import StoredEvidence
 from perf.ui import plan_charts, plan_form, report
 from perf.ui.data import snapshot
 
 
 def edge(result: dict[str, int | None], name: str, limit: str) -> str:
     value = result[name]
-    return "none" if value is None else f"{value:,}{'+' * (value == LIMITS[limit])}"
+    return "none" if value is None else f"{value:,}{'+' * (value == SETTINGS[limit].maximum)}"
 
 
 report.title("Will it fit, and what will it cost?")
@@ -19,7 +20,7 @@ top = st.container()
 question = plan_form.draw()
 
 if question:
-    result = answer.answer(question, snapshot())
+    result = answer.answer(question, StoredEvidence(snapshot()))
     parts = plan_charts.memory_frame(result)
     nested = ("notes", "memory_error", "time_error")
     report.rows(pl.DataFrame([{name: value for name, value in result.items() if name not in nested}]))
@@ -42,7 +43,7 @@ if question:
         report.table(parts.rename({"part": "Part", "estimated_gib": "GiB"}), {"GiB": "%,.2f"})
     with right:
         report.heading("Its error against stored peaks")
-        if checks := answer.memory_checks(question, snapshot()):
+        if checks := answer.memory_checks(question, StoredEvidence(snapshot())):
             report.chart(
                 plan_charts.error_chart(pl.DataFrame(checks)), "The estimate's error for each stored peak"
             )

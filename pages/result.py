@@ -3,8 +3,8 @@
 import polars as pl
 import streamlit as st
 
-from perf.bench.workload import describe
 from perf.formats import readable
+from perf.spec.workload import describe
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 from perf.ui import link, report, runs, sample_charts

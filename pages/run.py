@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from perf.bench.request import LIMITS, MOST_TOKENS
-from perf.bench.workload import linear_features
 from perf.errors import InputError
 from perf.jobs import grid, queue
+from perf.spec.models import linear_features
+from perf.spec.request import MAX_TOKENS, SETTINGS
 from perf.ui import access, job_cards, link, report, run_form, sweep_form
 from perf.ui.data import devices
 
@@ -54,10 +54,11 @@ try:
 except InputError as error:
     st.error("No job can start now.", icon=":material/error:")
     st.text(str(error))
+most = {name: setting.maximum for name, setting in SETTINGS.items()}
 st.caption(
-    f"Limits: rank {LIMITS['rank']:,}; {LIMITS['seq_len']:,} tokens in a sequence and {MOST_TOKENS:,} in an "
-    f"iteration; {LIMITS['repeats']:,} repeats; {grid.MOST_CELLS:,} cells in a sweep; "
-    f"{queue.MOST_ACTIVE_JOBS} jobs in the queue."
+    f"Limits: rank {most['rank']:,}; {most['seq_len']:,} tokens in a sequence and {MAX_TOKENS:,} in an "
+    f"iteration; {most['repeats']:,} repeats; {grid.MAX_CELLS:,} cells in a sweep; "
+    f"{queue.MAX_ACTIVE_JOBS} jobs in the queue."
 )
 
 job_cards.draw_all()

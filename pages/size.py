@@ -5,6 +5,7 @@ from itertools import cycle
 import polars as pl
 import streamlit as st
 
+from perf.spec.workload import tokens_label
 from perf.ui import link, report, run_form, size_charts, size_maps, sizes, view
 from perf.ui.data import snapshot
 
@@ -40,9 +41,7 @@ else:
         more_ranks = own["rank"].n_unique() > own["seq_len"].n_unique()
         against = link.select("against", "Against", size_charts.AXES, "rank" if more_ranks else "seq_len")
     with narrow:
-        cells = {
-            f"{r}x{t}": f"rank {r}, {sizes.tokens_label(t)}" for r, t in own.select("rank", "seq_len").rows()
-        }
+        cells = {f"{r}x{t}": f"rank {r}, {tokens_label(t)}" for r, t in own.select("rank", "seq_len").rows()}
         size = link.select("cell", "Through", cells, list(cells)[len(cells) // 2])
     at = dict(zip(("rank", "seq_len"), map(int, size.split("x")), strict=True))
     fixed = "rank" if against == "seq_len" else "seq_len"
@@ -53,7 +52,7 @@ else:
             with column:
                 report.chart(size_charts.curves(line, metric, against), f"{name} against {against}")
     report.note(
-        f"At {f'rank {at[fixed]}' if fixed == 'rank' else sizes.tokens_label(at[fixed])}. Speedup is over "
+        f"At {f'rank {at[fixed]}' if fixed == 'rank' else tokens_label(at[fixed])}. Speedup is over "
         f"{chosen.baseline}, and each size is one run. lora and matmuls are not DoRA: they are the price to "
         "beat."
     )

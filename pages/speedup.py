@@ -7,7 +7,7 @@ from perf.ui.comparisons import comparisons
 from perf.ui.data import snapshot
 from perf.ui.headline import headline
 
-MOST_ROWS = 200
+MAX_ROWS = 200
 TITLES = {
     "measured": ("Measured by dorabench", ":primary[:material/timer: {}]"),
     "published": ("Published by the paper, not measured here", ":orange[:material/menu_book: {}]"),
@@ -24,7 +24,7 @@ report.title("How much faster is fused DoRA?")
 answer = st.container()
 chosen = view.draw()
 selections = chosen.selections()
-found = comparisons(snapshot(), chosen.selection(), MOST_ROWS)
+found = comparisons(snapshot(), chosen.selection(), MAX_ROWS)
 frames = {source: found.filter(source=source) for source in selections}
 if chosen.source == "all" and frames["imported"].is_empty():
     del frames["imported"]

@@ -38,8 +38,8 @@ if len(points):
     left, right = st.columns([3, 2], gap="large")
     with left:
         report.chart(throughput_charts.bars(points, rate), f"{throughput.RATES[rate]} of each result")
-        if len(points) > charts.MOST_BARS:
-            report.note(f"The first {charts.MOST_BARS} of {len(points)} are drawn. Filter to see the others.")
+        if len(points) > charts.MAX_BARS:
+            report.note(f"The first {charts.MAX_BARS} of {len(points)} are drawn. Filter to see the others.")
     with right:
         against = link.select("curve", "Curve against", throughput.CURVES)
         if len(points.drop_nulls(["value", against])):

@@ -3,12 +3,13 @@
 import polars as pl
 import streamlit as st
 
-from perf.bench.workload import PARTS, describe
+from perf.spec.implementations import PARTS
+from perf.spec.workload import describe
 from perf.ui import explanation, filters, link, panels, report, runs
 from perf.ui.data import snapshot
 
 # The newest of the runs that show the most steps, with micro-batches for the last step to matter.
-MOST_TELLING = f"""
+BEST_EXAMPLE = f"""
     SELECT run_id FROM results
     WHERE matmul_tflops IS NOT NULL AND implementation IN $steps AND run_id IN $listed AND {filters.MATCH}
     GROUP BY run_id ORDER BY count(*) DESC, max(grad_accum) > 1 DESC, max(created_at) DESC LIMIT 1"""
@@ -19,7 +20,7 @@ options = runs.options(link.values("run"), "source = 'measured' AND status = 'ok
 rows = []
 if options:
     best = snapshot().rows(
-        MOST_TELLING, steps=list(explanation.STEPS), listed=list(options), **filters.chosen()
+        BEST_EXAMPLE, steps=list(explanation.STEPS), listed=list(options), **filters.chosen()
     )
     run = link.select("run", "Run", options, best[0]["run_id"] if best else None, resets=["workload"])
     stored = snapshot().rows("FROM throughput WHERE run_id = $run ORDER BY model, workload_id", run=run)

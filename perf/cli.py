@@ -15,9 +15,8 @@ from perf.commands.plan import plan
 from perf.commands.query import query
 from perf.commands.run import run
 from perf.commands.sweep import sweep
-from perf.errors import InputError
+from perf.errors import ERROR_PREFIX, InputError
 from perf.formats import Format, print_rows
-from perf.jobs.job import ERROR_PREFIX
 
 app = typer.Typer(
     help="Measure fused DoRA against PEFT, and explore the results.",

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+ERROR_PREFIX = "Error: "
+
 
 class InputError(ValueError):
     """Something that the user asked for cannot be done; the message says why."""
@@ -18,3 +20,9 @@ def unknown_name(kind: str, name: str, known: Collection[str], detail: str = "")
     close = close_names(name, known)
     offer = f"Did you mean {', '.join(close)}?" if close else f"Choose from {', '.join(known)}."
     return InputError(f"Unknown {kind} {name!r}. {offer} {detail}".rstrip())
+
+
+def last_error(log: str) -> str | None:
+    """The InputError that ended a command, from what it wrote to standard error."""
+    _, found, message = f"\n{log}".rpartition(f"\n{ERROR_PREFIX}")
+    return message.strip() if found else None

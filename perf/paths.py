@@ -1,6 +1,7 @@
 """Where files live, in a checkout and in an installed wheel."""
 
 import os
+import tempfile
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -30,4 +31,5 @@ def jobs_dir() -> Path:
 
 
 def locks_dir() -> Path:
-    return results_dir() / ".locks"
+    """Not in the store, since processes with different stores share this machine's devices."""
+    return Path(os.environ.get("DORABENCH_LOCKS") or tempfile.gettempdir())

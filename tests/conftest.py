@@ -16,9 +16,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def data_dir(tmp_path, monkeypatch):
-    """Every test has its own store, and so do the processes that it starts."""
+    """Every test has its own store and locks, and so do the processes that it starts."""
     folder = tmp_path / "results"
     monkeypatch.setenv("DORABENCH_DATA", str(folder))
+    monkeypatch.setenv("DORABENCH_LOCKS", str(tmp_path))
     return folder
 
 

@@ -1,26 +1,30 @@
 """Where an implementation's time goes, from torch.profiler in an untimed pass.
 
-An operator belongs to the innermost marked scope around it. A backward node takes the scope of the forward
+An operator belongs to the innermost named span around it. A backward node takes the span of the forward
 operator that made it.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from perf.bench import scopes
 from perf.bench.contenders import Contender
-from perf.bench.subject import Subject
-from perf.bench.workload import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
+from perf.bench.subject import ADAPTER, Subject, overridden
+from perf.dora.hook import dora_layers
+from perf.dora.profiling import NORM_SPAN, PREFIX, PRODUCT_SPAN, span
+from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
 # The position of the first of the two factors among each product's inputs.
 PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1}
 TIMED, REPEATED = "dorabench timed", "dorabench repeated"
+BLOCK_SPAN, LAYER_SPAN = "block", "layer"
 BACKWARD_NODE = "autograd::engine::evaluate_function"
 
 
@@ -37,7 +41,7 @@ def parts_ms(subject: Subject, contender: Contender) -> dict[str, float]:
     """
     on_gpu = subject.device.type == "cuda"
 
-    def span(name: str, work: Callable[[], object]) -> float:
+    def waited_for(name: str, work: Callable[[], object]) -> float:
         with record_function(name):
             work()
             if on_gpu:
@@ -45,14 +49,58 @@ def parts_ms(subject: Subject, contender: Contender) -> dict[str, float]:
         return 0.0
 
     def accumulate() -> None:
-        span("first", lambda: subject.micro_batch(contender.forward))
+        waited_for("first", lambda: subject.micro_batch(contender.forward))
         if subject.workload.grad_accum > 1:
-            span(REPEATED, lambda: subject.micro_batch(contender.forward))
+            waited_for(REPEATED, lambda: subject.micro_batch(contender.forward))
 
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-    with scopes.marked(subject), profile(activities=activities, record_shapes=True) as profiler:
-        contender.iterate(subject, accumulate, lambda work: span(TIMED, work))
+    with _marked(subject), profile(activities=activities, record_shapes=True) as profiler:
+        contender.iterate(subject, accumulate, lambda work: waited_for(TIMED, work))
     return _attribute(profiler.profiler.kineto_results.events(), subject)
+
+
+@contextmanager
+def _marked(subject: Subject) -> Iterator[None]:
+    """Spans around the model's parts, for this pass alone: timed code carries no hooks."""
+    layers = dora_layers(subject.model)
+    with ExitStack() as marks:
+        for name, module in subject.model.named_modules():
+            if name in layers:
+                _mark_module(marks, module, LAYER_SPAN, module.in_features, module.out_features)
+            elif any(inner.startswith(f"{name}.") for inner in layers):
+                # Checkpointing reruns a whole block inside one layer's backward node.
+                _mark_module(marks, module, BLOCK_SPAN)
+        _mark_pefts_norm(marks, [layer.lora_magnitude_vector[ADAPTER] for layer in subject.layers])
+        yield
+
+
+def _mark_module(marks: ExitStack, module: torch.nn.Module, name: str, *sizes: int) -> None:
+    opened = marks.enter_context(ExitStack())
+
+    def enter(*_: object) -> None:
+        opened.enter_context(span(name, *sizes))
+
+    marks.enter_context(module.register_forward_pre_hook(enter))
+    # Checkpointing ends its rerun with an exception.
+    marks.enter_context(module.register_forward_hook(lambda *_: opened.close(), always_call=True))
+
+
+def _mark_pefts_norm(marks: ExitStack, magnitudes: list[Any]) -> None:
+    """It spans two methods and the weight-sized casts between them."""
+    opened = marks.enter_context(ExitStack())
+
+    def begin(method: Callable[..., Any], **kwargs: Any) -> Any:
+        opened.enter_context(span(NORM_SPAN))
+        return method(**kwargs)
+
+    def end(method: Callable[..., Any], **kwargs: Any) -> Any:
+        with opened:
+            return method(**kwargs)
+
+    marks.enter_context(
+        overridden(magnitudes, "get_lora_weight", lambda m: partial(begin, m.get_lora_weight))
+    )
+    marks.enter_context(overridden(magnitudes, "get_weight_norm", lambda m: partial(end, m.get_weight_norm)))
 
 
 def _attribute(events: list[Any], subject: Subject) -> dict[str, float]:
@@ -79,8 +127,8 @@ def _attribute(events: list[Any], subject: Subject) -> dict[str, float]:
     return {part: max(0, nanoseconds) / 1e6 for part, nanoseconds in spent.items()}
 
 
-def _within(event: Any, span: Any) -> bool:
-    return span is not None and span.start_ns() <= event.start_ns() <= span.end_ns()
+def _within(event: Any, outer: Any) -> bool:
+    return outer is not None and outer.start_ns() <= event.start_ns() <= outer.end_ns()
 
 
 def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str | None]]:
@@ -95,8 +143,8 @@ def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str 
 
         if name.startswith(BACKWARD_NODE):
             context = made_in.get((event.fwd_thread_id(), event.sequence_nr()), _Context())
-        elif name.startswith(scopes.PREFIX):
-            context = _entered(context, name.removeprefix(scopes.PREFIX))
+        elif name.startswith(PREFIX):
+            context = _entered(context, tokens, *name.removeprefix(PREFIX).split())
         elif event.sequence_nr() >= 0 and not event.fwd_thread_id():
             # Of the operators that show one number, the last made the node.
             made_in[event.start_thread_id(), event.sequence_nr()] = replace(
@@ -104,16 +152,22 @@ def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str 
             )
         if name in PRODUCTS and context.part == ELEMENTWISE:
             left, right = event.shapes()[PRODUCTS[name] :][:2]
-            is_base = sorted([*left[-2:], right[-1]]) == sorted([tokens, *context.layer])
-            context = replace(context, part=BASE_PRODUCTS if is_base else ADAPTER_PRODUCTS)
+            context = _in_product(context, tokens, [*left[-2:], right[-1]])
 
         yield event, context.part, outer
         stack.append((event.end_ns(), context, context.part if name.startswith("aten::") else outer))
 
 
-def _entered(context: _Context, scope: str) -> _Context:
-    if scope == REST:
+def _entered(context: _Context, tokens: int, name: str, *sizes: str) -> _Context:
+    if name == BLOCK_SPAN:
         return _Context()
-    if scope in PARTS:
-        return context if context.part == NORM else replace(context, part=scope)
-    return _Context(ELEMENTWISE, tuple(map(int, scope.split("x"))))
+    if name == LAYER_SPAN:
+        return _Context(ELEMENTWISE, tuple(map(int, sizes)))
+    if name == PRODUCT_SPAN and context.part != NORM:
+        return _in_product(context, tokens, list(map(int, sizes)))
+    return replace(context, part=NORM)
+
+
+def _in_product(context: _Context, tokens: int, sides: list[int]) -> _Context:
+    is_base = sorted(sides) == sorted([tokens, *context.layer])
+    return replace(context, part=BASE_PRODUCTS if is_base else ADAPTER_PRODUCTS)

@@ -2,8 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from perf.bench.subject import ADAPTER, Forward, Subject
+from perf.bench.subject import ADAPTER, Forward, Subject, overridden
 from perf.dora import reference
-from perf.dora.hook import dora_layers
 from perf.dora.support import base_weight
 
 # Whole gradients of a 32B model's adapters would take 13 GB.
@@ -55,21 +52,9 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def observe_reference(subject: Subject, dora: bool) -> Observation:
-    with _reference_layers(subject, dora):
-        return observe(subject, subject.model)
-
-
-@contextmanager
-def _reference_layers(subject: Subject, dora: bool) -> Iterator[None]:
     wide = torch.float64 if subject.workload.precision == "fp32" else torch.float32
-    layers = dora_layers(subject.model).values()
-    for layer in layers:
-        vars(layer)["forward"] = partial(_reference_forward, layer, dora, wide)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+    with overridden(subject.layers, "forward", lambda layer: partial(_reference_forward, layer, dora, wide)):
+        return observe(subject, subject.model)
 
 
 def _reference_forward(layer: Any, dora: bool, wide: torch.dtype, x: Tensor) -> Tensor:

@@ -15,10 +15,11 @@ from perf.bench.matmuls import products_only
 from perf.bench.subject import ADAPTER, Forward, Subject
 from perf.dora import fuse, reuse_norms, unfuse
 from perf.dora.backends import TORCH
-from perf.dora.hook import dora_layers
 from perf.dora.norm import norms_from
+from perf.dora.profiling import NORM_SPAN, span
 from perf.dora.support import base_weight
 from perf.dora.torch_backend import row_squares
+from perf.spec.implementations import IMPLEMENTATIONS
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
         case "factored":
             return _with_variant(subject, FactoredVariant(), TORCH.name)
         case "fused" | "fused_reuse":
-            return _fused(subject, backend, reuse=name == "fused_reuse")
+            return _fused(subject, backend, reuse=IMPLEMENTATIONS[name].reuses_norms)
         case "matmuls":
             return _matmuls(subject, backend)
     raise KeyError(name)
@@ -88,7 +89,7 @@ def _peft_cached(subject: Subject) -> Iterator[Contender]:
 @contextmanager
 def _with_variant(subject: Subject, variant: DoraLinearVariant | None, backend: str) -> Iterator[Contender]:
     """With no variant PEFT runs its plain LoRA branch."""
-    tables: list[Any] = [layer.lora_variant for layer in dora_layers(subject.model).values()]
+    tables: list[Any] = [layer.lora_variant for layer in subject.layers]
     originals = [table.pop(ADAPTER) for table in tables]
     try:
         if variant:
@@ -105,7 +106,7 @@ def _fused(subject: Subject, backend: Any, reuse: bool) -> Iterator[Contender]:
     model = subject.model
 
     def paths_taken() -> str:
-        taken = {getattr(layer, "last_backend", "peft") for layer in dora_layers(model).values()}
+        taken = {getattr(layer, "last_backend", "peft") for layer in subject.layers}
         return "+".join(sorted(path for path in taken if path))
 
     fuse(model, backend=backend)
@@ -117,8 +118,9 @@ def _fused(subject: Subject, backend: Any, reuse: bool) -> Iterator[Contender]:
 
 @torch.no_grad()
 def factored_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float, dtype: torch.dtype) -> Tensor:
-    added = TORCH.added_factored(weight, a.to(dtype), b.to(dtype), scaling)
-    return norms_from(row_squares(weight, added.dtype), added)
+    with span(NORM_SPAN):
+        added = TORCH.added_factored(weight, a.to(dtype), b.to(dtype), scaling)
+        return norms_from(row_squares(weight, added.dtype), added)
 
 
 class FactoredVariant(DoraLinearVariant):

@@ -10,9 +10,9 @@ import torch
 
 from perf import __version__, catalog
 from perf.bench import memory
-from perf.bench.request import Device
 from perf.cpu import cpu_emulates
 from perf.errors import unknown_name
+from perf.spec.request import Device
 
 
 def devices() -> list[Device]:

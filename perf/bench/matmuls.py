@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from perf.bench.models import DTYPES
-from perf.bench.subject import ADAPTER, Subject
+from perf.bench.subject import ADAPTER, Subject, overridden
 from perf.dora.backends import TORCH, best_backend
-from perf.dora.hook import dora_layers
 from perf.dora.support import base_weight
 from perf.dora.torch_backend import TorchBackend
 
@@ -22,16 +21,14 @@ def products_only(subject: Subject, requested_backend: str) -> Iterator[str]:
     dtype = DTYPES[subject.workload.precision]
     on_cpu = subject.device.type == "cpu"
     backend = best_backend(subject.device, dtype, dtype) if on_cpu and requested_backend == "auto" else TORCH
-    layers = dora_layers(subject.model).values()
-    try:
-        for layer in layers:
-            a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
-            casts = (a.detach().to(dtype), b.detach().to(dtype))  # before the clock starts
-            vars(layer)["forward"] = partial(_Products.apply, a, b, casts, layer, backend)
+
+    def forward_of(layer: Any) -> Any:
+        a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+        casts = (a.detach().to(dtype), b.detach().to(dtype))  # before the clock starts
+        return partial(_Products.apply, a, b, casts, layer, backend)
+
+    with overridden(subject.layers, "forward", forward_of):
         yield backend.name
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 class _Products(torch.autograd.Function):

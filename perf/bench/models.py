@@ -2,7 +2,6 @@
 
 import copy
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +11,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 from transformers.pytorch_utils import Conv1D
 
 from perf import catalog
-from perf.bench.request import unknown_model
-from perf.bench.workload import Workload, linear_features
 from perf.errors import InputError
-from perf.estimate.memory import ModelShape
-from perf.estimate.shape import shape_text
+from perf.spec.models import folder_of, linear_features, unknown_model
+from perf.spec.workload import Workload
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,17 +47,14 @@ def adaptable(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class Blueprint(ABC):
-    """A model that has been looked up, and can be sized before anything is allocated or downloaded."""
+    """A model that has been looked up, with nothing allocated or downloaded yet."""
 
     weights = "random"
 
     @abstractmethod
-    def shape(self) -> ModelShape: ...
-
-    @abstractmethod
     def build(self, workload: Workload, device: torch.device) -> nn.Module: ...
 
-    def stored_shape(self) -> str | None:
+    def own_config(self) -> dict[str, Any] | None:
         """For a model whose name does not give its shape."""
         return None
 
@@ -68,9 +62,6 @@ class Blueprint(ABC):
 class LinearBlueprint(Blueprint):
     def __init__(self, features: tuple[int, int]) -> None:
         self.features = features
-
-    def shape(self) -> ModelShape:
-        return ModelShape.of_linear(*self.features)
 
     def build(self, workload: Workload, device: torch.device) -> nn.Module:
         linear = nn.Linear(*self.features, bias=False, device=device, dtype=DTYPES[workload.precision])
@@ -84,16 +75,6 @@ class TransformerBlueprint(Blueprint):
     @abstractmethod
     def parts(self, config: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, nn.Module]:
         """The decoder and the output head."""
-
-    def shape(self) -> ModelShape:
-        model = LanguageModel(*self.parts(self.config, torch.float32, torch.device("meta")), loss_tokens=1)
-        linears = tuple(
-            (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
-            for layer in adaptable(model).values()
-        )
-        text = self.config.get_text_config()
-        params = sum(parameter.numel() for parameter in model.parameters())
-        return ModelShape(text.num_hidden_layers, params, linears, text.vocab_size)  # type: ignore[arg-type]
 
     def build(self, workload: Workload, device: torch.device) -> nn.Module:
         config = copy.deepcopy(self.config)
@@ -126,10 +107,10 @@ class CatalogBlueprint(TransformerBlueprint):
 
 class HubBlueprint(TransformerBlueprint):
     def __init__(self, workload: Workload) -> None:
-        folder = Path(workload.model).expanduser()
-        self.location = str(folder) if folder.is_dir() else workload.model
+        folder = folder_of(workload.model)
+        self.location = str(folder or workload.model)
         super().__init__(self._read_config(workload.model))
-        if not folder.is_dir() or any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+        if not folder or any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
             self.weights = "pretrained"
 
         # Of a vision-language model only the language half is kept, as in the paper.
@@ -145,21 +126,21 @@ class HubBlueprint(TransformerBlueprint):
                 f"{workload.model} has {positions} positions; use --seq-len {positions} or less."
             )
 
-    def stored_shape(self) -> str | None:
-        return shape_text(self.config.get_text_config().to_dict())
+    def own_config(self) -> dict[str, Any] | None:
+        return self.config.get_text_config().to_dict()
 
     def _read_config(self, name: str) -> Any:
         try:
             return AutoConfig.from_pretrained(self.location, trust_remote_code=False)
         except (OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
-            if Path(self.location).is_dir():
+            if folder_of(name):
                 raise InputError(f"The folder {name} has no usable config.json: {cause}") from error
             raise unknown_model(name, f"Hugging Face says: {cause}") from error
 
     def parts(self, config: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, nn.Module]:
         model: Any
-        if self.weights == "random" or device.type == "meta":
+        if self.weights == "random":
             with device:
                 model = self.loader.from_config(config, dtype=dtype, trust_remote_code=False)
         else:

@@ -10,14 +10,14 @@ from rich import progress
 from rich.console import Console
 
 
-class Snapshot(NamedTuple):
+class ProgressState(NamedTuple):
     stage: str
     fraction: float
 
 
-def read_snapshot(file: Path) -> Snapshot | None:
+def read_progress(file: Path) -> ProgressState | None:
     try:
-        return Snapshot(*json.loads(file.read_text(encoding="utf-8")))
+        return ProgressState(*json.loads(file.read_text(encoding="utf-8")))
     except (FileNotFoundError, ValueError):  # not yet written, or emptied by a power cut
         return None
 
@@ -61,7 +61,7 @@ class Progress:
         if self._file:
             partial = self._file.with_suffix(".partial")
             with suppress(OSError):  # a full disk may have room again when the result is ready
-                partial.write_text(json.dumps(Snapshot(stage, fraction)), encoding="utf-8")
+                partial.write_text(json.dumps(ProgressState(stage, fraction)), encoding="utf-8")
                 partial.replace(self._file)
 
     def say(self, text: str) -> None:

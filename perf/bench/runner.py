@@ -1,38 +1,34 @@
 """A run from plan to rows: build, check, warm up, then time in interleaved rounds."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 
 import pyarrow as pa
 import torch
-from filelock import FileLock, Timeout
 
-from perf import paths
 from perf.bench import machine, memory
-from perf.bench.admission import admit
 from perf.bench.models import Blueprint, find_blueprint
 from perf.bench.progress import Progress
-from perf.bench.request import Plan
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
 from perf.bench.verdicts import judge
 from perf.errors import InputError
+from perf.estimate.admission import admit
+from perf.spec.request import Plan
+from perf.spec.shape import shape_text
 from perf.store.schema import to_table
 
 
 def run(plan: Plan, progress: Progress) -> pa.Table:
     blueprint = find_blueprint(plan.workload)
-    plan = admit(plan, blueprint.shape())
+    plan = admit(plan, blueprint.own_config())
     device = torch.device(plan.device.name)
     environment = machine.environment(plan.device) | {"allocator": memory.keep_freed_memory(device)}
     trials = [Trial(name, plan.backend) for name in plan.implementations]
     progress.total = 2 + len(trials) * (3 + plan.repeats)
 
     with (
-        _exclusive(plan.device.uuid or f"{environment['machine_id']}-cpu0", progress),
         torch.cuda.device(device if device.type == "cuda" else -1),
         memory.allocations_fail_when_full(device),
     ):
@@ -47,26 +43,11 @@ def run(plan: Plan, progress: Progress) -> pa.Table:
         "command": plan.command(),
         "num_gpus": 1,
         "tags": {"weights": blueprint.weights},
-        "shape": blueprint.stored_shape(),
+        "shape": shape_text(config) if (config := blueprint.own_config()) else None,
         **asdict(plan.workload),
         **environment,
     }
     return to_table(shared | trial.outcome() for trial in trials)
-
-
-@contextmanager
-def _exclusive(device_key: str, progress: Progress) -> Iterator[None]:
-    """Two runs on one device would spoil each other's times."""
-    lock = FileLock(paths.locks_dir() / f"{device_key}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        progress.stage("Waiting for another run to finish on this device")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _measure(blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Progress) -> None:

@@ -1,6 +1,8 @@
 """One DoRA model with its inputs. Every implementation runs on these same tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -8,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from perf.bench.models import DTYPES, Blueprint, adaptable
-from perf.bench.workload import Workload, linear_features
 from perf.dora.hook import dora_layers
+from perf.errors import InputError
+from perf.spec.models import linear_features
+from perf.spec.workload import Workload
 
 ADAPTER = "default"
 SCALING = 2
@@ -28,6 +32,7 @@ class Subject:
         self.training = workload.phase != "inference"
         torch.manual_seed(0)
         self.model = _add_dora(blueprint.build(workload, device), workload).train(self.training)
+        self.layers = list(dora_layers(self.model).values())
         self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.inputs, self.targets = _random_batch(self.model, workload, device)
         self.optimizers = _idle_optimizers(list(self.trained.values()), workload.optimizer)
@@ -69,7 +74,8 @@ class Subject:
 
 
 def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
-    targets = adaptable(base)
+    if not (targets := adaptable(base)):
+        raise InputError("it has no linear layer to adapt.")
     config = LoraConfig(
         r=workload.rank,
         lora_alpha=SCALING * workload.rank,
@@ -125,3 +131,18 @@ def _idle_optimizers(parameters: list[nn.Parameter], kind: str | None) -> list[t
         optimizer.step()
         optimizer.zero_grad()
     return optimizers
+
+
+@contextmanager
+def overridden(modules: Iterable[nn.Module], method: str, make: Callable[[Any], Any]) -> Iterator[None]:
+    """Gives each module `make(module)` in place of a method. Only these instances change, not their class."""
+    earlier = {module: vars(module).get(method) for module in modules}
+    try:
+        for module in earlier:
+            vars(module)[method] = make(module)
+        yield
+    finally:
+        for module, own in earlier.items():
+            vars(module).pop(method, None)
+            if own:
+                vars(module)[method] = own

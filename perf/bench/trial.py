@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from perf.bench import breakdown, check, contenders, load, memory, timer
+from perf.bench import breakdown, check, contenders, memory, timing
 from perf.bench.models import DTYPES
 from perf.bench.subject import Subject
+from perf.spec.implementations import IMPLEMENTATIONS
 
 # By the second micro-batch gradients exist beside activations; later ones peak no higher.
 MICRO_BATCHES_TO_PEAK = 2
@@ -29,7 +30,7 @@ class Trial:
     complaint: str | None = None
     peak_mib: float | None = None
     samples_ms: list[float] = field(default_factory=list)
-    utilization: load.Utilization = field(default_factory=load.Utilization)
+    utilization: timing.Utilization = field(default_factory=timing.Utilization)
     profile_ms: dict[str, float] | None = None
     matmul_tflops: float | None = None
 
@@ -54,7 +55,7 @@ class Trial:
         """Also the warm-up."""
         micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
         self.peak_mib = memory.peak_mib(
-            lambda: self._iterate(subject, micro_batches, load.Utilization()),
+            lambda: self._iterate(subject, micro_batches, timing.Utilization()),
             subject.device,
             subject.resident_tensors(),
         )
@@ -66,8 +67,10 @@ class Trial:
         """After the samples, so that a profiler which cannot run here costs no measurement."""
         try:
             dtype = DTYPES[subject.workload.precision]
-            self.matmul_tflops = load.matmul_tflops(subject.device, dtype, "widened" in (self.backend or ""))
-            if self.implementation != "peft_compiled":  # its kernels mix the parts
+            self.matmul_tflops = timing.matmul_tflops(
+                subject.device, dtype, "widened" in (self.backend or "")
+            )
+            if not IMPLEMENTATIONS[self.implementation].compiled:  # its kernels mix the parts
                 with self._installed(subject) as contender:
                     self.profile_ms = breakdown.parts_ms(subject, contender)
         except Exception as error:
@@ -82,10 +85,10 @@ class Trial:
         finally:
             subject.clear_gradients()
 
-    def _iterate(self, subject: Subject, micro_batches: int, utilization: load.Utilization) -> float:
+    def _iterate(self, subject: Subject, micro_batches: int, utilization: timing.Utilization) -> float:
         def clock(work: Callable[[], None]) -> float:
             with utilization.watching(subject.device):
-                return timer.elapsed_ms(work, subject.device)
+                return timing.elapsed_ms(work, subject.device)
 
         with self._installed(subject) as contender:
 

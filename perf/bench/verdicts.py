@@ -6,7 +6,7 @@ from perf.bench import check
 from perf.bench.progress import Progress
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
-from perf.bench.workload import WITHOUT_DORA
+from perf.spec.implementations import IMPLEMENTATIONS
 
 # A deep model amplifies rounding differently on every batch: on SmolVLM the ratio of two correct
 # implementations' errors ranges from 0.1 to above 2. So a complaint is settled by the best of five batches.
@@ -39,8 +39,8 @@ def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
 def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: bool) -> None:
     """Sets each trial's errors and complaint on the current batch. Without a reference they stand."""
     groups = {
-        "peft": [trial for trial in trials if trial.implementation not in WITHOUT_DORA],
-        "lora": [trial for trial in trials if trial.implementation in WITHOUT_DORA],
+        "peft": [trial for trial in trials if IMPLEMENTATIONS[trial.implementation].is_dora],
+        "lora": [trial for trial in trials if not IMPLEMENTATIONS[trial.implementation].is_dora],
     }
     for stock, group in groups.items():
         if not group:

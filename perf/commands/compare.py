@@ -11,7 +11,7 @@ from perf.commands.options import FormatOption
 from perf.formats import Format, print_rows, warn_of_skipped
 
 BRIEF = ("workload", "implementation", "verdict", "time_a_ms", "time_b_ms", "time_ratio", "ratio_low")
-HISTORY, MOST_HISTORY = ("created_at", "run_id", "workload_id", "implementation", "time_ms"), 30
+HISTORY, MAX_HISTORY = ("created_at", "run_id", "workload_id", "implementation", "time_ms"), 30
 RunArgument = Annotated[str, Argument(help="A run's id, a unique start or end of it, or its Parquet file.")]
 
 
@@ -46,7 +46,7 @@ def compare(
             print_rows(["setting", "a", "b"], differences, form)
         history = store.at(None).rows(changes.HISTORY, workloads=changes.shared_workloads(rows), run=b)
         print("\nThe latest results of these workloads on B's hardware:\n")
-        print_rows(HISTORY, history[:MOST_HISTORY], form)
+        print_rows(HISTORY, history[:MAX_HISTORY], form)
     if warning := changes.drift(rows, differences):
         print(warning, file=sys.stderr)
     if any(row["verdict"] in changes.REGRESSIONS for row in rows):

@@ -1,22 +1,35 @@
 """The options that several commands take."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 from typer import Option
 
 from perf.formats import Format
+from perf.spec.setting import Setting
 
 FormatOption = Annotated[Format, Option("--format", help="How to print the rows.")]
+Command = Callable[..., None]
 
-Layers = Annotated[int | None, Option(help="Keep only the first N decoder layers.")]
-Rank = Annotated[int | None, Option(help="The adapter's rank; alpha is twice that.")]
-SeqLen = Annotated[int | None, Option(help="Tokens in a sequence.")]
-Batch = Annotated[int | None, Option(help="Sequences in a micro-batch.")]
-GradAccum = Annotated[int | None, Option(help="Micro-batches in an iteration.")]
-LossTokens = Annotated[int | None, Option(help="Compute logits and loss for the last N tokens.")]
-AdapterPrecision = Annotated[str | None, Option(help="fp32, or the base's precision.")]
-Dropout = Annotated[float | None, Option(help="The adapter's dropout.")]
-Checkpointing = Annotated[bool | None, Option(help="Recompute activations in the backward pass.")]
-Phase = Annotated[str | None, Option(help="gradient (the default), inference or step.")]
-Optimizer = Annotated[str | None, Option(help="For the step phase: adamw or muon+adamw.")]
-Preset = Annotated[str | None, Option(help="paper: the protocol of arXiv:2603.22276.")]
+
+def with_flags(settings: Mapping[str, Setting]) -> Callable[[Command], Command]:
+    """Gives a command that takes `**flags` one option for each setting. Those not given are None."""
+
+    def decorate(command: Any) -> Command:
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        *own, _flags = inspect.signature(command).parameters.values()
+        added = [
+            inspect.Parameter(name, keyword, default=None, annotation=_option(setting))
+            for name, setting in settings.items()
+        ]
+        # Typer reads a command's options off these two.
+        command.__signature__ = inspect.Signature([*added, *(p.replace(kind=keyword) for p in own)])
+        command.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
+        return command
+
+    return decorate
+
+
+def _option(setting: Setting) -> Any:
+    return Annotated[setting.kind | None, Option(help=setting.help)]

@@ -1,55 +1,23 @@
 """`dorabench plan`."""
 
 import json
-from typing import Annotated
+from typing import Any
 
-import typer
-from typer import Option
-
-from perf.commands import options
+from perf.commands.options import FormatOption, with_flags
+from perf.estimate import answer, question
 from perf.formats import Format, print_rows, warn_of_skipped
 
 
-def plan(
-    context: typer.Context,
-    model: Annotated[
-        str | None, Option(help="A catalog name, Hugging Face id, folder or config.json.")
-    ] = None,
-    gpu: Annotated[str | None, Option(help="A catalog name, such as H200, or the driver's name.")] = None,
-    impl: Annotated[str | None, Option(help="One of run's, or full. By default fused_reuse.")] = None,
-    recipe: Annotated[str | None, Option(help="A pretraining recipe to start from.")] = None,
-    preset: options.Preset = None,
-    phase: options.Phase = None,
-    precision: Annotated[str | None, Option(help="bf16, fp16, fp32, fp8-cs or fp8-mx.")] = None,
-    layers: options.Layers = None,
-    rank: options.Rank = None,
-    seq_len: options.SeqLen = None,
-    batch: options.Batch = None,
-    grad_accum: options.GradAccum = None,
-    loss_tokens: options.LossTokens = None,
-    adapter_precision: options.AdapterPrecision = None,
-    dropout: options.Dropout = None,
-    checkpointing: options.Checkpointing = None,
-    optimizer: options.Optimizer = None,
-    num_gpus: Annotated[int | None, Option(help="With no other sharding named, they use ZeRO-3.")] = None,
-    tp: Annotated[int | None, Option(help="Tensor-parallel size.")] = None,
-    pp: Annotated[int | None, Option(help="Pipeline stages.")] = None,
-    cp: Annotated[int | None, Option(help="Context-parallel size.")] = None,
-    ep: Annotated[int | None, Option(help="Expert-parallel size.")] = None,
-    zero: Annotated[int | None, Option(help="ZeRO's stage, 0 to 3.")] = None,
-    tokens: Annotated[float | None, Option(help="The token budget, such as 1e9.")] = None,
-    price: Annotated[float | None, Option(help="Of one GPU for an hour, in any currency.")] = None,
-    mfu: Annotated[float | None, Option(help="A fraction, in place of a stored measurement.")] = None,
-    form: options.FormatOption = Format.table,
-) -> None:
+@with_flags(question.PLAN_SETTINGS)
+def plan(form: FormatOption = Format.table, **flags: Any) -> None:
     """Estimate whether a workload fits, how long it takes and what it costs."""
-    from perf.planning import answer, question
     from perf.store.database import Store
+    from perf.store.evidence import StoredEvidence
 
-    asked = question.ask({name: value for name, value in context.params.items() if name != "form"})
+    asked = question.ask(flags)
     store = Store()
     warn_of_skipped(store.problems)
-    result = answer.answer(asked, store.at(None))
+    result = answer.answer(asked, StoredEvidence(store.at(None)))
     if form is Format.json:
         print(json.dumps(result, indent=2))
     elif form is Format.csv:

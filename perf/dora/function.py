@@ -29,7 +29,7 @@ class Frozen(NamedTuple):
         return self.stored if self.unpack is None else self.unpack(self.stored)
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """What a call needs beside the tensors that get gradients.
 
     The base products run in the dtype of `weight`, and the adapter's in that of `prepared.a`, which is the
@@ -49,7 +49,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def forward(
-    x: Tensor, dropped: Tensor | None, bias: Tensor | None, call: Call, keep_z: bool
+    x: Tensor, dropped: Tensor | None, bias: Tensor | None, call: LayerCall, keep_z: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """y, and for the backward pass the adapter's hidden state and z. Unless z is kept, y overwrites it."""
     backend, _, weight, (a, b, _, gain), scaling, dtype = call
@@ -69,7 +69,7 @@ def forward(
     return y, hidden, z
 
 
-def decode(x: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+def decode(x: Tensor, bias: Tensor | None, call: LayerCall) -> Tensor:
     """The forward pass for a few tokens, where operations cost more than their memory traffic."""
     a, b, _, gain = call.prepared
     z = linear(linear(cast(x, a.dtype), a), b)
@@ -94,7 +94,7 @@ class FusedDora(torch.autograd.Function):
         a: Tensor,
         b: Tensor,
         magnitude: Tensor,
-        call: Call,
+        call: LayerCall,
     ) -> Tensor:
         y, hidden, z = forward(x, dropped, bias, call, keep_z=True)
         # The stored weight is saved: casting or dequantising it again is cheaper than keeping that copy.

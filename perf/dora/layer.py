@@ -13,13 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 from perf.dora import function, support
 from perf.dora.backends import TORCH, best_backend
-from perf.dora.function import Call, Frozen, FusedDora, cast
+from perf.dora.function import Frozen, FusedDora, LayerCall, cast
 from perf.dora.norm import prepare
 from perf.dora.reuse import reused
 from perf.dora.support import Adapter, parameter
 from perf.dora.traced import traced_dora
 
-MOST_DECODED_TOKENS = 7
+MAX_DECODED_TOKENS = 7
 
 
 class Dtypes(NamedTuple):
@@ -102,10 +102,10 @@ class Fused(nn.Module):
         prepared = reused(
             self, key, lambda: prepare(backend, weight, a, b, magnitude, scaling, dtypes.adapter)
         )
-        call = Call(backend, frozen, weight, prepared, scaling, dtypes.output)
+        call = LayerCall(backend, frozen, weight, prepared, scaling, dtypes.output)
         if torch.is_grad_enabled():
             return FusedDora.apply(x, dropped, bias, a, b, magnitude, call)
-        if not self.training and x.numel() <= MOST_DECODED_TOKENS * x.shape[-1]:
+        if not self.training and x.numel() <= MAX_DECODED_TOKENS * x.shape[-1]:
             return function.decode(x, bias, call)
         return function.forward(x, dropped, bias, call, keep_z=False)[0]
 

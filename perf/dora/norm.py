@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from perf.dora.profiling import NORM_SPAN, span
 from perf.dora.torch_backend import TorchBackend
 
 
@@ -38,6 +39,7 @@ def prepare(
     scaling: float,
     dtype: torch.dtype,
 ) -> Prepared:
-    a, b = a.detach().to(dtype), b.detach().to(dtype)
-    norms = row_norms(backend, weight, a, b, scaling)
-    return Prepared(a, b, norms, magnitude.to(norms.dtype) / norms)
+    with span(NORM_SPAN):
+        a, b = a.detach().to(dtype), b.detach().to(dtype)
+        norms = row_norms(backend, weight, a, b, scaling)
+        return Prepared(a, b, norms, magnitude.to(norms.dtype) / norms)

@@ -10,7 +10,7 @@ CACHE_BLOCK_ELEMENTS = 1 << 18
 # Elsewhere launches cost more than traffic, and blocks only bound the size of temporaries.
 DEVICE_BLOCK_ELEMENTS = 1 << 25
 # Factoring adds two products with A·Aᵀ. Beyond this share of W·Aᵀ's work, forming B·A in blocks is cheaper.
-MOST_GRAM_SHARE = 0.5
+MAX_GRAM_SHARE = 0.5
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -53,7 +53,7 @@ class TorchBackend:
     def norm_terms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
         """Per row, ΣW² and what the adapter adds to it."""
         gram_share = a.shape[0] * sum(weight.shape) / weight.numel()
-        direct = weight.is_cpu and gram_share > MOST_GRAM_SHARE
+        direct = weight.is_cpu and gram_share > MAX_GRAM_SHARE
         added = (self.added_directly if direct else self.added_factored)(weight, a, b, scaling)
         return row_squares(weight, sum_dtype(a.dtype)), added
 

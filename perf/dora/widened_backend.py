@@ -8,6 +8,7 @@ nothing to do with DoRA, which is why this back end has its own name in reports 
 import torch
 from torch import Tensor
 
+from perf.dora.profiling import PRODUCT_SPAN, span
 from perf.dora.torch_backend import TorchBackend, spans
 
 TILE = 1024
@@ -21,10 +22,11 @@ class WidenedBackend(TorchBackend):
     def addmm_(self, out: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> Tensor:
         if out.dtype.itemsize > 2 or min(out.shape) < MIN_WIDENED_SIDE:
             return super().addmm_(out, left, right, beta=beta, alpha=alpha)
-        for rows in spans(out.shape[0], TILE):
-            wide_left = left[rows].float()
-            for columns in spans(out.shape[1], TILE):
-                tile = out[rows, columns]
-                wide = tile.float() if beta else torch.empty_like(tile, dtype=torch.float32)
-                tile.copy_(wide.addmm_(wide_left, right[:, columns].float(), beta=beta, alpha=alpha))
+        with span(PRODUCT_SPAN, *left.shape, right.shape[1]):  # its tiles no longer show its size
+            for rows in spans(out.shape[0], TILE):
+                wide_left = left[rows].float()
+                for columns in spans(out.shape[1], TILE):
+                    tile = out[rows, columns]
+                    wide = tile.float() if beta else torch.empty_like(tile, dtype=torch.float32)
+                    tile.copy_(wide.addmm_(wide_left, right[:, columns].float(), beta=beta, alpha=alpha))
         return out

@@ -2,22 +2,32 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
+from typing import Any, Protocol
 
 from perf import catalog
-from perf.bench.workload import FULL_TRAINING, WITHOUT_DORA, Workload, linear_features
 from perf.errors import InputError
 from perf.estimate.layout import Layout
-from perf.estimate.peak import SAVED_OUTPUTS, Scenario, peak_mib
-from perf.estimate.shape import known_shape
+from perf.estimate.memory import Scenario, peak_mib
+from perf.spec.implementations import FULL_TRAINING, PLANNABLE, implementation
+from perf.spec.models import linear_features
+from perf.spec.setting import Row
+from perf.spec.shape import known_shape
+from perf.spec.workload import Workload
 
-Row = Mapping[str, Any]
 LAYOUT_TAGS = {"tp": "tp", "pp": "pp", "cp": "cp", "ep": "ep", "zero": "zero_stage"}
 # In units of a factor of e in model size.
 UNKNOWN_DISTANCE, OTHER_IMPLEMENTATION_DISTANCE = 3, 10
+
+
+class Evidence(Protocol):
+    """Rows of `results` with a peak, and of `throughput` with a `useful_tflops`. The store provides them."""
+
+    def peaks(self, implementation: str, single_layer: bool) -> Sequence[Row]: ...
+
+    def rates(self, gpu: str) -> Sequence[Row]: ...
 
 
 def memory_checks(rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -49,9 +59,7 @@ def _scenario_of(row: Row) -> Scenario | None:
     shape = known_shape(row["model"], row["shape"])
     needed = ["precision", "phase", "seq_len", "batch", "num_gpus"]
     needed += [] if row["implementation"] == FULL_TRAINING else ["rank"]
-    if not (
-        shape and shape.blocks and row["implementation"] in SAVED_OUTPUTS and all(row[n] for n in needed)
-    ):
+    if not (shape and shape.blocks and row["implementation"] in PLANNABLE and all(row[n] for n in needed)):
         return None
     tags = row["tags"] or {}
     if row["num_gpus"] > 1 and not tags.keys() & LAYOUT_TAGS.values():
@@ -90,7 +98,7 @@ def nearest(target: Row, params: float | None, rows: Sequence[Row]) -> Row | Non
                 for name in ("model", "layers", "phase", "precision", "checkpointing")
             )
             + OTHER_IMPLEMENTATION_DISTANCE * (row["implementation"] != target["implementation"])
-            + (("fused" in row["implementation"]) != ("fused" in target["implementation"]))
+            + (implementation(row["implementation"]).fused != implementation(target["implementation"]).fused)
         )
 
     return min((row for row in rows if _kind(row) == _kind(target)), key=distance, default=None)
@@ -107,10 +115,10 @@ def time_errors(target: Row, rows: Sequence[Row]) -> list[float]:
 
 
 def _kind(row: Row) -> tuple[object, ...]:
-    name = row["implementation"]
+    method = implementation(row["implementation"])
     return (
-        name if name in (FULL_TRAINING, *WITHOUT_DORA) else "dora",
-        name.startswith("peft"),  # its norm makes it far slower than any other
+        "dora" if method.is_dora else method.name,
+        method.norm == "identity",  # far slower than any other
         row["phase"] == "inference",
         catalog.PEAK_COLUMNS.get(row["precision"]),
         linear_features(row["model"]) is None,

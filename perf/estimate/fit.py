@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
-from perf.bench.request import LIMITS
 from perf.errors import InputError
-from perf.estimate.layout import MOST_GPUS, Layout
-from perf.estimate.peak import Scenario, peak_mib
+from perf.estimate.layout import MAX_GPUS, Layout
+from perf.estimate.memory import Scenario, peak_mib
+from perf.spec.request import SETTINGS
 
 TENSOR_WAYS = (1, 2, 4, 8)  # beyond one node's GPUs it is too slow to recommend
 PIPELINE_WAYS = (1, 2, 4, 8, 16)
@@ -24,7 +25,7 @@ def fewest_gpus(scenario: Scenario, capacity_mib: float, fixed: Mapping[str, int
         for pp, tp in (product(PIPELINE_WAYS, TENSOR_WAYS) if free else [(1, 1)])
     ]
     count = candidates[0].tp * candidates[0].pp * candidates[0].cp
-    while count <= MOST_GPUS:
+    while count <= MAX_GPUS:
         for candidate in candidates:
             layout = replace(candidate, num_gpus=count)
             with suppress(InputError):
@@ -39,7 +40,7 @@ def largest_rank(scenario: Scenario, capacity_mib: float) -> int | None:
     def at(rank: int) -> Scenario:
         return replace(scenario, workload=replace(scenario.workload, rank=rank))
 
-    return _largest(at, capacity_mib, LIMITS["rank"])
+    return largest(lambda n: peak_mib(at(n)) <= capacity_mib, SETTINGS["rank"].maximum)
 
 
 def longest_sequence(scenario: Scenario, capacity_mib: float) -> int | None:
@@ -50,8 +51,9 @@ def longest_sequence(scenario: Scenario, capacity_mib: float) -> int | None:
     def at(seq_len: int) -> Scenario:
         return replace(scenario, workload=replace(work, seq_len=seq_len, loss_tokens=loss_tokens))
 
-    return _largest(at, capacity_mib, LIMITS["seq_len"])
+    return largest(lambda n: peak_mib(at(n)) <= capacity_mib, SETTINGS["seq_len"].maximum)
 
 
-def _largest(at: Callable[[int], Scenario], capacity_mib: float, most: int) -> int | None:
-    return bisect_left(range(1, most + 1), True, key=lambda n: peak_mib(at(n)) > capacity_mib) or None
+def largest(fits: Callable[[int], bool], maximum: Any) -> int | None:
+    """From 1 to `maximum`, where whatever is below a number that fits also fits."""
+    return bisect_left(range(1, maximum + 1), True, key=lambda n: not fits(n)) or None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from perf.estimate.shape import Shape
+from perf.spec.shape import Shape
 
 CONVENTIONS = ("megatron", "deepspeed")
 

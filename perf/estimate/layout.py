@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from perf.errors import InputError
-from perf.estimate.shape import Shape
+from perf.spec.shape import Shape
 
-MOST_GPUS = 2**17
+MAX_GPUS = 2**17
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Layout:
 
     def check(self, shape: Shape) -> None:
         for name, value in vars(self).items():
-            least, most = (0, 3) if name == "zero" else (1, MOST_GPUS)
+            least, most = (0, 3) if name == "zero" else (1, MAX_GPUS)
             if not least <= value <= most:
                 raise InputError(
                     f"--{name.replace('_', '-')} must be from {least} to {most:,}, not {value:,}."

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from perf.bench.workload import FULL_TRAINING
 from perf.errors import InputError
 from perf.importers import names, values
-from perf.importers.found import Found, Record
+from perf.importers.parsed import ParsedFile, Record
+from perf.spec.implementations import FULL_TRAINING
 
 NEEDED, FOR_MFU = ("model", "gpu"), ("precision", "seq_len", "num_gpus")
 
 
-def rows_of(found: Found, settings: Mapping[str, str], now: datetime) -> list[dict[str, Any]]:
-    """Adds to the notes of `found`."""
-    if not found.records:
-        raise InputError(f"it is {found.format} without any result")
+def rows_of(parsed: ParsedFile, settings: Mapping[str, str], now: datetime) -> list[dict[str, Any]]:
+    """Adds to the notes of `parsed`."""
+    if not parsed.records:
+        raise InputError(f"it is {parsed.format} without any result")
     tags = {
         n.removeprefix(names.TAG_PREFIX): text
         for n, text in settings.items()
@@ -26,7 +26,7 @@ def rows_of(found: Found, settings: Mapping[str, str], now: datetime) -> list[di
     given = {name: _setting(name, text) for name, text in settings.items() if name in names.COLUMNS}
 
     rows, kept, lacking = [], Counter[str](), defaultdict(list)
-    for record in found.records:
+    for record in parsed.records:
         known = {name: value for name, value in record.columns.items() if value is not None}
         kept.update(name for name, value in given.items() if known.get(name, value) != value)
         row = {
@@ -44,16 +44,16 @@ def rows_of(found: Found, settings: Mapping[str, str], now: datetime) -> list[di
     if lacking:
         raise _missing(lacking, len(rows))
 
-    found.notes += [
+    parsed.notes += [
         f"--set {name} is not used for {count} rows, which have their own." for name, count in kept.items()
     ]
     if any("implementation" not in row for row in rows):
-        found.notes.append("Rows that name no implementation are stored as steps of full training.")
+        parsed.notes.append("Rows that name no implementation are stored as steps of full training.")
     if unknown := [
         name for name in FOR_MFU if any(row["status"] == "ok" and name not in row for row in rows)
     ]:
-        found.notes.append(f"Not given, and needed for an MFU: {', '.join(unknown)}. --set adds them.")
-    _name_runs(found.records, rows)
+        parsed.notes.append(f"Not given, and needed for an MFU: {', '.join(unknown)}. --set adds them.")
+    _name_runs(parsed.records, rows)
     whole = {"source": "imported", "model": "unknown", "implementation": FULL_TRAINING}
     return [whole | ({} if "implementation" in row else {"phase": "step"}) | row for row in rows]
 

@@ -8,7 +8,7 @@ from typing import Any
 from perf import catalog
 from perf.errors import InputError
 from perf.importers import values
-from perf.importers.found import Found, Record, timing
+from perf.importers.parsed import ParsedFile, Record, timing
 
 CITATION = 'the benchmark script of Zelenin and Zhuravlyova, "Scaling DoRA", arXiv:2603.22276'
 IMPLEMENTATIONS = {
@@ -23,7 +23,7 @@ IMPLEMENTATIONS = {
 PHASES = {"inference": ("inference", "step"), "grad_compute": ("gradient", "iter")}
 
 
-def read(document: Any) -> Found:
+def read(document: Any) -> ParsedFile:
     try:
         results = document["benchmarks"]["models"]
         shared = _shared(document["meta"], document["args"])
@@ -35,7 +35,7 @@ def read(document: Any) -> Found:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"it lacks or has an unknown {error}" if isinstance(error, KeyError) else error
         raise InputError(f"it is JSON, but not the DoRA paper's model-level results: {cause}") from error
-    return Found("the DoRA paper's JSON", records)
+    return ParsedFile("the DoRA paper's JSON", records)
 
 
 def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:

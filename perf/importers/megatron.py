@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from perf.importers import megatron_config
-from perf.importers.found import Found, Record, first_steady, timing
+from perf.importers.parsed import ParsedFile, Record, first_steady, timing
 
 NUMBER = r"(\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)"
 ITERATION = re.compile(r"iteration +(\d+)/ *\d+ *\|")
@@ -25,7 +25,7 @@ FIELDS = {
 }
 RATES = ("megatron_tflops", "deepspeed_tflops", "tokens_per_s_per_gpu")
 SETTINGS = ("global_batch", "seq_len")
-MOST_SAMPLES = 10_000
+MAX_SAMPLES = 10_000
 FIELD_PATTERNS = {name: re.compile(rf"{label} *{NUMBER} *\|") for name, label in FIELDS.items()}
 STEP = re.compile(rf"Step Time *: *{NUMBER}s(?: +GPU utilization: *{NUMBER} *(?:MODEL_)?TFLOP)?")
 ARGUMENT = re.compile(r"(?<!\w)(\w+) \.{3,} (\S+)")
@@ -74,7 +74,7 @@ class _Run:
         return bool(self.iterations.times_ms or self.steps.times_ms)
 
 
-def read(lines: Iterable[str]) -> Found | None:
+def read(lines: Iterable[str]) -> ParsedFile | None:
     """None for a text that is not such a log."""
     runs = [_Run()]
     for line in lines:
@@ -102,7 +102,7 @@ def read(lines: Iterable[str]) -> Found | None:
         if run.has_started() or (run.arguments and (run.failure or not is_echo))
     ]
     records = [_record(run, f"run {place}") for place, run in enumerate(kept, 1)]
-    return Found("a Megatron log", records) if records else None
+    return ParsedFile("a Megatron log", records) if records else None
 
 
 def _read_iterations(line: str, runs: list[_Run]) -> None:
@@ -147,7 +147,7 @@ def _record(run: _Run, where: str) -> Record:
         record.columns |= {"status": run.failure or "error", "message": f"The log has {logged}."}
         return record
 
-    stride = math.ceil((len(steps.times_ms) - start) / MOST_SAMPLES)
+    stride = math.ceil((len(steps.times_ms) - start) / MAX_SAMPLES)
     thinned = f" Of the others, one in {stride} is kept." * (stride > 1)
 
     def steady(name: str) -> float | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate.shape import known_shape, shape_of, shape_text
-from perf.importers.found import Record
+from perf.importers.parsed import Record
+from perf.spec.shape import known_shape, shape_of, shape_text
 
 # Each with Megatron's names for it, the preferred first.
 COLUMNS = {

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from perf.errors import InputError
 from perf.importers import values
-from perf.importers.found import Found, Record
 from perf.importers.grid import Grid
+from perf.importers.parsed import ParsedFile, Record
 from perf.store.files import conform
 from perf.store.schema import SCHEMA
 
@@ -15,17 +15,19 @@ SIGNATURE = ("schema_version", "run_id", "workload_id")
 TYPED_TEXT = ("precision", "status", "phase")
 
 
-def from_parquet(table: pa.Table) -> Found:
+def from_parquet(table: pa.Table) -> ParsedFile:
     if "created_at" in table.column_names:  # some published rows have no date, which a stored file must
         table = table.filter(table["created_at"].is_valid())
     try:
         rows = conform(table, shipped=False).to_pylist(maps_as_pydicts="lossy")
     except ValueError as error:
         raise InputError(str(error)) from error
-    return Found("dorabench's results", [_record(f"row {place}", row) for place, row in enumerate(rows, 1)])
+    return ParsedFile(
+        "dorabench's results", [_record(f"row {place}", row) for place, row in enumerate(rows, 1)]
+    )
 
 
-def from_csv(grid: Grid) -> Found:
+def from_csv(grid: Grid) -> ParsedFile:
     indices = {name: index for name in SCHEMA.names if (index := grid.index(name)) is not None}
     rows = []
     for line, cells in grid.rows:

@@ -11,27 +11,27 @@ import pyarrow.parquet as pq
 
 from perf.errors import InputError
 from perf.importers import dora_paper, grid, megatron, own, table, wandb_chart
-from perf.importers.found import Found, Options
+from perf.importers.parsed import Options, ParsedFile
 
-MOST_LOG_BYTES, MOST_TABLE_BYTES = 2**30, 20 * 2**20
+MAX_LOG_BYTES, MAX_TABLE_BYTES = 2**30, 20 * 2**20
 LONGEST_LINE = 2**16
 JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[{\]])')
 
 
-def read(file: BinaryIO, options: Options) -> Found:
+def read(file: BinaryIO, options: Options) -> ParsedFile:
     size = file.seek(0, io.SEEK_END)
     if not size:
         raise InputError("it is empty")
-    _limit(size, MOST_LOG_BYTES, "any file")
+    _limit(size, MAX_LOG_BYTES, "any file")
     file.seek(0)
     start = file.read(1024)
     if start.startswith(b"PAR1"):
-        _limit(size, MOST_TABLE_BYTES, "a table")
+        _limit(size, MAX_TABLE_BYTES, "a table")
         return _parquet(file, options)
-    if found := _log(file):
-        return _without_mapping(found, options)
+    if parsed := _log(file):
+        return _without_mapping(parsed, options)
 
-    _limit(size, MOST_TABLE_BYTES, "anything but a Megatron log")
+    _limit(size, MAX_TABLE_BYTES, "anything but a Megatron log")
     file.seek(0)
     try:
         text = file.read().decode("utf-8-sig")
@@ -55,7 +55,7 @@ def _limit(size: int, most: int, what: str) -> None:
         raise InputError(f"it has {size / 2**20:,.0f} MiB, and the limit for {what} is {most >> 20:,} MiB")
 
 
-def _log(file: BinaryIO) -> Found | None:
+def _log(file: BinaryIO) -> ParsedFile | None:
     file.seek(0)
     # Ranks that write over each other leave broken characters, in lines that do not matter.
     text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
@@ -65,7 +65,7 @@ def _log(file: BinaryIO) -> Found | None:
         text.detach()
 
 
-def _parquet(file: BinaryIO, options: Options) -> Found:
+def _parquet(file: BinaryIO, options: Options) -> ParsedFile:
     try:
         rows = pq.read_table(file)
     except (OSError, pa.ArrowException) as error:
@@ -76,13 +76,13 @@ def _parquet(file: BinaryIO, options: Options) -> Found:
     return _table(grid.Grid(rows.column_names, list(enumerate(cells, 1)), "."), options)
 
 
-def _table(cells: grid.Grid, options: Options) -> Found:
+def _table(cells: grid.Grid, options: Options) -> ParsedFile:
     if all(cells.index(name) is not None for name in own.SIGNATURE):
         return _without_mapping(own.from_csv(cells), options)
     return (wandb_chart if wandb_chart.recognises(cells) else table).read(cells, options)
 
 
-def _without_mapping(found: Found, options: Options) -> Found:
+def _without_mapping(parsed: ParsedFile, options: Options) -> ParsedFile:
     if options.mapping:
-        found.notes.append("--map does not apply to this format.")
-    return found
+        parsed.notes.append("--map does not apply to this format.")
+    return parsed

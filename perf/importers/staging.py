@@ -11,7 +11,7 @@ import pyarrow as pa
 from perf import paths
 from perf.errors import InputError, unknown_name
 from perf.importers import completion, names, recognise, repeats
-from perf.importers.found import Options
+from perf.importers.parsed import Options
 from perf.importers.repeats import NEW, PUBLISHED, STORED, Row
 from perf.store.database import Store
 from perf.store.files import write_run
@@ -68,8 +68,8 @@ def stage(files: Iterable[tuple[str, BinaryIO]], options: Options, store: Store)
     rows, outcomes, notes = [], [], []
     for name, file in files:
         try:
-            found = recognise.read(file, options)
-            whole = to_table(completion.rows_of(found, options.settings, now)).to_pylist(
+            parsed = recognise.read(file, options)
+            whole = to_table(completion.rows_of(parsed, options.settings, now)).to_pylist(
                 maps_as_pydicts="lossy"
             )
         except (InputError, pa.ArrowException, OverflowError) as error:
@@ -80,7 +80,7 @@ def stage(files: Iterable[tuple[str, BinaryIO]], options: Options, store: Store)
             row["tags"] = (row["tags"] or {}) | ({"file": name} if row["source"] == "imported" else {})
         rows += whole
         outcomes += repeats.match_published(whole, published)
-        notes.append(" ".join([f"{name} is {found.format}.", *found.notes]))
+        notes.append(" ".join([f"{name} is {parsed.format}.", *parsed.notes]))
 
     outcomes = repeats.match_stored(rows, outcomes, store)
     new = [row for row, outcome in zip(rows, outcomes, strict=True) if outcome == NEW]

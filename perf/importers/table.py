@@ -6,14 +6,14 @@ from typing import Any
 
 from perf.errors import InputError, close_names
 from perf.importers import names, values
-from perf.importers.found import Found, Options, Record
 from perf.importers.grid import Grid
+from perf.importers.parsed import Options, ParsedFile, Record
 
 LOOKS_LIKE_A_RATE = re.compile(r"per_?s|tflop|throughput|/s\b|time.*ms|latency", re.IGNORECASE)
-MOST_NAMES_LISTED = 30
+MAX_NAMES_LISTED = 30
 
 
-def read(grid: Grid, options: Options) -> Found:
+def read(grid: Grid, options: Options) -> ParsedFile:
     sources = _sources(grid, options)
     if not sources.keys() & set(names.FIGURES) and not options.settings.keys() & set(names.FIGURES):
         raise no_figure([name for name in grid.header if name])
@@ -36,21 +36,21 @@ def read(grid: Grid, options: Options) -> Found:
         records.append(Record(f"line {line}", columns, tags, (content, seen[content]), _precision(tags)))
     is_wandb = grid.index("name") is not None and any(grid.index(n) is not None for n in ("state", "created"))
     taken = ", ".join(f"{column} from {grid.header[indices[0]]}" for column, indices in sources.items())
-    return Found("a W&B runs table" if is_wandb else "a table", records, [f"Columns: {taken}."])
+    return ParsedFile("a W&B runs table" if is_wandb else "a table", records, [f"Columns: {taken}."])
 
 
 def no_figure(metrics: list[str]) -> InputError:
     likely = [name for name in metrics if LOOKS_LIKE_A_RATE.search(name)] or metrics
-    more = f" and {len(likely) - MOST_NAMES_LISTED} more" * (len(likely) > MOST_NAMES_LISTED)
+    more = f" and {len(likely) - MAX_NAMES_LISTED} more" * (len(likely) > MAX_NAMES_LISTED)
     return InputError(
         "nothing in it is known to be a time or a throughput. It has "
-        f"{', '.join(likely[:MOST_NAMES_LISTED])}{more}. If one of these is, name it with --map COLUMN=NAME, "
+        f"{', '.join(likely[:MAX_NAMES_LISTED])}{more}. If one of these is, name it with --map COLUMN=NAME, "
         f"where COLUMN is one of {', '.join(names.FIGURES)}"
     )
 
 
 def unknown_source(source: str, known: list[str]) -> InputError:
-    offered = close_names(source, known) or known[:MOST_NAMES_LISTED]
+    offered = close_names(source, known) or known[:MAX_NAMES_LISTED]
     return InputError(f"it has no {source!r} for --map. It has {', '.join(offered)}")
 
 

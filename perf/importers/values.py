@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from perf import catalog
-from perf.bench.workload import PHASES
 from perf.errors import InputError, unknown_name
 from perf.estimate.flops import CONVENTIONS
+from perf.spec.workload import PHASES
 from perf.store.schema import SCHEMA
 
 EMPTY = {"", "-", "nan", "null", "none", "n/a", "na", "undefined"}

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from perf.errors import InputError
 from perf.importers import names, table, values
-from perf.importers.found import Found, Options, Record, first_steady, timing
 from perf.importers.grid import Grid
+from perf.importers.parsed import Options, ParsedFile, Record, first_steady, timing
 
 
 def recognises(grid: Grid) -> bool:
@@ -14,7 +14,7 @@ def recognises(grid: Grid) -> bool:
     return bool(series) and all(" - " in name for name in series) and not names.column_for(grid.header[0])
 
 
-def read(grid: Grid, options: Options) -> Found:
+def read(grid: Grid, options: Options) -> ParsedFile:
     runs: dict[str, dict[str, int]] = defaultdict(dict)
     for index, header in enumerate(grid.header):
         if index and header and not header.upper().endswith(("__MIN", "__MAX")):
@@ -45,7 +45,7 @@ def read(grid: Grid, options: Options) -> Found:
                 "message": "The chart has no step of this run beyond the first.",
             }
         records.append(record)
-    return Found(
+    return ParsedFile(
         "a W&B chart", records, [f"Columns: {', '.join(f'{c} from {m}' for c, m in chosen.items())}."]
     )
 

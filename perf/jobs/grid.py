@@ -5,38 +5,37 @@ import json
 import math
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from perf import catalog, paths
-from perf.bench.request import COUNTS, Device, Request, flags_of, plan_for
 from perf.errors import InputError, unknown_name
+from perf.spec.request import SETTINGS, Device, Request, plan_for
+from perf.spec.setting import flags_of
 
-MOST_CELLS = 2000
-KINDS: dict[str, Any] = dict.fromkeys([*Request.__dataclass_fields__, "gpu"], str) | dict.fromkeys(
-    COUNTS, int
-)
-KINDS |= {"dropout": int | float, "checkpointing": bool}
+MAX_CELLS = 2000
+KINDS = {name: setting.kind for name, setting in SETTINGS.items()} | {"gpu": str}
+WANTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 ANY_GPU = Device("cuda", "any", 80_000, "bf16")
 
 
 @dataclass(frozen=True)
 class Cell:
     sweep: str
-    request: Request
+    request: Request = field(hash=False)
     gpu: str | None = None  # None takes a machine's default device
 
     def arguments(self) -> list[str]:
-        return flags_of(self.request.given())
+        return flags_of(self.request)
 
     def label(self) -> str:
         return " ".join(self.arguments()) + (f" on {self.gpu}" if self.gpu else "")
 
     def file(self) -> Path:
         """Named after the cell, so it is finished exactly when this exists, and cannot be stored twice."""
-        identity = json.dumps([self.sweep, self.request.given(), self.gpu], sort_keys=True)
+        identity = json.dumps([self.sweep, self.request, self.gpu], sort_keys=True)
         return paths.results_dir() / f"sweep-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.parquet"
 
 
@@ -70,8 +69,8 @@ def parse(text: str, default_name: str, name: str | None = None) -> list[Cell]:
     axes = [_axes(shared) | _axes(grid) for grid in grids]
     if not all(axes):
         raise InputError('It sets nothing. Give at least a model, as in model = ["SmolLM2-135M"].')
-    if (size := sum(math.prod(map(len, grid.values())) for grid in axes)) > MOST_CELLS:
-        raise InputError(f"It has {size:,} cells, and the limit is {MOST_CELLS:,}.")
+    if (size := sum(math.prod(map(len, grid.values())) for grid in axes)) > MAX_CELLS:
+        raise InputError(f"It has {size:,} cells, and the limit is {MAX_CELLS:,}.")
     return list(dict.fromkeys(cell for grid in axes for cell in _cells(name or str(own_name), grid)))
 
 
@@ -82,11 +81,8 @@ def _axes(table: Mapping[str, Any]) -> dict[str, list[Any]]:
             raise unknown_name("setting", key, KINDS)
         values = given if isinstance(given, list) else [given]
         for value in values or [given]:
-            if not isinstance(value, KINDS[name]) or isinstance(value, bool) != (KINDS[name] is bool):
-                wanted = {str: "text", int: "a whole number", bool: "true or false"}.get(
-                    KINDS[name], "a number"
-                )
-                raise InputError(f"{key} takes {wanted} or a list of them, not {value!r}.")
+            if type(value) is not KINDS[name] and (type(value), KINDS[name]) != (int, float):
+                raise InputError(f"{key} takes {WANTED[KINDS[name]]} or a list of them, not {value!r}.")
         # The implementations meet in every cell: that is what makes a speedup.
         axes[name] = [",".join(values)] if name == "impl" else values
     return axes

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import psutil
 
-from perf.bench.progress import read_snapshot
+from perf.bench.progress import read_progress
+from perf.errors import last_error
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
 
 RECORD, LOG, ROWS, PROGRESS, CANCELLED = "job.json", "log.txt", "rows.json", "progress.json", "cancelled"
-ERROR_PREFIX = "Error: "
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Job:
         return "cancelled" if (self.folder / CANCELLED).exists() else "failed"
 
     def progress(self) -> tuple[str, float] | None:
-        return read_snapshot(self.folder / PROGRESS)
+        return read_progress(self.folder / PROGRESS)
 
     def rows(self) -> list[dict[str, Any]]:
         """What the run printed at its end."""
@@ -68,8 +68,3 @@ class Job:
     def error(self) -> str | None:
         """Why the run was refused or could not be stored, in its own words."""
         return last_error(self.log())
-
-
-def last_error(log: str) -> str | None:
-    _, found, message = f"\n{log}".rpartition(f"\n{ERROR_PREFIX}")
-    return message.strip() if found else None

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -9,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import FileLock
 
-from perf import paths
-from perf.bench.request import Plan
-from perf.bench.workload import describe
+from perf import locks, paths
 from perf.errors import InputError
 from perf.jobs.job import CANCELLED, LOG, RECORD, ROWS, Job
-from perf.jobs.launch import launch
+from perf.processes import python_module
+from perf.spec.request import Plan
+from perf.spec.workload import describe
 
 POLL_SECONDS = 0.5
 KILL_SECONDS = 5
-MOST_ACTIVE_JOBS = 20
+MAX_ACTIVE_JOBS = 20
 EVERY_DEVICE = "every device"
+SUBMISSIONS = "queue"  # the name of its lock
 
 
 def jobs() -> list[Job]:
@@ -45,21 +46,15 @@ def submit(plan: Plan) -> Job:
 
 def submit_command(command: str, arguments: list[str], title: str, device: str) -> Job:
     try:
-        with _submissions():
+        with locks.holding([SUBMISSIONS]):
             active = active_jobs()
             if same := [job for job in active if job.arguments == arguments]:
                 return same[0]
-            if len(active) >= MOST_ACTIVE_JOBS:
-                raise InputError(
-                    f"The queue is full at {MOST_ACTIVE_JOBS} jobs. Wait for one, or cancel one."
-                )
+            if len(active) >= MAX_ACTIVE_JOBS:
+                raise InputError(f"The queue is full at {MAX_ACTIVE_JOBS} jobs. Wait for one, or cancel one.")
             return _start({"command": command, "arguments": arguments, "title": title, "device": device})
     except OSError as error:
         raise InputError(f"The job could not be started in {paths.jobs_dir()}: {error}") from error
-
-
-def _submissions() -> FileLock:
-    return FileLock(paths.locks_dir() / "queue.lock")
 
 
 def _start(record: dict[str, Any]) -> Job:
@@ -67,7 +62,7 @@ def _start(record: dict[str, Any]) -> Job:
     folder.mkdir(parents=True)
     with (folder / ROWS).open("wb") as rows, (folder / LOG).open("wb") as log:
         words = [record["command"], *record["arguments"], "--format", "json", "--job", str(folder)]
-        process = launch(words, rows, log)
+        process = python_module("perf", words, subprocess.DEVNULL, rows, log)
     threading.Thread(target=process.wait, daemon=True).start()  # or it would linger as a zombie
 
     try:
@@ -83,7 +78,7 @@ def _start(record: dict[str, Any]) -> Job:
 
 def wait_for_turn(folder: Path) -> None:
     """Called by the job itself, before it loads PyTorch, which would disturb the run ahead."""
-    with _submissions():  # the record is written under this lock
+    with locks.holding([SUBMISSIONS]):  # the record is written under this lock
         own = Job.load(folder)
     ahead = [
         job

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from perf.bench.progress import Progress
-from perf.bench.request import Device
 from perf.errors import InputError
 from perf.jobs import worker
 from perf.jobs.grid import Cell
+from perf.spec.request import Device
 from perf.store.files import write_run
 
 Runner = Callable[[Sequence[Cell]], Iterable[tuple[Cell, worker.Outcome]]]

@@ -1,22 +1,16 @@
 """What a machine does for a sweep: one cell, in a fresh process, on a device that it has to itself."""
 
-import getpass
+import json
 import subprocess
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from perf.bench.request import Device
-from perf.errors import InputError
-from perf.jobs.job import last_error
-from perf.jobs.launch import detect_devices, python_module
-
-POLL_SECONDS = 0.5
+from perf import locks
+from perf.errors import InputError, last_error
+from perf.processes import python_module
+from perf.spec.request import Device
 
 # A run's Parquet file, or why there is none.
 Outcome = bytes | str
@@ -24,8 +18,13 @@ Outcome = bytes | str
 
 @cache
 def devices() -> list[Device]:
-    """The first call takes seconds."""
-    return detect_devices()
+    """The default comes first. The first call takes seconds, since a child process loads torch."""
+    words = ["devices", "--format", "json"]
+    process = python_module("perf", words, subprocess.DEVNULL, subprocess.PIPE, subprocess.PIPE)
+    listing, complaints = process.communicate()
+    if process.returncode:
+        raise InputError(f"PyTorch could not list the devices:\n{complaints.decode(errors='replace')}")
+    return [Device(**row) for row in json.loads(listing)]
 
 
 def suited(among: Sequence[Device], gpu: str | None) -> list[Device]:
@@ -39,8 +38,9 @@ def measure(arguments: list[str], gpu: str | None) -> Outcome:
     try:
         if not (candidates := suited(devices(), gpu)):
             return f"This machine has no {gpu}, only {', '.join(sorted({d.gpu for d in devices()}))}."
-        with _free_device(candidates) as device, tempfile.TemporaryDirectory() as folder:
-            return _run([*arguments, "--device", device.name], Path(folder))
+        names = {device.lock_name: device.name for device in candidates}
+        with locks.holding(list(names)) as free, tempfile.TemporaryDirectory() as folder:
+            return _run([*arguments, "--device", names[free]], Path(folder))
     except (OSError, InputError) as error:
         return str(error)
 
@@ -57,23 +57,3 @@ def _run(arguments: list[str], folder: Path) -> Outcome:
     text = log.read_text(encoding="utf-8", errors="replace")
     last_line = text.strip().rpartition("\n")[2]
     return last_error(text) or f"Its process ended with status {process.returncode}, after: {last_line}"
-
-
-@contextmanager
-def _free_device(candidates: Sequence[Device]) -> Iterator[Device]:
-    """The locks are the machine's, since workers on it may have different stores."""
-    while True:
-        for device in candidates:
-            lock = FileLock(
-                Path(tempfile.gettempdir())
-                / f"dorabench-{getpass.getuser()}-{device.uuid or device.name}.lock"
-            )
-            with suppress(Timeout):
-                lock.acquire(blocking=False)
-            if lock.is_locked:
-                try:
-                    yield device
-                finally:
-                    lock.release()
-                return
-        time.sleep(POLL_SECONDS)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perf.bench.workload import model_label, settings_labels
 from perf.errors import InputError, close_names
+from perf.spec.workload import model_label, settings_labels
 from perf.store.database import Snapshot
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 
@@ -32,13 +32,13 @@ PAIRS = """
     columns=", ".join(f'"{name}"' for name in WORKLOAD),
     workload=", ".join(f'coalesce(a."{name}", b."{name}") AS "{name}"' for name in WORKLOAD),
 )
-MOST_HISTORY = 1000
+MAX_HISTORY = 1000
 HISTORY = f"""
     SELECT created_at, run_id, workload_id, implementation, time_ms, status, source, backend, machine_id,
         torch_version, peft_version
     FROM results
     WHERE workload_id IN $workloads AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
-    ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT {MOST_HISTORY}"""
+    ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT {MAX_HISTORY}"""
 
 
 def find_run(store: Snapshot, text: str) -> str:

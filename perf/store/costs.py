@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from perf import catalog
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
-from perf.estimate.shape import known_shape
+from perf.spec.shape import known_shape
 
 INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing")
 COSTS = pa.schema(

@@ -29,7 +29,7 @@ SETTINGS: dict[str, Any] = {
 # The keys stand for several columns in the joins and groupings that every click repeats.
 DERIVED = """*,
     standard_error(time_ms, std_ms, n, samples_ms) AS relative_error,
-    hash(run_id, workload_id) AS meeting_key,
+    hash(run_id, workload_id) AS pair_key,
     hash(source, workload_id, gpu, machine_id, implementation) AS kind_key,
     false AS duplicate"""
 FILES_AT_ONCE, REMEMBERED_ANSWERS = 500, 128
@@ -61,7 +61,7 @@ class Store:
         self._connection.from_arrow(_with_file(published_results(), "")).project(DERIVED).create("stored")
         self._connection.from_arrow(costs.COSTS.empty_table()).create("costs")
         self._connection.from_arrow(costs.peaks()).create("peaks")
-        identity = ", ".join(f'own."{column}"' for column in (*ORIGIN, "workload_id", *WORKLOAD))
+        identity = ", ".join(f'"{column}"' for column in (*ORIGIN, "workload_id", *WORKLOAD))
         self._connection.execute(_script("views.sql").format(identity=identity))
         self._add_costs()
         self.refresh()
@@ -97,7 +97,7 @@ class Store:
         parameters: Mapping[str, Any] | None = None,
         *,
         until: datetime | None = None,
-        most_rows: int | None = None,
+        max_rows: int | None = None,
     ) -> pa.Table:
         """The result of one SELECT, over the rows stored up to `until`. Values go in `parameters`, as $name.
 
@@ -114,7 +114,7 @@ class Store:
                 if until:
                     cursor.execute("SET VARIABLE until = $until", {"until": until})
                 relation = cursor.sql(sql, params=parameters or None)
-                table = (relation if most_rows is None else relation.limit(most_rows)).to_arrow_table()
+                table = (relation if max_rows is None else relation.limit(max_rows)).to_arrow_table()
                 if len(set(table.column_names)) < table.num_columns:  # a join often yields one name twice
                     return table.rename_columns(relation.select("*").columns)
                 return table

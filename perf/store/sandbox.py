@@ -17,7 +17,7 @@ import psutil
 import pyarrow as pa
 
 from perf.errors import InputError
-from perf.jobs.launch import python_module
+from perf.processes import python_module
 
 OUT_OF_TIME, OUT_OF_MEMORY = 71, 72
 WATCH_SECONDS = 0.01
@@ -84,7 +84,7 @@ def _serve() -> None:
         done = threading.Event()
         threading.Thread(target=_watch, args=(caps, done), daemon=True).start()
         try:
-            table = store.query(sql, until=until, most_rows=caps.rows + 1)
+            table = store.query(sql, until=until, max_rows=caps.rows + 1)
             if table.nbytes > ANSWER_SHARE_OF_MEMORY * caps.memory_mib * 2**20:
                 raise InputError(
                     f"The answer takes {table.nbytes >> 20:,} MiB, over an eighth of the memory limit of "

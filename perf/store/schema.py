@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from perf.spec.workload import WORKLOAD_SETTINGS
+
 SCHEMA_VERSION = 1
 
 ORIGIN = {
@@ -19,22 +21,13 @@ ORIGIN = {
     "stored_at": pa.timestamp("us"),  # when the run ended or was imported, which a link's cut-off goes by
     "import_id": pa.string(),
 }
+ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+# Columns that no flag of `run` sets, each under the column that it follows.
+SPREAD_OVER_GPUS = {"layers": {"num_gpus": pa.int64()}, "grad_accum": {"global_batch": pa.int64()}}
 WORKLOAD = {
-    "model": pa.string(),
-    "layers": pa.int64(),
-    "num_gpus": pa.int64(),
-    "precision": pa.string(),
-    "adapter_precision": pa.string(),
-    "phase": pa.string(),
-    "rank": pa.int64(),
-    "seq_len": pa.int64(),
-    "batch": pa.int64(),
-    "grad_accum": pa.int64(),
-    "global_batch": pa.int64(),
-    "loss_tokens": pa.int64(),
-    "dropout": pa.float64(),
-    "checkpointing": pa.bool_(),
-    "optimizer": pa.string(),
+    column: kind
+    for own in WORKLOAD_SETTINGS.values()
+    for column, kind in ({own.column: ARROW_TYPES[own.kind]} | SPREAD_OVER_GPUS.get(own.column, {})).items()
 }
 OUTCOME = {
     "implementation": pa.string(),

@@ -4,25 +4,28 @@ SELECT rowid AS row_key, * EXCLUDE (file, duplicate)
 FROM stored
 WHERE NOT duplicate AND coalesce(coalesce(stored_at, created_at) <= getvariable('until'), true);
 
-CREATE VIEW results AS SELECT * EXCLUDE (row_key, meeting_key, kind_key) FROM visible;
+CREATE VIEW results AS SELECT * EXCLUDE (row_key, pair_key, kind_key) FROM visible;
+
+-- The one way that rows are paired: each of `own_rows` beside the `base_rows` of its run and workload, if any.
+-- Both name a selection from `visible`, so that a caller can filter it before the join.
+CREATE MACRO paired(own_rows, base_rows) AS TABLE
+SELECT
+    own.*,
+    base.row_key AS base_key,
+    base.implementation AS baseline,
+    valid_ms(base.status, base.time_ms) AS baseline_time_ms,
+    baseline_time_ms / valid_ms(own.status, own.time_ms) AS speedup,
+    margin(own.relative_error, own.n, base.relative_error, base.n) AS margin
+FROM query_table(own_rows) AS own
+LEFT JOIN query_table(base_rows) AS base USING (pair_key);
 
 CREATE VIEW speedups AS
-WITH timed AS NOT MATERIALIZED (FROM results WHERE valid_ms(status, time_ms) IS NOT NULL)
 SELECT
-    {identity},
-    own.gpu,
-    own.machine_id,
-    own.implementation,
-    own.backend,
-    base.implementation AS baseline,
-    own.time_ms,
-    base.time_ms AS baseline_time_ms,
-    base.time_ms / own.time_ms AS speedup,
-    speedup / margin(own.relative_error, own.n, base.relative_error, base.n) AS speedup_low,
+    {identity}, gpu, machine_id, implementation, backend, baseline, time_ms, baseline_time_ms, speedup,
+    speedup / margin AS speedup_low,
     speedup ** 2 / speedup_low AS speedup_high
-FROM timed AS own
-JOIN timed AS base USING (run_id, workload_id)
-WHERE own.implementation != base.implementation;
+FROM paired('visible', 'visible')
+WHERE speedup IS NOT NULL AND implementation != baseline;
 
 -- Where a source gives only TFLOP/s, its own count of FLOPs leads back to tokens.
 CREATE VIEW throughput AS

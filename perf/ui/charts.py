@@ -8,24 +8,11 @@ from typing import Any
 import altair as alt
 import polars as pl
 
+from perf.spec.implementations import implementation
 from perf.ui.comparisons import shared_facts
 from perf.ui.plot import Plot, design, slot
 
-MOST_BARS = 36
-# Mid-tones, which read on light and dark backgrounds. The paper's rows take the warm ones.
-COLORS = {
-    "measured": {
-        "fused_reuse": "#14958c",
-        "fused": "#3f8fdc",
-        "factored": "#8f7bd8",
-        "lora": "#6aa84f",
-        "matmuls": "#4fb3c9",
-        "peft": "#8a94a0",
-        "peft_cached": "#66788c",
-        "peft_compiled": "#c06fb0",
-    },
-    "published": {"paper_fused": "#d9902f", "factored": "#c8643c", "dense": "#b5a14a", "peft": "#9c8a78"},
-}
+MAX_BARS = 36
 OTHER_COLOR = "#8a94a0"
 SERIES_COLORS = ("#14958c", "#3f8fdc", "#d9902f", "#8f7bd8", "#8a94a0", "#c06fb0", "#6aa84f", "#c8643c")
 # The page's own text colour, which follows the theme without a rerun.
@@ -47,8 +34,11 @@ def palette(names: Iterable[str], colors: Mapping[str, str] | None = None) -> di
 
 
 def implementation_palette(frame: pl.DataFrame, source: str) -> dict[str, list[str]]:
-    others = COLORS["published"] if source != "measured" else {}
-    return palette(frame["implementation"], COLORS["measured"] | others)
+    entries = map(implementation, frame["implementation"].unique())
+    colors = {
+        entry.name: (source != "measured" and entry.published_color) or entry.color for entry in entries
+    }
+    return palette(frame["implementation"], colors)
 
 
 def reference_line(channel: str, value: float) -> alt.Chart:
@@ -88,7 +78,7 @@ def speedup_chart(frame: pl.DataFrame, baseline: str) -> alt.LayerChart | alt.Fa
 
 def speedup_plot(frame: pl.DataFrame, baseline: str) -> Plot:
     """One bar a row, with its 95% interval, against a line at 1.0. `frame` is of one source."""
-    bars = _bars(frame.drop_nulls("speedup").head(MOST_BARS))
+    bars = _bars(frame.drop_nulls("speedup").head(MAX_BARS))
     longest = max(bars["speedup"].to_list())
     # One very wide interval must not squeeze every bar: it is cut, and ends in an arrow.
     reach = min(max(1.0, *bars["end"].to_list()), 1.5 * max(1.0, longest))

@@ -7,7 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from perf.bench.workload import model_label, settings_labels
+from perf.spec.implementations import implementation
+from perf.spec.workload import model_label, settings_labels
 from perf.store.database import Snapshot, Store
 from perf.store.schema import WORKLOAD
 
@@ -23,7 +24,7 @@ SQL = f"""{PAIRS},
         FROM pairs GROUP BY origin
     )
     SELECT
-        own.* EXCLUDE (row_key, meeting_key, kind_key, profile_ms),
+        own.* EXCLUDE (row_key, pair_key, kind_key, profile_ms),
         base.status AS baseline_status,
         base.time_ms AS baseline_time_ms,
         base.peak_mib AS baseline_peak_mib,
@@ -33,7 +34,7 @@ SQL = f"""{PAIRS},
         matches
     FROM visible AS own JOIN kept ON own.row_key = own_key LEFT
     JOIN visible AS base ON base.row_key = base_key"""
-MOST_KEPT = 100_000
+MAX_KEPT = 100_000
 LABELLED = (*WORKLOAD, "implementation", "backend", "source", "shipped", "machine_id")
 
 
@@ -53,7 +54,7 @@ class Selection:
     published_rank: int | None = None
 
 
-def comparisons(store: Store | Snapshot, selection: Selection, most: int = MOST_KEPT) -> pl.DataFrame:
+def comparisons(store: Store | Snapshot, selection: Selection, most: int = MAX_KEPT) -> pl.DataFrame:
     """Fastest first, but widened products last. `name` and `facts` together tell the rows apart.
 
     Of more than `most` speedups of one source only the two ends are kept; `matches` counts all.
@@ -84,7 +85,7 @@ def shared_facts(frame: pl.DataFrame) -> list[str]:
 
 def _facts(row: Mapping[str, Any], several_machines: bool) -> list[str]:
     facts = settings_labels(row)
-    if row["implementation"].startswith(("fused", "matmuls")) and row["backend"]:
+    if implementation(row["implementation"]).own_backend and row["backend"]:
         facts.append(f"{row['backend']} back end")
     if row["source"] == "measured" and not row["shipped"]:
         facts.append("local run")

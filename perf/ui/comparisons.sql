@@ -2,11 +2,8 @@
 -- of each kind. A query follows. Rows are narrow until the end, since there may be a million.
 WITH matching AS MATERIALIZED (
     SELECT
-        row_key, meeting_key, kind_key, hash(backend) AS backend_key, source,
-        implementation = $baseline AS is_baseline,
-        status = 'ok' AS ok,
-        coalesce(epoch_us(created_at), 0) AS created_us,
-        valid_ms(status, time_ms) AS ms
+        row_key, pair_key, kind_key, hash(backend) AS backend_key, source, implementation, status, time_ms,
+        relative_error, n, coalesce(epoch_us(created_at), 0) AS created_us
     FROM visible
     WHERE ($source IS NULL OR source = $source)
         AND phase = $phase
@@ -18,18 +15,17 @@ WITH matching AS MATERIALIZED (
         AND ($published_rank IS NULL OR source != 'published' OR rank = $published_rank)
         AND ($run_id IS NULL OR run_id = $run_id)
 ),
-met AS (
-    SELECT own.*, base.row_key AS base_key, base.ms / own.ms AS speedup,
-        -- Any run with the baseline outranks those without.
-        own.created_us + if(base.row_key IS NULL, 0, 1::BIGINT << 60) AS recency
-    FROM (FROM matching WHERE NOT is_baseline) AS own
-    LEFT JOIN (FROM matching WHERE is_baseline) AS base USING (meeting_key)
+own_rows AS (FROM matching WHERE implementation != $baseline),
+base_rows AS (FROM matching WHERE implementation = $baseline),
+ranked AS (
+    -- Any run with the baseline outranks those without.
+    SELECT *, created_us + if(base_key IS NULL, 0, 1::BIGINT << 60) AS recency FROM paired('own_rows', 'base_rows')
 ),
 newest AS MATERIALIZED (
     SELECT source, kind_key, max(recency) AS latest, arg_max(row_key, recency) AS own_key,
-        arg_max_null(base_key, recency) AS base_key, arg_max(ok, recency) AS ok,
+        arg_max_null(base_key, recency) AS base_key, arg_max(status = 'ok', recency) AS ok,
         arg_max_null(speedup, recency) AS speedup
-    FROM met GROUP BY source, kind_key, backend_key
+    FROM ranked GROUP BY source, kind_key, backend_key
 ),
 -- A row that failed early has no back end, so a later run on any back end replaces it.
 pairs AS (

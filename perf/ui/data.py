@@ -7,8 +7,8 @@ from pathlib import Path
 import streamlit as st
 
 from perf import paths
-from perf.bench.request import Device
-from perf.jobs.launch import detect_devices
+from perf.jobs import worker
+from perf.spec.request import Device
 from perf.store.database import Snapshot, Store
 from perf.ui import link
 from perf.ui.text import code
@@ -18,7 +18,7 @@ _opening = threading.Lock()
 
 @st.cache_resource(show_spinner="Detecting devices")
 def devices() -> list[Device]:
-    return detect_devices()
+    return worker.devices()
 
 
 def store() -> Store:

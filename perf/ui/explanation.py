@@ -1,26 +1,20 @@
 """Why one implementation is faster than another: the frames and charts of that page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import altair as alt
 import polars as pl
 
-from perf.bench.workload import IMPLEMENTATIONS, NORM, PARTS, REST, describe
+from perf.spec.implementations import IMPLEMENTATIONS, NORM, PARTS, REST
+from perf.spec.setting import Row
+from perf.spec.workload import describe
 from perf.ui.charts import INK, colored, implementation_palette, palette
 from perf.ui.plot import Plot, design
 from perf.ui.tables import interval
 
-Row = Mapping[str, Any]
-
-STEPS = {
-    "peft": "",
-    "factored": "The norm comes from thin products, with no identity matrix and no weight-sized temporary.",
-    "fused": "The adapter's product accumulates into the base's, leaving one elementwise pass each way.",
-    "fused_reuse": "The norm and the adapter's casts are computed once for all micro-batches.",
-}
-ORDER = list(dict.fromkeys(["peft", "peft_cached", "peft_compiled", *STEPS, *IMPLEMENTATIONS]))
+STEPS = {name: entry.idea for name, entry in IMPLEMENTATIONS.items() if entry.idea is not None}
+ORDER = sorted(IMPLEMENTATIONS, key=lambda name: not IMPLEMENTATIONS[name].is_dora)
 
 
 def in_order(rows: Sequence[Row]) -> list[Row]:

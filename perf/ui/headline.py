@@ -5,25 +5,10 @@ from html import escape
 
 import polars as pl
 
+from perf.spec.implementations import implementation
 from perf.ui.text import listed
 
-NAMES = {
-    "peft": "PEFT's DoRA",
-    "peft_cached": "PEFT's cached DoRA",
-    "peft_compiled": "PEFT's DoRA under torch.compile",
-    "lora": "plain LoRA",
-    "matmuls": "the bare matrix products",
-    "factored": "the factored norm in eager PyTorch",
-    "fused": "dorabench's fused DoRA",
-    "fused_reuse": "dorabench's fused DoRA with reused norms",
-}
-PAPERS_NAMES = {
-    "peft": "its copy of PEFT 0.18's norm",
-    "factored": "its factored norm in eager PyTorch",
-    "dense": "its direct B·A product",
-    "paper_fused": "its own kernels",
-}
-MOST_NAMED_DEVICES = 6
+MAX_NAMED_DEVICES = 6
 PHASES = {"gradient": "computing gradients", "inference": "inference", "step": "a training step"}
 
 
@@ -43,14 +28,14 @@ def _measured(frame: pl.DataFrame, baseline: str) -> str:
     names = frame["implementation"].unique(maintain_order=True).to_list()
     if "fused" in names:
         names = [name for name in names if name != "fused_reuse"]
-    subject = listed(_words(NAMES, name) for name in names)
-    against = _words(NAMES, baseline)
+    subject = listed(_title(name) for name in names)
+    against = _title(baseline)
     return f"{subject} measured {_range(frame)} the speed of {against} on {_hardware(frame)}{caveat}"
 
 
 def _published(frame: pl.DataFrame, baseline: str) -> str:
-    subject = listed(_words(PAPERS_NAMES, name) for name in frame["implementation"])
-    against = _words(PAPERS_NAMES, baseline)
+    subject = listed(_papers_title(name) for name in frame["implementation"])
+    against = _papers_title(baseline)
     return f"the paper reports {_range(frame)} for {subject} over {against} on {_hardware(frame)}"
 
 
@@ -61,8 +46,12 @@ def _imported(frame: pl.DataFrame, baseline: str) -> str:
     )
 
 
-def _words(names: Mapping[str, str], implementation: str) -> str:
-    return names.get(implementation) or escape(implementation)
+def _title(name: str) -> str:
+    return escape(implementation(name).title, quote=False)
+
+
+def _papers_title(name: str) -> str:
+    return escape(implementation(name).published_title or name, quote=False)
 
 
 def _range(frame: pl.DataFrame) -> str:
@@ -73,4 +62,4 @@ def _range(frame: pl.DataFrame) -> str:
 
 def _hardware(frame: pl.DataFrame) -> str:
     names = frame["gpu"].fill_null("an unknown device").unique().sort()
-    return escape(listed(names)) if len(names) <= MOST_NAMED_DEVICES else f"{len(names)} kinds of device"
+    return escape(listed(names)) if len(names) <= MAX_NAMED_DEVICES else f"{len(names)} kinds of device"

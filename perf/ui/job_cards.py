@@ -3,7 +3,6 @@
 import polars as pl
 import streamlit as st
 
-from perf.bench.workload import IMPLEMENTATIONS
 from perf.jobs import queue
 from perf.jobs.job import Job, State
 from perf.ui import access, link, panels, report
@@ -79,7 +78,7 @@ def _draw_result(job: Job) -> None:
     baseline = next(
         (name for name in ("peft_cached", "peft") if name in names), names[0] if names[1:] else "peft"
     )
-    selection = Selection("measured", run["phase"], baseline, list(IMPLEMENTATIONS), run_id=run["run_id"])
+    selection = Selection("measured", run["phase"], baseline, names, run_id=run["run_id"])
     frame = comparisons(store(), selection)
     if frame.is_empty():
         st.caption("Nothing to compare: a speedup needs two implementations in one stored run.")

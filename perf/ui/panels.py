@@ -17,7 +17,7 @@ def draw_chart(frame: pl.DataFrame, baseline: str) -> None:
     if timed.is_empty():
         st.info(f"No run here has times for both an implementation and `{baseline}`. The table says why.")
         return
-    drawn = timed.head(charts.MOST_BARS)
+    drawn = timed.head(charts.MAX_BARS)
     papers_peft = baseline == "peft" and frame["citation"].str.contains("2603.22276", literal=True).any()
     report.chart(
         charts.speedup_plot(frame, "PEFT 0.18's norm" if papers_peft else baseline),

@@ -6,7 +6,7 @@ from typing import Any
 import altair as alt
 import polars as pl
 
-from perf.estimate.peak import PARTS
+from perf.estimate.memory import PARTS
 from perf.ui.charts import INK, SERIES_COLORS, colored, palette, reference_line
 from perf.ui.plot import Plot, design, slot
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perf.bench.workload import describe
+from perf.spec.workload import describe
 from perf.store.schema import WORKLOAD
 from perf.ui import filters, link
 from perf.ui.data import snapshot
 
-MOST_RUNS = 100
+MAX_RUNS = 100
 DESCRIBING = ", ".join(f'"{name}"' for name in (*WORKLOAD, "gpu", "source", "created_at"))
 RUNS = f"""
     WITH listed AS MATERIALIZED (
@@ -16,7 +16,7 @@ RUNS = f"""
             min(workload_id) != max(workload_id) AS mixed,
                max(created_at) AS moment
         FROM visible WHERE run_id IN $named OR ({filters.MATCH} AND ({{condition}}))
-        GROUP BY run_id ORDER BY run_id IN $named DESC, moment DESC NULLS LAST, run_id LIMIT {MOST_RUNS}
+        GROUP BY run_id ORDER BY run_id IN $named DESC, moment DESC NULLS LAST, run_id LIMIT {MAX_RUNS}
     )
     SELECT listed.*, {DESCRIBING} FROM listed JOIN visible ON row_key = example
     ORDER BY moment DESC NULLS LAST, listed.run_id"""

@@ -10,7 +10,7 @@ from perf.ui import charts
 from perf.ui.charts import INK, colored
 from perf.ui.plot import Plot, design, slot
 
-MOST_DOTS = 150
+MAX_DOTS = 150
 VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}
 RATIOS = ("time_ratio", "ratio_low", "ratio_high")
 HISTORY = ("run_id", "implementation", "time_ms", "backend", "machine_id", "torch_version", "peft_version")
@@ -23,7 +23,7 @@ def samples_chart(series: Sequence[tuple[str, str, Sequence[float] | None]]) -> 
         for label, group, samples in series
         if samples
         for middle in [pl.Series(samples).median()]
-        for index in range(0, len(samples), -(-len(samples) // MOST_DOTS))
+        for index in range(0, len(samples), -(-len(samples) // MAX_DOTS))
     ]
     frame = pl.DataFrame(dots, schema=["label", "group", "sample", "ms", "median"], orient="row")
     return Plot(_samples_design(), frame, charts.palette(frame["group"]))

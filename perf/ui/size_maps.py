@@ -5,13 +5,12 @@ from typing import Any
 
 import polars as pl
 
-from perf.bench.workload import model_label
+from perf.spec.workload import model_label, tokens_label
 from perf.ui import heat_map, link, report, run_form
 from perf.ui.heat_map import Cell
-from perf.ui.sizes import tokens_label
 from perf.ui.tables import interval
 
-MOST_ROWS, MOST_COLUMNS = 20, 10
+MAX_ROWS, MAX_COLUMNS = 20, 10
 STATUSES = {"oom": "out of memory", "mismatch": "failed its check", "error": "crashed", "ok": "no baseline"}
 
 
@@ -29,7 +28,7 @@ def draw_rank_by_tokens(own: pl.DataFrame, setup: Mapping[str, Any], baseline: s
         (url,) = link.result_urls([(row["run_id"], row["workload_id"])])
         return Cell(url, row["speedup"], detail if row["speedup"] else STATUSES.get(row["status"], "failed"))
 
-    cells = {(str(r), tokens_label(t)): cell(r, t) for r in ranks[:MOST_ROWS] for t in lengths[:MOST_COLUMNS]}
+    cells = {(str(r), tokens_label(t)): cell(r, t) for r in ranks[:MAX_ROWS] for t in lengths[:MAX_COLUMNS]}
     _draw("Rank", cells, len(ranks), len(lengths))
 
 
@@ -49,7 +48,7 @@ def draw_model_by_gpu(means: pl.DataFrame, among: pl.DataFrame, baseline: str) -
         detail = f"{row['matched']} of {row['total']}{', widened' if row['widened'] else ''}"
         return Cell(link.url("", carried | view), row["speedup"], detail)
 
-    cells = {(m, gpu): cell(m, gpu) for m in list(examples)[:MOST_ROWS] for gpu in gpus[:MOST_COLUMNS]}
+    cells = {(m, gpu): cell(m, gpu) for m in list(examples)[:MAX_ROWS] for gpu in gpus[:MAX_COLUMNS]}
     _draw("Model", cells, len(examples), len(gpus))
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import polars as pl
 
-from perf.bench.workload import WITHOUT_DORA, model_label, settings_labels
+from perf.spec.implementations import implementation
+from perf.spec.workload import model_label, settings_labels, tokens_label
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
 from perf.ui.comparisons import PAIRS, Selection, with_interval
 
-MOST_SETUPS, MOST_CELLS = 100, 400
+MAX_SETUPS, MAX_CELLS = 100, 400
 # A set-up is all that is left of a comparison without its rank and its tokens.
 SETUP = (
     *(name for name in WORKLOAD if name not in ("rank", "seq_len", "loss_tokens")),
@@ -23,8 +24,8 @@ SHORT_LOSS = "nullif(loss_tokens, seq_len)"
 SETUPS = f"""{PAIRS},
     grouped AS (
         SELECT {COLUMNS}, {SHORT_LOSS} AS short_loss, count(*) AS cells, count(speedup) AS matched,
-            sum(ln(speedup)) AS log_sum, max(created_at) AS newest, max(rank) AS most_rank,
-            max(seq_len) AS most_tokens
+            sum(ln(speedup)) AS log_sum, max(created_at) AS newest, max(rank) AS max_rank,
+            max(seq_len) AS max_tokens
         FROM pairs JOIN visible ON row_key = own_key WHERE rank > 0 AND seq_len > 0 GROUP BY ALL
     )
     SELECT *, left(md5(concat_ws('|', {COLUMNS}, short_loss)), 8) AS setup,
@@ -32,22 +33,19 @@ SETUPS = f"""{PAIRS},
     FROM grouped ORDER BY cells DESC, widened, source = 'measured' DESC, newest DESC, setup"""
 SAME_SETUP = " AND ".join(f'"{name}" IS NOT DISTINCT FROM ${name}' for name in SETUP)
 CELLS = f"""
-    WITH own AS (
-        SELECT meeting_key, rank, seq_len, created_at FROM visible
+    WITH own_rows AS (
+        FROM visible
         WHERE {SAME_SETUP} AND {SHORT_LOSS} IS NOT DISTINCT FROM $short_loss AND rank > 0 AND seq_len > 0
     ),
-    base AS MATERIALIZED (
-        SELECT meeting_key, valid_ms(status, time_ms) AS ms, relative_error AS error, n AS count FROM visible
-        WHERE implementation = $baseline AND model = $model
-    ),
+    base_rows AS (FROM visible WHERE implementation = $baseline AND model = $model),
     cells AS (
-        SELECT arg_max(own.meeting_key, (base.meeting_key IS NOT NULL, created_at)) AS meeting_key
-        FROM own LEFT JOIN base USING (meeting_key) GROUP BY rank, seq_len
-        ORDER BY max(created_at) DESC, rank, seq_len LIMIT {MOST_CELLS}
-    )
-    SELECT visible.* EXCLUDE (row_key, meeting_key, kind_key, profile_ms), ms AS baseline_time_ms,
-        ms / valid_ms(status, time_ms) AS speedup, margin(relative_error, n, error, count) AS margin
-    FROM visible SEMI JOIN cells USING (meeting_key) LEFT JOIN base USING (meeting_key)"""
+        SELECT arg_max(pair_key, (base_key IS NOT NULL, created_at)) AS pair_key
+        FROM paired('own_rows', 'base_rows') GROUP BY rank, seq_len
+        ORDER BY max(created_at) DESC, rank, seq_len LIMIT {MAX_CELLS}
+    ),
+    beside AS (FROM visible SEMI JOIN cells USING (pair_key))
+    SELECT * EXCLUDE (row_key, pair_key, kind_key, profile_ms, base_key, baseline)
+    FROM paired('beside', 'base_rows')"""
 MAP_KEYS = ("source", "implementation", "model", "layers", "gpu")
 
 
@@ -58,7 +56,7 @@ def setups(store: Snapshot, selection: Selection) -> pl.DataFrame:
 
 def listed_setups(found: pl.DataFrame, wanted: list[str]) -> dict[str, dict[str, Any]]:
     """As many as a select box can take, with those `wanted`. Each reads as a workload without a size."""
-    listed = found.filter((pl.int_range(pl.len()) < MOST_SETUPS) | pl.col("setup").is_in(wanted))
+    listed = found.filter((pl.int_range(pl.len()) < MAX_SETUPS) | pl.col("setup").is_in(wanted))
     sizeless = listed.with_columns(loss_tokens="short_loss", rank=None, seq_len=None)
     return {row["setup"]: row for row in sizeless.to_dicts()}
 
@@ -84,8 +82,8 @@ def by_model_and_gpu(found: pl.DataFrame) -> pl.DataFrame:
     settings = [name for name in SETUP if name in WORKLOAD and name not in MAP_KEYS]
     means = found.group_by(*MAP_KEYS, "widened", maintain_order=True).agg(
         pl.col(settings).first(),
-        rank=pl.col("most_rank").first(),
-        seq_len=pl.col("most_tokens").first(),
+        rank=pl.col("max_rank").first(),
+        seq_len=pl.col("max_tokens").first(),
         loss_tokens=pl.col("short_loss").first(),
         speedup=(pl.col("log_sum").sum() / pl.col("matched").sum()).exp().fill_nan(None),
         matched=pl.col("matched").sum(),
@@ -116,18 +114,14 @@ def sentence(own: pl.DataFrame, setup: Mapping[str, Any], baseline: str) -> str:
     )
 
 
-def tokens_label(seq_len: int) -> str:
-    return "1 token" if seq_len == 1 else f"{seq_len} tokens"
-
-
 def with_pareto_front(cell: pl.DataFrame) -> pl.DataFrame:
     """A DoRA is on the front if no other is as good in both time and memory, and better in one."""
     points = cell.filter(status="ok").drop_nulls(["time_ms", "peak_mib"])
     rows = points.select("implementation", "time_ms", "peak_mib").rows()
-    costs = [(time, peak) for name, time, peak in rows if name not in WITHOUT_DORA]
+    costs = [(time, peak) for name, time, peak in rows if implementation(name).is_dora]
 
     def beaten(time: float, peak: float) -> bool:
         return any(t <= time and p <= peak and (t, p) != (time, peak) for t, p in costs)
 
-    front = [name not in WITHOUT_DORA and not beaten(time, peak) for name, time, peak in rows]
+    front = [implementation(name).is_dora and not beaten(time, peak) for name, time, peak in rows]
     return points.with_columns(on_front=pl.Series(front, dtype=pl.Boolean))

@@ -3,7 +3,7 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.charts import MOST_BARS, SERIES_COLORS, row_axis, row_label, row_pixels
+from perf.ui.charts import MAX_BARS, SERIES_COLORS, row_axis, row_label, row_pixels
 from perf.ui.plot import Plot, design, slot
 
 LABEL_CHARACTERS = 130
@@ -12,7 +12,7 @@ LABEL_CHARACTERS = 130
 def bars(frame: pl.DataFrame) -> Plot | None:
     """The first fractional column, or else the last whole one, labelled by the columns before it."""
     numbers = [name for name, kind in frame.schema.items() if kind.is_numeric()]
-    if not numbers or not 1 < len(frame) <= MOST_BARS:
+    if not numbers or not 1 < len(frame) <= MAX_BARS:
         return None
     shown = next((name for name in numbers if frame[name].dtype.is_float()), numbers[-1])
     if not (place := frame.columns.index(shown)):

@@ -1,4 +1,4 @@
-"""The Run page's sweep: lists of models, ranks, lengths and precisions, or a shipped file."""
+"""The Run page's sweep: a list of values for each setting, or a shipped file."""
 
 import hashlib
 import json
@@ -9,22 +9,18 @@ from typing import Any
 import polars as pl
 import streamlit as st
 
-from perf import catalog, paths
-from perf.bench.workload import IMPLEMENTATIONS, PHASES, PRECISIONS
+from perf import paths
 from perf.errors import InputError
+from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
-from perf.ui import link, report
+from perf.spec.request import SETTINGS
+from perf.spec.setting import Setting
+from perf.ui import fields, link, report
 
-# Each with its label, the values on offer, and those that an empty field stands for.
-AXES: dict[str, tuple[str, list[Any], list[Any]]] = {
-    "model": ("Models", ["linear-1024x1024", "linear-4096x4096", *catalog.models()], ["linear-1024x1024"]),
-    "rank": ("Ranks", [8, 16, 32, 64, 128, 256, 384, 512, 768], [16, 128]),
-    "seq_len": ("Lengths", [1, 32, 128, 256, 512, 1024, 2048, 4096, 8192], [128, 1024]),
-    "precision": ("Precisions", list(PRECISIONS), []),
-    "phase": ("Phases", list(PHASES), []),
-    "impl": ("Implementations in each cell", list(IMPLEMENTATIONS), []),
-}
-PARAMETERS = ("mode", *(f"sweep_{name}" for name in ("file", "name", "layers", *AXES)))
+FORM = fields.Form("sweep_", SETTINGS)
+PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())
+# What an empty field stands for, unless a preset says otherwise.
+SMALL_GRID: dict[str, list[Any]] = {"model": ["linear-1024x1024"], "rank": [16, 128], "seq_len": [128, 1024]}
 OWN = "grid"
 
 
@@ -64,31 +60,43 @@ def draw() -> Sweep | None:
 
 
 def _own_grid() -> str:
-    columns, settings = st.columns(3), dict[str, Any]()
-    for index, (name, (label, offered, default)) in enumerate(AXES.items()):
-        chosen = link.values(f"sweep_{name}")
-        columns[index % len(columns)].multiselect(
-            label,
-            list(dict.fromkeys([*map(str, offered), *chosen])),
-            placeholder=", ".join(map(str, default)) or "This machine's default",
-            accept_new_options=name in ("model", "rank", "seq_len"),
-            **link.bound(f"sweep_{name}", chosen),
-        )
-        values = [
-            int(text) if text.isascii() and text.isdecimal() and len(text) < 16 else text for text in chosen
-        ] or default
-        link.spell_out(f"sweep_{name}", values)
-        settings[name] = values
-    settings["layers"] = link.number("sweep_layers", int)
-    columns[0].number_input(
-        "Layers", value=None, step=1, placeholder="all", **link.bound("sweep_layers", settings["layers"])
-    )
+    defaults = {"model": SMALL_GRID["model"]} if link.values("sweep_preset") else SMALL_GRID
+    axes = _draw_axes(FORM.names(prominent=True, without=()), defaults)
+    more = FORM.names(prominent=False, without=())
+    with st.expander("More settings", expanded=any(link.values(f"sweep_{name}") for name in more)):
+        axes |= _draw_axes(more, defaults)
     # JSON's numbers, strings and lists are TOML's too.
     return "".join(
-        f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
-        for name, value in settings.items()
-        if value not in (None, [])
+        f"{name} = {json.dumps(axis, ensure_ascii=False)}\n" for name, axis in axes.items() if axis
     )
+
+
+def _draw_axes(names: list[str], defaults: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    axes = {}
+    for index, name in enumerate(names):
+        if index % fields.FIELDS_IN_A_ROW == 0:
+            columns = st.columns(fields.FIELDS_IN_A_ROW)
+        setting, chosen, default = SETTINGS[name], link.values(f"sweep_{name}"), defaults.get(name, [])
+        columns[index % fields.FIELDS_IN_A_ROW].multiselect(
+            setting.title,
+            list(dict.fromkeys([*fields.offered(setting), *chosen])),
+            placeholder=", ".join(map(str, default)) or "Default",
+            help=escape_markdown(setting.help),
+            accept_new_options=fields.is_open(setting),
+            **link.bound(f"sweep_{name}", chosen),
+        )
+        axes[name] = [_typed(setting, text) for text in chosen] or default
+        link.spell_out(f"sweep_{name}", chosen or default)
+    return axes
+
+
+def _typed(setting: Setting, text: str) -> Any:
+    """Text that is not of the setting's kind stays text, and the sweep's parser says so."""
+    try:
+        value = fields.SWITCH[text] if setting.kind is bool else setting.kind(text)
+    except (KeyError, ValueError):
+        return text
+    return value if isinstance(value, str) or abs(value) <= link.LARGEST_NUMBER else text
 
 
 def submit(chosen: Sweep) -> None:

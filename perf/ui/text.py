@@ -1,16 +1,16 @@
 """Text on the pages. What comes from links and result files stays text where Streamlit reads Markdown."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from html import escape
 
 import streamlit as st
 
-PHASE_HELP = "gradient: forward and backward. inference: forward only. step: with the optimizer too."
+from perf.spec.implementations import IMPLEMENTATIONS
 
 
-def glossary(meanings: Mapping[str, str]) -> str:
-    return "\n".join(f"- `{name}`: {meaning}" for name, meaning in meanings.items())
+def glossary(implementations: Iterable[str]) -> str:
+    return "\n".join(f"- `{name}`: {IMPLEMENTATIONS[name].meaning}" for name in implementations)
 
 
 def code(text: object) -> str:

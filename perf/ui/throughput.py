@@ -5,12 +5,12 @@ from typing import Any
 
 import polars as pl
 
-from perf.bench.workload import model_label
 from perf.importers.names import TAG_PREFIX
+from perf.spec.workload import model_label
 from perf.store.database import Snapshot
 from perf.ui import filters
 
-MOST_ROWS = 300
+MAX_ROWS = 300
 RATES = {
     "tflops_per_gpu": "TFLOP/s per GPU",
     "tokens_per_s_per_gpu": "Tokens/s per GPU",
@@ -32,7 +32,7 @@ PICKED = f"""
     FROM results WHERE {MATCH}
     ORDER BY source = 'imported' DESC, source = 'measured' DESC, created_at DESC, run_id, workload_id,
         implementation
-    LIMIT {MOST_ROWS}"""
+    LIMIT {MAX_ROWS}"""
 WIDE = "SELECT * EXCLUDE (profile_ms) FROM throughput WHERE run_id IN $runs"
 KEY = ["run_id", "workload_id", "implementation"]
 

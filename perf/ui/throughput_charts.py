@@ -3,14 +3,14 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.charts import MOST_BARS, colored, palette, row_axis, row_label, row_pixels
+from perf.ui.charts import MAX_BARS, colored, palette, row_axis, row_label, row_pixels
 from perf.ui.plot import Plot, design, slot
 from perf.ui.throughput import CURVES, RATES
 
 
 def bars(points: pl.DataFrame, rate: str) -> Plot:
     """One a result: nothing is averaged."""
-    shown = points.head(MOST_BARS)
+    shown = points.head(MAX_BARS)
     labels = [row_label(index, text) for index, text in enumerate(shown["text"])]
     built = _bars_design(rate, shown["reported"].count() > 0, row_pixels(labels))
     return Plot(

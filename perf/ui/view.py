@@ -4,20 +4,21 @@ from dataclasses import dataclass, replace
 
 import streamlit as st
 
-from perf.bench.workload import IMPLEMENTATIONS, PHASES, PUBLISHED_IMPLEMENTATIONS
+from perf.spec.implementations import ADAPTERS
+from perf.spec.workload import PHASES, WORKLOAD_SETTINGS
 from perf.ui import filters, link
 from perf.ui.comparisons import Selection
 from perf.ui.data import store
-from perf.ui.text import PHASE_HELP, glossary
+from perf.ui.text import glossary
 
 PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
 SOURCES = ("measured", "published", "imported")
-NAMES = IMPLEMENTATIONS | PUBLISHED_IMPLEMENTATIONS
+PHASE_HELP = WORKLOAD_SETTINGS["phase"].help
 # Defaults never depend on the data: a link that leaves one out must keep its meaning.
 DEFAULT_IMPLEMENTATIONS = ("fused", "fused_reuse", "paper_fused")
 LEADERBOARD_RANK = 384
 RANK_LABELS = {"default": f"Any; paper's {LEADERBOARD_RANK}", "all": "Any"}
-MOST_RANK_DIGITS = 9
+MAX_RANK_DIGITS = 9
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,12 @@ def draw(*, with_rank: bool = True) -> View:
     view = View(
         phase=link.choice("phase", PHASES) or "gradient",
         rank=(link.one("rank", _rank) or "default") if with_rank else "all",
-        baseline=link.choice("baseline", NAMES) or "peft",
+        baseline=link.choice("baseline", ADAPTERS) or "peft",
         source=link.choice("source", ["all", *SOURCES]) or "all",
-        implementations=link.several("implementation", NAMES),
+        implementations=link.several("implementation", ADAPTERS),
     )
     ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, store().distinct("rank")), view.rank]))
-    meanings = glossary(NAMES)
+    meanings = glossary(ADAPTERS)
 
     phase, *rank, baseline, source, shown = st.columns([2, 3, 3, 2, 4] if with_rank else [2, 3, 2, 4])
     phase.selectbox("Phase", PHASES, help=PHASE_HELP, **link.bound("phase", view.phase, filters.DEPENDENT))
@@ -73,11 +74,11 @@ def draw(*, with_rank: bool = True) -> View:
         rank[0].selectbox(
             "Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank)
         )
-    baseline.selectbox("Baseline", list(NAMES), help=meanings, **link.bound("baseline", view.baseline))
+    baseline.selectbox("Baseline", ADAPTERS, help=meanings, **link.bound("baseline", view.baseline))
     source.selectbox("Source", ["all", *SOURCES], **link.bound("source", view.source, filters.DEPENDENT))
     shown.multiselect(
         "Implementations",
-        list(dict.fromkeys([*NAMES, *view.implementations])),
+        list(dict.fromkeys([*ADAPTERS, *view.implementations])),
         placeholder=", ".join(DEFAULT_IMPLEMENTATIONS),
         help=meanings,
         **link.bound("implementation", view.implementations, filters.DEPENDENT),
@@ -89,6 +90,6 @@ def draw(*, with_rank: bool = True) -> View:
 def _rank(text: str) -> str:
     if text in RANK_LABELS:
         return text
-    if not text.isdecimal() or len(text) > MOST_RANK_DIGITS:
+    if not text.isdecimal() or len(text) > MAX_RANK_DIGITS:
         raise ValueError(text)
     return str(int(text))

@@ -1,6 +1,6 @@
 from perf.bench import machine, runner
 from perf.bench.progress import Progress
-from perf.bench.request import Request, plan_for
+from perf.spec.request import Request, plan_for
 
 SMALL = {"model": "linear-96x64", "rank": 8, "seq_len": 24, "repeats": 2, "precision": "fp32"}
 

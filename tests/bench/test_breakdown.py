@@ -4,7 +4,7 @@ import pytest
 from peft.tuners.lora.dora import DoraLinearLayer
 
 from perf.bench import breakdown
-from perf.bench.workload import PARTS
+from perf.spec.implementations import PARTS
 from tests.bench.helpers import failures, measure
 from tests.dora.helpers import DEVICES
 
@@ -49,7 +49,7 @@ def test_a_profiler_that_fails_costs_no_measurement(monkeypatch):
 
 
 def test_utilization_is_a_percentage_or_unknown(monkeypatch):
-    monkeypatch.setattr("perf.bench.load.LEAST_SECONDS", 1e9)
+    monkeypatch.setattr("perf.bench.timing.MIN_SECONDS", 1e9)
     assert measure(impl="fused")["fused"]["utilization_percent"] is None
-    monkeypatch.setattr("perf.bench.load.LEAST_SECONDS", 1e-9)
+    monkeypatch.setattr("perf.bench.timing.MIN_SECONDS", 1e-9)
     assert 0 < measure(impl="fused", grad_accum=300)["fused"]["utilization_percent"] <= 100

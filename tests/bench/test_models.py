@@ -1,12 +1,13 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from perf import catalog
-from perf.bench.models import find_blueprint
+from perf.bench.models import adaptable, find_blueprint
 from perf.errors import InputError
+from perf.spec.request import Device, Request, plan_for
 from tests.bench.helpers import failures, measure
 
 PAPER_MODELS = [name for name, entry in catalog.models().items() if entry.dora_params]
@@ -16,10 +17,12 @@ NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 @pytest.mark.parametrize("name", PAPER_MODELS)
 def test_catalog_shapes_give_the_papers_adapter_counts(name):
-    linears = find_blueprint(SimpleNamespace(model=name)).shape().linears
+    workload = plan_for(Request(model=name), Device("cpu", "CPU", 1, "fp32")).workload
+    built = find_blueprint(workload).build(workload, torch.device("meta"))
+    linears = [layer.weight.shape for layer in adaptable(built).values()]
     entry = catalog.models()[name]
     assert len(linears) == entry.dora_modules
-    assert sum(384 * (i + o) + o for i, o in linears) == entry.dora_params
+    assert sum(384 * (i + o) + o for o, i in linears) == entry.dora_params
 
 
 @pytest.mark.parametrize("name", catalog.models())

@@ -77,7 +77,7 @@ def test_a_reused_norm_is_computed_once_inside_each_timed_window(monkeypatch):
         work()
         return float(len(calls))
 
-    monkeypatch.setattr("perf.bench.timer.elapsed_ms", timed)
+    monkeypatch.setattr("perf.bench.timing.elapsed_ms", timed)
     rows = measure(impl="fused,fused_reuse", grad_accum=4, checkpointing=True)
     assert (rows["fused"]["samples_ms"], rows["fused_reuse"]["samples_ms"]) == ([8, 8], [1, 1])
 

@@ -5,7 +5,7 @@ import pytest
 
 from perf import paths
 from perf.errors import InputError
-from perf.importers.recognise import MOST_LOG_BYTES
+from perf.importers.recognise import MAX_LOG_BYTES
 from perf.store.files import write_run
 from tests.helpers import invoke, made_up_run, printed_json, store_run, stored
 
@@ -51,7 +51,7 @@ def test_a_preview_and_a_failed_import_store_nothing(bring, data_dir):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.log").open("wb") as file:
-        file.truncate(MOST_LOG_BYTES + 1)
+        file.truncate(MAX_LOG_BYTES + 1)
     with pytest.raises(InputError, match="limit for any file is 1,024 MiB"):
         invoke("import", tmp_path / "huge.log")
 

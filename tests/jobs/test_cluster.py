@@ -36,7 +36,7 @@ def test_every_cell_is_stored_once_though_a_worker_is_killed_mid_cell(start, tmp
     workers = []
     for disk in disks:
         disk.mkdir()
-        environment = os.environ | {"DORABENCH_DATA": str(disk), "TMPDIR": str(disk)}
+        environment = os.environ | {"DORABENCH_DATA": str(disk), "DORABENCH_LOCKS": str(disk)}
         workers.append(
             start("dask", "worker", address, *LOOPBACK, "--no-nanny", "--nthreads", 4, env=environment)
         )

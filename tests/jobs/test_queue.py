@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from perf.bench.request import Device, Request, plan_for
 from perf.errors import InputError
-from perf.jobs import queue
+from perf.jobs import queue, worker
 from perf.jobs.job import RECORD
-from perf.jobs.launch import detect_devices
+from perf.spec.request import Device, Request, plan_for
 from tests.helpers import eventually
 from tests.jobs.helpers import runs_started_by
 
@@ -83,12 +82,12 @@ def test_a_refusal_is_reported_in_its_own_words():
 
 def test_devices_are_detected_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cpu = detect_devices()[-1]
+    cpu = worker.devices.__wrapped__()[-1]
     assert cpu.name == "cpu" and cpu.gpu.startswith("CPU (") and cpu.memory_mib > 0
 
 
 def test_a_full_queue_refuses(monkeypatch):
-    monkeypatch.setattr(queue, "MOST_ACTIVE_JOBS", 1)
+    monkeypatch.setattr(queue, "MAX_ACTIVE_JOBS", 1)
     first = submit(**ENDLESS)
     assert submit(**ENDLESS) == first
     with pytest.raises(InputError, match="queue is full"):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from perf.bench.request import Device, plan_for
 from perf.errors import InputError
 from perf.jobs import grid, sweep, worker
+from perf.spec.request import Device, plan_for
 from perf.store.published import published_results
 from tests.helpers import dorabench, eventually, invoke, printed_json, stored
 from tests.jobs.helpers import SMALL_GRID, has_ended, runs_started_by
@@ -20,10 +20,10 @@ def test_lists_are_axes_but_implementations_meet_in_every_cell():
     cells = grid.parse(
         SMALL_GRID + 'rank = [2, 4, 4]\nprecision = ["bf16", "fp32"]\ngpu = "nvidia h200"', "s"
     )
-    assert {(c.request.rank, c.request.precision) for c in cells} == {
+    assert {(c.request["rank"], c.request["precision"]) for c in cells} == {
         (r, p) for r in (2, 4) for p in ("bf16", "fp32")
     }
-    assert len(cells) == 4 and {(c.request.impl, c.gpu) for c in cells} == {("peft,fused", "H200")}
+    assert len(cells) == 4 and {(c.request["impl"], c.gpu) for c in cells} == {("peft,fused", "H200")}
 
 
 def test_the_papers_sweep_is_the_published_table():

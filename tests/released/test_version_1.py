@@ -11,8 +11,8 @@ import torch
 import typer.main
 
 import perf.dora
-from perf.bench.request import Device, Request, plan_for
 from perf.cli import app
+from perf.spec.request import Device, Request, plan_for
 from perf.store.database import Store
 from perf.store.schema import to_table
 from perf.ui import navigation

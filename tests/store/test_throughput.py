@@ -1,7 +1,7 @@
 import pytest
 
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
-from perf.estimate.shape import known_shape
+from perf.spec.shape import known_shape
 from tests.helpers import store_run, stored
 
 

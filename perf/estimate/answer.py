@@ -4,34 +4,25 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from perf.bench.workload import FULL_TRAINING, describe, linear_features
 from perf.estimate import evidence, fit
 from perf.estimate.flops import flops_per_token
-from perf.estimate.peak import peak_parts
-from perf.planning.question import Question
-from perf.store.database import Snapshot
+from perf.estimate.memory import peak_parts
+from perf.estimate.question import Question
+from perf.spec.implementations import FULL_TRAINING
+from perf.spec.models import linear_features
+from perf.spec.workload import describe
 
 TIGHT_SHARE = 0.9
-PEAKS = """
-    FROM results WHERE status = 'ok' AND peak_mib > 0 AND implementation = $implementation
-        AND starts_with(model, 'linear-') = $single
-    ORDER BY source = 'published' DESC, created_at DESC, run_id, workload_id LIMIT 300"""
-# Megatron's own figure is already by this project's convention, whatever the model's shape.
-RATES = """
-    SELECT *, coalesce(tflops_per_gpu, if(flops_convention = 'megatron', reported_tflops_per_gpu,
-        NULL)) AS useful_tflops
-    FROM throughput WHERE gpu = $gpu AND status = 'ok' AND useful_tflops > 0
-    ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT 300"""
 
 
-def memory_checks(question: Question, store: Snapshot) -> list[dict[str, Any]]:
+def memory_checks(question: Question, store: evidence.Evidence) -> list[dict[str, Any]]:
     """Models are checked against models, and single layers against single layers."""
     scenario = question.scenario
     single = linear_features(scenario.workload.model) is not None
-    return evidence.memory_checks(store.rows(PEAKS, implementation=scenario.implementation, single=single))
+    return evidence.memory_checks(store.peaks(scenario.implementation, single))
 
 
-def answer(question: Question, store: Snapshot) -> dict[str, Any]:
+def answer(question: Question, store: evidence.Evidence) -> dict[str, Any]:
     scenario, capacity = question.scenario, question.gpu.memory_mib
     parts = peak_parts(scenario)
     peak, complete = sum(parts.values()), bool(scenario.shape.blocks)
@@ -66,7 +57,7 @@ def answer(question: Question, store: Snapshot) -> dict[str, Any]:
     return result | {"notes": _notes(question, result)}
 
 
-def _duration(question: Question, target: Mapping[str, Any], store: Snapshot) -> dict[str, Any]:
+def _duration(question: Question, target: Mapping[str, Any], store: evidence.Evidence) -> dict[str, Any]:
     scenario, work = question.scenario, question.scenario.workload
     peak = question.gpu.peak_tflops.get(work.precision)
     tflops, basis, run, measured, errors = None, None, None, None, []
@@ -74,7 +65,7 @@ def _duration(question: Question, target: Mapping[str, Any], store: Snapshot) ->
         tflops = question.mfu * peak
         basis = f"an MFU of {100 * question.mfu:g}% of {peak:,g} TFLOP/s, as you set it"
     else:
-        rates = store.rows(RATES, gpu=question.gpu.name)
+        rates = store.rates(question.gpu.name)
         if row := evidence.nearest(target, scenario.shape.params, rates):
             tflops, run, errors = row["useful_tflops"], row["run_id"], evidence.time_errors(target, rates)
             measured = row["implementation"]

@@ -30,7 +30,7 @@ class Record:
 
 
 @dataclass
-class Found:
+class ParsedFile:
     format: str
     records: list[Record]
     notes: list[str] = field(default_factory=list)

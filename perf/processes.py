@@ -1,6 +1,5 @@
-"""The `dorabench` command in a child process, which is how the dashboard stays clear of torch."""
+"""This package in a child process, which is how the dashboard stays clear of torch."""
 
-import json
 import os
 import subprocess
 import sys
@@ -8,14 +7,8 @@ import threading
 from typing import IO
 
 from perf import paths
-from perf.bench.request import Device
-from perf.errors import InputError
 
 Stream = IO[bytes] | int | None
-
-
-def launch(arguments: list[str], stdout: Stream, stderr: Stream) -> subprocess.Popen[bytes]:
-    return python_module("perf", arguments, subprocess.DEVNULL, stdout, stderr)
 
 
 def python_module(
@@ -41,12 +34,3 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
-
-
-def detect_devices() -> list[Device]:
-    """The default comes first."""
-    process = launch(["devices", "--format", "json"], subprocess.PIPE, subprocess.PIPE)
-    listing, complaints = process.communicate()
-    if process.returncode:
-        raise InputError(f"PyTorch could not list the devices:\n{complaints.decode(errors='replace')}")
-    return [Device(**row) for row in json.loads(listing)]

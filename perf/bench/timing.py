@@ -1,8 +1,9 @@
-"""How busy the device is while it is timed, and how fast it can multiply matrices at best."""
+"""The one stopwatch, how busy the device is while it runs, and how fast that device is at best."""
 
+import gc
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,13 +11,37 @@ from functools import cache
 import psutil
 import torch
 
-from perf.bench import timer
 from perf.dora.backends import TORCH, WIDENED
 
 # A process's CPU time advances in ticks of 10 ms.
-LEAST_SECONDS = 0.2
+MIN_SECONDS = 0.2
 PRODUCT_SIDES = {"cpu": 1024, "cuda": 8192}
 PRODUCT_TRIES, PRODUCT_BUDGET_MS = 30, 1000
+
+
+def elapsed_ms(work: Callable[[], object], device: torch.device) -> float:
+    # A collection would be charged to whichever implementation happened to trigger it.
+    gc.disable()
+    try:
+        return _on_cuda(work) if device.type == "cuda" else _on_cpu(work)
+    finally:
+        gc.enable()
+
+
+def _on_cpu(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - start)
+
+
+def _on_cuda(work: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 @dataclass
@@ -41,7 +66,7 @@ class Utilization:
         """NVML's figure, or the busy share of PyTorch's threads. None if the work was too short to tell."""
         if self.gpu_percents:
             return statistics.fmean(self.gpu_percents)
-        if self.seconds < LEAST_SECONDS:
+        if self.seconds < MIN_SECONDS:
             return None
         return min(100.0, 100 * self.cpu_seconds / self.seconds / torch.get_num_threads())
 
@@ -64,5 +89,5 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype, widened: bool) -> fl
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
     times: list[float] = []
     while len(times) < PRODUCT_TRIES and sum(times) < PRODUCT_BUDGET_MS:
-        times.append(timer.elapsed_ms(lambda: backend.product(left, right.T), device))
+        times.append(elapsed_ms(lambda: backend.product(left, right.T), device))
     return 2 * side**3 / min(times) / 1e9

@@ -5,10 +5,11 @@ import pytest
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate.peak import peak_mib
-from perf.planning.answer import answer
-from perf.planning.question import ask
+from perf.estimate.answer import answer
+from perf.estimate.memory import peak_mib
+from perf.estimate.question import ask
 from perf.store.database import Store
+from perf.store.evidence import StoredEvidence
 from perf.store.published import published_results
 from tests.bench.helpers import measure
 from tests.helpers import dorabench, invoke, store_run
@@ -21,7 +22,9 @@ PAPER = [
 @pytest.fixture
 def plan():
     store = Store()
-    return lambda **flags: answer(ask({"model": "Qwen3-VL-8B", "gpu": "H200"} | flags), store.at(None))
+    return lambda **flags: answer(
+        ask({"model": "Qwen3-VL-8B", "gpu": "H200"} | flags), StoredEvidence(store.at(None))
+    )
 
 
 def test_the_papers_peaks_and_failures_are_predicted(plan):
@@ -78,7 +81,9 @@ def test_sharding_divides_the_weights_and_is_unchecked(sharding, plan):
 
 def test_a_stored_sharded_peak_checks_the_estimate(plan):
     store_run("a", {"lora": [1.0]}, model="Qwen3-VL-8B", num_gpus=2, tags={"tp": "2"})
-    result = answer(ask({"model": "Gemma3-27B", "gpu": "H200", "impl": "lora", "tp": 4}), Store().at(None))
+    result = answer(
+        ask({"model": "Gemma3-27B", "gpu": "H200", "impl": "lora", "tp": 4}), StoredEvidence(Store().at(None))
+    )
     assert result["memory_checked"] and result["memory_error"]["count"] == 1
 
 
@@ -109,7 +114,7 @@ def test_time_comes_from_the_named_measurement_or_an_mfu(plan):
 
 
 def test_every_recipe_plans_and_vr200_has_no_measurement():
-    store, aliases = Store().at(None), 0
+    store, aliases = StoredEvidence(Store().at(None)), 0
     for name, recipe in catalog.recipes().items():
         result = answer(ask({"recipe": name, "tokens": 1e9}), store)
         assert (result["gpu"], result["num_gpus"]) == (recipe["gpu"], int(recipe["num_gpus"]))

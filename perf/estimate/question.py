@@ -1,26 +1,93 @@
 """From the flags of `plan` to a scenario: flags over a recipe or preset, over defaults."""
 
-import json
 import math
-import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from perf import catalog
-from perf.bench.request import HUB_ID, Device, Request, plan_for
-from perf.bench.workload import FULL_TRAINING, linear_features
-from perf.errors import InputError, close_names, unknown_name
+from perf.errors import InputError, unknown_name
 from perf.estimate.layout import Layout
-from perf.estimate.peak import SAVED_OUTPUTS, Scenario
-from perf.estimate.shape import Shape, known_shape, shape_of
+from perf.estimate.memory import Scenario
+from perf.spec import models
+from perf.spec.implementations import FULL_TRAINING, PLANNABLE
+from perf.spec.request import SETTINGS, Device, Request, plan_for
+from perf.spec.setting import Setting, declared_in
+from perf.spec.shape import Shape, known_shape, shape_of
+from perf.spec.workload import NUM_GPUS, WORKLOAD_SETTINGS, Workload
 
 LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero")
 BUDGET_FLAGS = ("tokens", "price", "mfu")
 DEFAULT_IMPLEMENTATION = "fused_reuse"
-MOST_CONFIG_BYTES = 2**22
+
+
+class PlanOptions:
+    """The flags that `plan` adds to a workload's, and those to which it gives more values."""
+
+    model: Annotated[
+        str,
+        Setting(
+            "Model to plan for",
+            "A catalog name, Hugging Face id, folder or config.json.",
+            suggestions=tuple(catalog.configs()),
+        ),
+    ]
+    recipe: Annotated[
+        str,
+        Setting(
+            "Recipe",
+            "A pretraining recipe of Megatron-Bridge, as a starting point.",
+            choices=tuple(catalog.recipes()),
+        ),
+    ]
+    gpu: Annotated[
+        str,
+        Setting(
+            "GPU to plan for",
+            "A catalog name, such as H200, or the driver's name.",
+            choices=tuple(catalog.gpus()),
+            prominent=True,
+        ),
+    ]
+    impl: Annotated[
+        str,
+        Setting(
+            "Method",
+            "full trains every weight, lora is LoRA, and the others are DoRA. "
+            f"By default {DEFAULT_IMPLEMENTATION}.",
+            choices=PLANNABLE,
+            prominent=True,
+        ),
+    ]
+    precision: Annotated[
+        str,
+        Setting(
+            "Precision",
+            "bf16, fp16, fp32, fp8-cs or fp8-mx.",
+            choices=tuple(catalog.PEAK_COLUMNS),
+            prominent=True,
+        ),
+    ]
+    tokens: Annotated[
+        float, Setting("Token budget", "All the tokens to process, such as 1e9.", prominent=True)
+    ]
+    price: Annotated[
+        float, Setting("Price of a GPU-hour", "Of one GPU for an hour, in any currency.", prominent=True)
+    ]
+    mfu: Annotated[float, Setting("MFU", "A fraction, such as 0.4, in place of a stored measurement.")]
+    num_gpus: Annotated[int, NUM_GPUS]
+    tp: Annotated[int, Setting("Tensor parallel", "Tensor-parallel size, with sequence parallelism.")]
+    pp: Annotated[int, Setting("Pipeline stages", "Pipeline stages, one-forward-one-backward.")]
+    cp: Annotated[int, Setting("Context parallel", "Context-parallel size, which splits each sequence.")]
+    ep: Annotated[int, Setting("Expert parallel", "Expert-parallel size, for a mixture of experts.")]
+    zero: Annotated[
+        int, Setting("ZeRO stage", "1 shards optimizer state, 2 gradients too, and 3 weights too.")
+    ]
+
+
+_OWN = declared_in(PlanOptions)
+# Its own come first, and win.
+PLAN_SETTINGS = _OWN | WORKLOAD_SETTINGS | {"preset": SETTINGS["preset"]} | _OWN
 
 
 @dataclass(frozen=True)
@@ -45,11 +112,12 @@ def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = Tr
         raise InputError(f"A plan needs {' and '.join(missing)}, or a --recipe.")
 
     name = catalog.model_name(given.pop("model", ""))
-    name, shape = ("the pasted config", _parse(config)) if config else (name, _shape(name, may_read))
+    name = "the pasted config" if config else name
+    shape = shape_of(models.parse_config(config)) if config else _shape(name, may_read)
     gpu = _gpu(given.pop("gpu"))
     implementation = given.pop("impl", DEFAULT_IMPLEMENTATION)
-    if implementation not in SAVED_OUTPUTS:
-        raise unknown_name("implementation", implementation, SAVED_OUTPUTS)
+    if implementation not in PLANNABLE:
+        raise unknown_name("implementation", implementation, PLANNABLE)
     budget = _budget({flag: given.pop(flag) for flag in BUDGET_FLAGS if flag in given})
     fixed = {flag: given.pop(flag) for flag in LAYOUT_FLAGS if flag in given}
     layout = _layout(fixed)
@@ -108,7 +176,7 @@ def _layout(fixed: Mapping[str, int]) -> Layout:
     return replace(ways, num_gpus=fixed.get("num_gpus", max(1, least)), zero=fixed.get("zero", zero))
 
 
-def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str, Any]) -> Any:
+def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str, Any]) -> Workload:
     """As `run` would settle it on a GPU, but for a real training's loss over every token."""
     full = implementation == FULL_TRAINING
     if full and (stray := given.keys() & {"rank", "adapter_precision", "dropout"}):
@@ -121,15 +189,13 @@ def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str,
         **given,
         "precision": "bf16" if "fp8" in precision else precision,
     }
-    # `run` knows fewer models and implementations, and settles the rest alike for all of them.
-    stand_in = name if linear_features(name) else next(iter(catalog.models()))
-    request = Request(
-        **flags, model=stand_in, impl="peft_cached" if implementation == "peft_cached" else "peft"
-    )
+    request = Request(**flags) | {"model": name}  # `run` knows fewer models
+    if implementation == "peft_cached":
+        request["impl"] = implementation  # to refuse it outside inference
     workload = plan_for(request, Device("cuda", gpu.name, gpu.memory_mib, "bf16")).workload
     if workload.loss_tokens and not given.keys() & {"loss_tokens", "preset"}:
         workload = replace(workload, loss_tokens=workload.seq_len)
-    return replace(workload, model=name, precision=precision, rank=0 if full else workload.rank)
+    return replace(workload, precision=precision, rank=0 if full else workload.rank)
 
 
 def _shape(name: str, may_read: bool) -> Shape:
@@ -137,32 +203,4 @@ def _shape(name: str, may_read: bool) -> Shape:
         return shape
     if not may_read:
         raise unknown_name("model", name, catalog.configs(), "For any other, paste its config.json.")
-    path = os.path.expanduser(name)  # noqa: PTH111  (pathlib raises on odd names)
-    if not os.path.exists(path):  # noqa: PTH110
-        path = _download(name)
-    file = Path(path) / "config.json" if Path(path).is_dir() else Path(path)
-    try:
-        with file.open(encoding="utf-8-sig") as opened:
-            return _parse(opened.read(MOST_CONFIG_BYTES))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{file} cannot be read: {error}") from error
-
-
-def _download(name: str) -> str:
-    hint = "A model is a catalog name, a Hugging Face id, a folder or a config.json."
-    if not re.fullmatch(HUB_ID, name) or ("/" not in name and close_names(name, catalog.configs())):
-        raise unknown_name("model", name, catalog.configs(), hint)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(name, "config.json")
-    except Exception as error:  # its HTTP client's errors have no common base
-        cause = str(error).strip().partition("\n")[0]
-        raise unknown_name("model", name, catalog.configs(), f"{hint} Hugging Face says: {cause}") from error
-
-
-def _parse(text: str) -> Shape:
-    try:
-        return shape_of(json.loads(text.removeprefix("\ufeff")))
-    except json.JSONDecodeError as error:
-        raise InputError(f"The model's config is not JSON: {error}") from error
+    return shape_of(models.read_config(name))

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from perf import catalog
-from perf.bench.workload import linear_features
 from perf.errors import InputError
+from perf.spec.models import linear_features
 
 # Each dimension, under the names that model families give it.
 NAMES = {
@@ -53,7 +53,7 @@ TIED_BY_DEFAULT = (
     "starcoder2",
     "cohere",
 )
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 
 
 class Linear(NamedTuple):
@@ -115,16 +115,12 @@ def shape_text(config: Mapping[str, Any]) -> str:
 def shape_of(config: Any) -> Shape:
     if not isinstance(config, Mapping):
         raise InputError("A model's config must be a JSON object.")
-    nested = config.get("text_config") or config.get("llm_config")
-    config = {**config, **nested} if isinstance(nested, Mapping) else config
+    config = _language_half(config)
     if "total_params" in config:
         total = _count(config, "total_params")
         return Shape(stated_params=total, stated_active_params=_count(config, "active_params") or total)
 
-    size = {
-        dimension: next(filter(None, (_count(config, name) for name in names)), 0)
-        for dimension, names in NAMES.items()
-    }
+    size = {dimension: _dimension(config, dimension) for dimension in NAMES}
     family = str(config.get("model_type", ""))
     gated = bool(config.get("gated_ffn", family not in UNGATED))
     missing = [NAMES[dimension][0] for dimension in ESSENTIAL if not size[dimension]]
@@ -132,14 +128,28 @@ def shape_of(config: Any) -> Shape:
     missing += ["num_experts_per_tok"] if size["experts"] > 1 and not size["chosen_experts"] else []
     if missing:
         raise InputError(f"The model's config lacks {', '.join(missing)}.")
-    if size["layers"] > MOST_LAYERS:
-        raise InputError(f"The model's config has {size['layers']:,} layers; the limit is {MOST_LAYERS:,}.")
+    if size["layers"] > MAX_LAYERS:
+        raise InputError(f"The model's config has {size['layers']:,} layers; the limit is {MAX_LAYERS:,}.")
     if config.get("multi_query") and not size["kv_heads"]:
         size["kv_heads"] = 1
 
     blocks = tuple(_block(size, index, gated) for index in range(size["layers"]))
     tied = bool(config.get("tie_word_embeddings", family.startswith(TIED_BY_DEFAULT)))
     return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated)
+
+
+def layer_count(config: Mapping[str, Any]) -> int:
+    """0 if the config does not say."""
+    return _dimension(_language_half(config), "layers")
+
+
+def _language_half(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    nested = config.get("text_config") or config.get("llm_config")
+    return {**config, **nested} if isinstance(nested, Mapping) else config
+
+
+def _dimension(config: Mapping[str, Any], dimension: str) -> int:
+    return next(filter(None, (_count(config, name) for name in NAMES[dimension])), 0)
 
 
 def _count(config: Mapping[str, Any], name: str) -> int:

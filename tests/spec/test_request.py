@@ -1,13 +1,10 @@
 import pytest
 
-from perf.bench.admission import admit
-from perf.bench.request import Device, Request, plan_for
 from perf.errors import InputError
-from perf.estimate.memory import ModelShape, least_bytes, smaller_workload
+from perf.spec.request import Device, Request, plan_for
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
 GPU = Device("cuda:0", "H100", 80_000, "bf16")
-SHAPE_30B = ModelShape(60, 31 * 10**9, ((5120, 25600),) * 230, 150_000)
 
 
 def workload(device=GPU, **flags):
@@ -65,18 +62,3 @@ def test_only_the_default_model_is_cut_short():
 def test_bad_input_names_its_cause(flags, message):
     with pytest.raises(InputError, match=message):
         workload(**flags)
-
-
-def test_what_cannot_fit_is_refused_with_something_that_can():
-    plan = plan_for(Request(model="Qwen3-VL-32B", preset="paper"), CPU)
-    with pytest.raises(InputError, match=r"cannot fit.*Try: dorabench run --model Qwen3-VL-32B --layers"):
-        admit(plan, SHAPE_30B)
-    capacity = CPU.memory_mib * 2**20
-    assert least_bytes(smaller_workload(plan.workload, SHAPE_30B, capacity), SHAPE_30B) < capacity
-
-
-def test_keeping_every_layer_is_the_whole_model():
-    shape = ModelShape(2, 1000, ((8, 8),) * 2)
-    assert admit(plan_for(Request(model="SmolLM2-135M", layers=2), CPU), shape).workload.layers is None
-    with pytest.raises(InputError, match="has 2 layers"):
-        admit(plan_for(Request(model="SmolLM2-135M", layers=3), CPU), shape)

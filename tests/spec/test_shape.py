@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate.shape import known_shape, shape_of
+from perf.spec.shape import known_shape, shape_of
 
 
 @pytest.mark.parametrize("name", [name for name, entry in catalog.models().items() if entry.dora_params])

@@ -1,0 +1,176 @@
+"""The implementations that results name. `bench/contenders.py` installs those that can run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from perf.errors import InputError, unknown_name
+from perf.spec.workload import PHASES
+
+# What a profile divides an implementation's time into.
+PARTS = BASE_PRODUCTS, ADAPTER_PRODUCTS, NORM, ELEMENTWISE, REST = (
+    "base products",
+    "adapter products",
+    "norm",
+    "elementwise",
+    "the rest",
+)
+
+
+@dataclass(frozen=True)
+class Implementation:
+    name: str
+    title: str  # as a sentence names it
+    meaning: str = ""
+    # Mid-tones, which read on light and dark backgrounds. The paper's rows take the warm ones.
+    color: str = "#8a94a0"
+    published_title: str | None = None
+    published_color: str | None = None
+    phases: tuple[str, ...] = PHASES  # in which `run` can time it
+    by_default: bool = False
+    idea: str | None = None  # what it adds to the previous one that has an idea; PEFT's DoRA adds nothing
+
+    norm: Literal["identity", "dense", "factored"] | None = "factored"  # None is not DoRA
+    fused: bool = False
+    own_backend: bool = False  # it runs on a back end of perf.dora, and not on PEFT's forward
+    reuses_norms: bool = False
+    compiled: bool = False
+    # How many [tokens, out] tensors a layer keeps for the backward pass. None cannot be planned for.
+    saved_outputs: int | None = 2
+
+    @property
+    def is_dora(self) -> bool:
+        return self.norm is not None
+
+
+FULL_TRAINING = "full"
+_DECLARED = (
+    Implementation(
+        "peft",
+        "PEFT's DoRA",
+        "the installed PEFT's DoRA, untouched",
+        published_title="its copy of PEFT 0.18's norm",
+        published_color="#9c8a78",
+        by_default=True,
+        idea="",
+        norm="identity",
+    ),
+    Implementation(
+        "peft_cached",
+        "PEFT's cached DoRA",
+        "PEFT's DoRA under its own DoraCaching; inference only",
+        color="#66788c",
+        phases=("inference",),
+        by_default=True,
+        norm="identity",
+        reuses_norms=True,
+    ),
+    Implementation(
+        "peft_compiled",
+        "PEFT's DoRA under torch.compile",
+        "PEFT's DoRA under torch.compile",
+        color="#c06fb0",
+        norm="identity",
+        compiled=True,
+    ),
+    Implementation(
+        "lora",
+        "plain LoRA",
+        "PEFT's plain LoRA at the same rank: the price to beat",
+        color="#6aa84f",
+        by_default=True,
+        norm=None,
+        saved_outputs=0,
+    ),
+    Implementation(
+        "factored",
+        "the factored norm in eager PyTorch",
+        "the factored norm, with eager composition",
+        color="#8f7bd8",
+        published_title="its factored norm in eager PyTorch",
+        published_color="#c8643c",
+        by_default=True,
+        idea="The norm comes from thin products, with no identity matrix and no weight-sized temporary.",
+    ),
+    Implementation(
+        "fused",
+        "dorabench's fused DoRA",
+        "dorabench's fused DoRA",
+        color="#3f8fdc",
+        by_default=True,
+        idea="The adapter's product accumulates into the base's, leaving one elementwise pass each way.",
+        fused=True,
+        own_backend=True,
+        saved_outputs=1,
+    ),
+    Implementation(
+        "fused_reuse",
+        "dorabench's fused DoRA with reused norms",
+        "fused, with reuse_norms around each accumulation window",
+        color="#14958c",
+        by_default=True,
+        idea="The norm and the adapter's casts are computed once for all micro-batches.",
+        fused=True,
+        own_backend=True,
+        reuses_norms=True,
+        saved_outputs=1,
+    ),
+    Implementation(
+        "matmuls",
+        "the bare matrix products",
+        "LoRA's matrix products and nothing else: the floor",
+        color="#4fb3c9",
+        norm=None,
+        own_backend=True,
+        saved_outputs=0,
+    ),
+    Implementation(
+        "paper_fused",
+        "the paper's kernels",
+        "the paper's Triton kernels",
+        published_title="its own kernels",
+        published_color="#d9902f",
+        phases=(),
+        fused=True,
+        saved_outputs=1,
+    ),
+    *(
+        Implementation(
+            f"paper_fused_{short}",
+            f"the paper's {direction} kernels",
+            f"the paper's kernels in the {direction} pass only",
+            phases=(),
+            fused=True,
+            saved_outputs=None,
+        )
+        for short, direction in (("fwd", "forward"), ("bwd", "backward"))
+    ),
+    Implementation(
+        "dense",
+        "the direct B·A product",
+        "the paper's direct B·A product",
+        published_title="its direct B·A product",
+        published_color="#b5a14a",
+        phases=(),
+        norm="dense",
+    ),
+    Implementation(FULL_TRAINING, "full training", phases=(), norm=None, saved_outputs=0),
+)
+IMPLEMENTATIONS = {entry.name: entry for entry in _DECLARED}
+RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]
+PLANNABLE = [entry.name for entry in _DECLARED if entry.saved_outputs is not None]
+ADAPTERS = [name for name in IMPLEMENTATIONS if name != FULL_TRAINING]
+
+
+def implementation(name: str) -> Implementation:
+    """An imported row may name any other, which is taken for a DoRA of which nothing more is known."""
+    return IMPLEMENTATIONS.get(name) or Implementation(name, name, phases=(), saved_outputs=None)
+
+
+def runnable_list(text: str) -> str:
+    names = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+    for name in names or [text]:
+        if name not in ADAPTERS:
+            raise unknown_name("implementation", name, RUNNABLE)
+        if name not in RUNNABLE:
+            raise InputError(f"{name} exists only in published results. Choose from {', '.join(RUNNABLE)}.")
+    return ",".join(names)

@@ -1,0 +1,81 @@
+"""What a model's name stands for: one layer, a catalog entry, a folder or a Hugging Face id."""
+
+import json
+import os
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from perf import catalog
+from perf.errors import InputError, close_names, unknown_name
+
+MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or a folder."
+HUB_ID = r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
+MAX_CONFIG_BYTES = 2**22
+
+
+def linear_features(model: str) -> tuple[int, int] | None:
+    """(in, out) if the model is a single layer, `linear-<in>x<out>`."""
+    match = re.fullmatch(r"linear-([1-9][0-9]*)x([1-9][0-9]*)", model)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def folder_of(model: str) -> Path | None:
+    path = os.path.expanduser(model)  # noqa: PTH111  (pathlib raises on odd names)
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
+
+
+def runnable_name(text: str) -> str:
+    """The name as it is stored. What may be a Hugging Face id is left for the hub to judge."""
+    name, known = text.strip(), {known.lower(): known for known in catalog.models()}
+    if name.lower() in known:
+        return known[name.lower()]
+    if catalog.model_name(name) in catalog.configs().keys() - known.values():
+        raise InputError(f"{name} can be planned for but not run. Choose from {', '.join(known.values())}.")
+    if linear_features(name.lower()):
+        return name.lower()
+    if folder_of(name):
+        return name.rstrip("/") or name
+    misspelt = "/" not in name and (
+        name.lower().startswith("linear") or get_close_matches(name.lower(), known)
+    )
+    if misspelt or not re.fullmatch(HUB_ID, name):
+        raise unknown_model(name)
+    return name
+
+
+def unknown_model(name: str, detail: str = "") -> InputError:
+    return unknown_name("model", name, [*catalog.models(), "linear-4096x4096"], f"{MODEL_HINT} {detail}")
+
+
+def read_config(model: str) -> Any:
+    """The config.json of a folder or a Hugging Face id, or that file itself, as plain JSON."""
+    path = os.path.expanduser(model)  # noqa: PTH111
+    file = Path(path if os.path.exists(path) else _download_config(model))  # noqa: PTH110
+    file = file / "config.json" if file.is_dir() else file
+    try:
+        with file.open(encoding="utf-8-sig") as opened:
+            return parse_config(opened.read(MAX_CONFIG_BYTES))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{file} cannot be read: {error}") from error
+
+
+def parse_config(text: str) -> Any:
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        raise InputError(f"The model's config is not JSON: {error}") from error
+
+
+def _download_config(name: str) -> str:
+    hint = "A model is a catalog name, a Hugging Face id, a folder or a config.json."
+    if not re.fullmatch(HUB_ID, name) or ("/" not in name and close_names(name, catalog.configs())):
+        raise unknown_name("model", name, catalog.configs(), hint)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(name, "config.json")
+    except Exception as error:  # its HTTP client's errors have no common base
+        cause = str(error).strip().partition("\n")[0]
+        raise unknown_name("model", name, catalog.configs(), f"{hint} Hugging Face says: {cause}") from error

@@ -1,0 +1,171 @@
+"""From what the user asked for to a complete plan: flags over preset over the machine's defaults."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from perf.errors import InputError
+from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
+from perf.spec.models import linear_features
+from perf.spec.presets import PRESETS, preset_settings
+from perf.spec.setting import Setting, declared_in, flag, flags_of
+from perf.spec.workload import SAME_AS_BASE, SINGLE_LAYER, WORKLOAD_SETTINGS, Workload
+
+LARGE_GPU_MIB = 15_000
+MAX_TOKENS = 2**24
+
+
+class RunOptions:
+    """The flags of `run` that are not part of the workload."""
+
+    preset: Annotated[
+        str,
+        Setting(
+            "Preset",
+            " ".join(f"{name}: {preset.meaning}." for name, preset in PRESETS.items()),
+            choices=tuple(PRESETS),
+            prominent=True,
+        ),
+    ]
+    impl: Annotated[
+        str,
+        Setting(
+            "Implementations",
+            f"Comma-separated, of {', '.join(RUNNABLE)}.",
+            choices=RUNNABLE,
+            several=True,
+            parse=runnable_list,
+            prominent=True,
+        ),
+    ]
+    backend: Annotated[
+        str,
+        Setting(
+            "Back end",
+            "auto, or torch to keep fused DoRA on plain PyTorch.",
+            default="auto",
+            choices=("auto", "torch"),
+        ),
+    ]
+    repeats: Annotated[
+        int,
+        Setting(
+            "Repeats",
+            "Timed samples of each implementation. More give a narrower interval.",
+            default=5,
+            gpu_default=10,
+            maximum=10_000,
+            prominent=True,
+        ),
+    ]
+
+
+SETTINGS = WORKLOAD_SETTINGS | declared_in(RunOptions)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # as torch spells it: cpu, cuda:0
+    gpu: str  # as results name it: CPU (AMD EPYC), H100
+    memory_mib: int
+    precision: str  # the default: the narrowest that it computes natively
+    uuid: str | None = None  # a GPU's; under Slurm every job calls its own card cuda:0
+
+    @property
+    def lock_name(self) -> str:
+        return self.uuid or self.name
+
+
+class Request(dict[str, Any]):
+    """The flags of `run` that were given, each checked by itself."""
+
+    def __init__(self, **flags: Any) -> None:
+        given = {name: value for name, value in flags.items() if value is not None}
+        super().__init__({name: SETTINGS[name].checked(value) for name, value in given.items()})
+        if (tokens := self.get("seq_len", 1) * self.get("batch", 1) * self.get("grad_accum", 1)) > MAX_TOKENS:
+            raise InputError(
+                f"--seq-len × --batch × --grad-accum must be at most {MAX_TOKENS:,} tokens, not {tokens:,}."
+            )
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    implementations: tuple[str, ...]
+    backend: str
+    repeats: int
+    device: Device
+
+    def flags(self) -> dict[str, Any]:
+        options = {"impl": ",".join(self.implementations), "backend": self.backend, "repeats": self.repeats}
+        return self.workload.flags() | options
+
+    def arguments(self) -> list[str]:
+        """Every setting spelled out, so that they mean the same on another machine."""
+        backend = None if self.backend == "auto" else self.backend
+        return flags_of(self.flags() | {"backend": backend, "device": self.device.name})
+
+    def command(self) -> str:
+        return shlex.join(["dorabench", "run", *self.arguments()])
+
+
+def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
+    """`given` is a `Request`."""
+    chosen = given if "model" in given else {**_default_model(device), **given}
+    phase = chosen.get("phase", "gradient")
+    single_layer = linear_features(chosen["model"]) is not None
+    preset = preset_settings(given["preset"], phase, single_layer) if "preset" in given else {}
+    values = {**_defaults(device, phase, single_layer), **preset, **chosen}
+
+    for name, workload_kind in inapplicable(chosen).items():
+        if given.get(name) and given[name] != SETTINGS[name].unused_value():
+            raise InputError(f"{flag(name)} does not apply to {workload_kind}.")
+        values[name] = SETTINGS[name].unused_value()
+    if not single_layer:
+        if given.get("loss_tokens", 0) > values["seq_len"]:
+            raise InputError(f"--loss-tokens {given['loss_tokens']} exceeds --seq-len {values['seq_len']}.")
+        values["loss_tokens"] = min(values["loss_tokens"], values["seq_len"])
+    if values["adapter_precision"] == SAME_AS_BASE:
+        values["adapter_precision"] = values["precision"]
+    if values["adapter_precision"] not in ("fp32", values["precision"]):
+        raise InputError(f"--adapter-precision must be fp32 or the base's precision, {values['precision']}.")
+
+    workload = Workload(**{setting.column: values[name] for name, setting in WORKLOAD_SETTINGS.items()})
+    implementations = tuple(values["impl"].split(","))
+    _require_runnable(implementations, workload)
+    return Plan(workload, implementations, values["backend"], values["repeats"], device)
+
+
+def inapplicable(flags: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that have no meaning beside these flags, each with the reason."""
+    kinds = [f"the {flags.get('phase', 'gradient')} phase"]
+    kinds += [SINGLE_LAYER] if linear_features(flags.get("model", "")) else []
+    return {name: kind for name, setting in SETTINGS.items() for kind in kinds if kind in setting.not_for}
+
+
+def _require_runnable(implementations: tuple[str, ...], workload: Workload) -> None:
+    for name in implementations:
+        if workload.phase not in (phases := IMPLEMENTATIONS[name].phases):
+            raise InputError(f"{name} needs --phase {' or '.join(phases)}.")
+    if workload.dropout and "matmuls" in implementations:
+        raise InputError("matmuls has no dropout. Leave out one of the two.")
+
+
+def _default_model(device: Device) -> dict[str, Any]:
+    if device.name != "cpu" and device.memory_mib >= LARGE_GPU_MIB:
+        return {"model": "Qwen3-VL-8B", "layers": 4}
+    # All 30 layers would take two CPU cores minutes.
+    return {"model": "SmolLM2-135M", **({"layers": 4} if device.name == "cpu" else {})}
+
+
+def _defaults(device: Device, phase: str, single_layer: bool) -> dict[str, Any]:
+    values = {name: setting.default for name, setting in SETTINGS.items()}
+    if device.name != "cpu":
+        values |= {name: setting.gpu_default for name, setting in SETTINGS.items() if setting.gpu_default}
+    if single_layer:
+        values["checkpointing"] = False
+    if single_layer or phase == "inference":
+        values["grad_accum"] = 1
+    usual = [name for name, entry in IMPLEMENTATIONS.items() if entry.by_default and phase in entry.phases]
+    return values | {"precision": device.precision, "impl": ",".join(usual)}

@@ -1,0 +1,216 @@
+"""What is measured. A setting is declared here and nowhere else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from perf import catalog
+from perf.errors import InputError
+from perf.spec.models import MODEL_HINT, runnable_name
+from perf.spec.setting import Row, Setting, declared_in
+
+PRECISIONS = ("bf16", "fp16", "fp32")
+PHASES = ("gradient", "inference", "step")
+SINGLE_LAYER = "a single layer"
+GRADIENT, INFERENCE = "the gradient phase", "the inference phase"
+SAME_AS_BASE = "base"
+
+
+def _reads(column: str, text: str, unless: object = None) -> Callable[[Row], object]:
+    return lambda row: row[column] and row[column] != unless and text.format(row[column])
+
+
+def _probability(value: float) -> float:
+    if not 0 <= value < 1:
+        raise InputError(f"--dropout must be at least 0 and below 1, not {value}.")
+    return value
+
+
+def tokens_label(seq_len: int) -> str:
+    return "1 token" if seq_len == 1 else f"{seq_len} tokens"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The maxima are far beyond real workloads: they catch a slipped digit before it holds a GPU for days."""
+
+    model: Annotated[
+        str,
+        Setting(
+            "Model",
+            MODEL_HINT,
+            suggestions=("linear-1024x1024", "linear-4096x4096", *catalog.models()),
+            parse=runnable_name,
+            prominent=True,
+        ),
+    ]
+    layers: Annotated[
+        int | None,
+        Setting("Layers", "Keep only the first N decoder layers.", not_for=[SINGLE_LAYER], prominent=True),
+    ]
+    precision: Annotated[
+        str,
+        Setting(
+            "Precision",
+            "The base model's: bf16 or fp16, under autocast, or fp32.",
+            choices=PRECISIONS,
+            prominent=True,
+            label=_reads("precision", "{}"),
+        ),
+    ]
+    adapter_precision: Annotated[
+        str,
+        Setting(
+            "Adapter precision",
+            f"fp32, or the base's precision, which {SAME_AS_BASE} stands for.",
+            default="fp32",
+            choices=(*PRECISIONS, SAME_AS_BASE),
+            label=_reads("adapter_precision", "{} adapters", unless="fp32"),
+            label_order=2,
+        ),
+    ]
+    phase: Annotated[
+        str,
+        Setting(
+            "Phase",
+            "gradient: forward and backward. inference: forward only. step: with the optimizer too.",
+            default="gradient",
+            choices=PHASES,
+            prominent=True,
+        ),
+    ]
+    rank: Annotated[
+        int,
+        Setting(
+            "Rank",
+            "The adapter's rank; alpha is twice that.",
+            default=64,
+            gpu_default=384,
+            suggestions=(8, 16, 32, 64, 128, 256, 384, 512, 768),
+            maximum=8192,
+            prominent=True,
+            label=_reads("rank", "rank {}"),
+            label_order=1,
+        ),
+    ]
+    seq_len: Annotated[
+        int,
+        Setting(
+            "Sequence length",
+            "Tokens in a sequence.",
+            default=128,
+            gpu_default=2048,
+            suggestions=(1, 32, 128, 256, 512, 1024, 2048, 4096, 8192),
+            maximum=2**20,
+            prominent=True,
+            label=lambda row: row["seq_len"] and tokens_label(row["seq_len"]),
+            label_order=3,
+        ),
+    ]
+    batch: Annotated[
+        int,
+        Setting(
+            "Batch",
+            "Sequences in a micro-batch.",
+            default=1,
+            maximum=2**16,
+            prominent=True,
+            label=_reads("batch", "batch {}", unless=1),
+            label_order=5,
+        ),
+    ]
+    grad_accum: Annotated[
+        int,
+        Setting(
+            "Micro-batches",
+            "Forward and backward passes in one iteration.",
+            default=2,
+            gpu_default=4,
+            maximum=2**12,
+            prominent=True,
+            label=_reads("grad_accum", "{} micro-batches", unless=1),
+            label_order=6,
+        ),
+    ]
+    loss_tokens: Annotated[
+        int | None,
+        Setting(
+            "Loss tokens",
+            "Compute logits and loss for the last N tokens.",
+            default=64,
+            gpu_default=1024,
+            not_for=[SINGLE_LAYER],
+            label=lambda row: _reads("loss_tokens", "loss on {}", unless=row["seq_len"])(row),
+            label_order=9,
+        ),
+    ]
+    dropout: Annotated[
+        float,
+        Setting(
+            "Dropout",
+            "The adapter's dropout.",
+            default=0.0,
+            suggestions=(0.0, 0.05, 0.1),
+            parse=_probability,
+            not_for=[INFERENCE],
+            prominent=True,
+            label=_reads("dropout", "dropout {}"),
+            label_order=7,
+        ),
+    ]
+    checkpointing: Annotated[
+        bool,
+        Setting(
+            "Checkpointing",
+            "Recompute activations in the backward pass.",
+            default=False,
+            gpu_default=True,
+            not_for=[INFERENCE],
+            label=_reads("checkpointing", "checkpointing"),
+            label_order=10,
+        ),
+    ]
+    optimizer: Annotated[
+        str | None,
+        Setting(
+            "Optimizer",
+            "For the step phase: adamw or muon+adamw.",
+            default="adamw",
+            choices=("adamw", "muon+adamw"),
+            not_for=[GRADIENT, INFERENCE],
+            label=_reads("optimizer", "{}"),
+            label_order=8,
+        ),
+    ]
+
+    def flags(self) -> dict[str, Any]:
+        return {name: getattr(self, setting.column) for name, setting in WORKLOAD_SETTINGS.items()}
+
+
+WORKLOAD_SETTINGS = declared_in(Workload)
+# `run` has one GPU, but stored rows and plans may have more.
+NUM_GPUS = Setting(
+    "GPUs",
+    "With no other sharding named, they use ZeRO-3.",
+    prominent=True,
+    label=lambda row: "num_gpus" in row and _reads("num_gpus", "{} GPUs", unless=1)(row),
+    label_order=4,
+)
+_IN_LABEL_ORDER = sorted([*WORKLOAD_SETTINGS.values(), NUM_GPUS], key=lambda setting: setting.label_order)
+
+
+def model_label(row: Row) -> str:
+    """A truncated model says so wherever it shows."""
+    layers = row["layers"]
+    if layers is None:
+        return str(row["model"])
+    return f"{row['model']} (first {'layer' if layers == 1 else f'{layers} layers'} only)"
+
+
+def settings_labels(row: Row) -> list[str]:
+    """The other workload columns in words, so that workloads that differ never read alike."""
+    return [str(text) for setting in _IN_LABEL_ORDER if setting.label and (text := setting.label(row))]
+
+
+def describe(row: Row) -> str:
+    return f"{model_label(row)} on {row['gpu']}, {row['phase']} phase: {', '.join(settings_labels(row))}"
