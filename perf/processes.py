@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import IO
 
 from perf import paths
@@ -12,16 +13,22 @@ Stream = IO[bytes] | int | None
 
 
 def python_module(
-    module: str, arguments: list[str], stdin: Stream, stdout: Stream, stderr: Stream
+    module: str,
+    arguments: list[str],
+    stdin: Stream,
+    stdout: Stream,
+    stderr: Stream,
+    unset: Sequence[str] = (),
 ) -> subprocess.Popen[bytes]:
     # A plain checkout is not installed, and the server may have been started from any folder.
     search = [str(paths.ROOT) if paths.IN_CHECKOUT else None, os.environ.get("PYTHONPATH")]
+    inherited = {name: value for name, value in os.environ.items() if name not in unset}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONUTF8": "1"},
+        env={**inherited, "PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONUTF8": "1"},
         start_new_session=True,  # stopping the server leaves its jobs running
     )
 

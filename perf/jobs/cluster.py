@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from perf.errors import InputError
@@ -12,6 +13,7 @@ from perf.jobs import worker
 from perf.jobs.grid import Cell
 
 try:
+    import dask
     import distributed
 except ImportError as error:
     raise InputError("--scheduler needs Dask, the cluster extra: pip install distributed") from error
@@ -33,6 +35,13 @@ def _offer() -> dict[str, int]:
     return dict(Counter(map(_resource, names)))
 
 
+def _measure(arguments: list[str], gpu: str | None) -> worker.Outcome:
+    """Runs on a worker. Dask's nanny holds numerical libraries to one thread, but a cell has the machine."""
+    nannys = dask.config.get("distributed.nanny.pre-spawn-environ") if distributed.get_worker().nanny else {}
+    limits = [name for name, value in nannys.items() if name.endswith("_NUM_THREADS") and str(value) == "1"]
+    return worker.measure(arguments, gpu, unset=limits)
+
+
 async def _advertise(dask_worker: Any) -> dict[str, int]:
     offer = await asyncio.to_thread(_offer)  # the worker must go on answering its scheduler
     await dask_worker.set_resources(**offer)
@@ -52,12 +61,15 @@ def on_cluster(
     last_served = dict.fromkeys((cell.gpu for cell in cells), time.monotonic())
     with client:
         while waiting or running:
+            earlier = set(offers)
             capacity = _census(client, offers, address)
+            # Dask moves a dead worker's cell only to one that had already said what it offers.
+            placed = set(chain(*client.processing().values())) if earlier - offers.keys() else None
             for cell, future in list(running.items()):
                 if future.done():
                     del running[cell]
                     yield cell, _outcome(future)
-                elif not capacity[_resource(cell.gpu)]:  # its last worker is gone
+                elif placed is not None and future.key not in placed:
                     running.pop(cell).cancel()
                     waiting.insert(0, cell)
 
@@ -66,7 +78,7 @@ def on_cluster(
                 needs = dict.fromkeys((ANY_DEVICE, _resource(cell.gpu)), 1)
                 if sum(other.gpu == cell.gpu for other in running) < capacity[_resource(cell.gpu)]:
                     running[cell] = client.submit(
-                        worker.measure, cell.arguments(), cell.gpu, resources=needs, pure=False
+                        _measure, cell.arguments(), cell.gpu, resources=needs, pure=False
                     )
                     waiting.remove(cell)
                 elif (

@@ -34,23 +34,24 @@ def suited(among: Sequence[Device], gpu: str | None) -> list[Device]:
     return [device for device in among if gpu in (device.gpu, device.name)]
 
 
-def measure(arguments: list[str], gpu: str | None) -> Outcome:
+def measure(arguments: list[str], gpu: str | None, unset: Sequence[str] = ()) -> Outcome:
+    """The cell's process does not inherit the environment variables in `unset`."""
     try:
         if not (candidates := suited(devices(), gpu)):
             return f"This machine has no {gpu}, only {', '.join(sorted({d.gpu for d in devices()}))}."
         names = {device.lock_name: device.name for device in candidates}
         with locks.holding(list(names)) as free, tempfile.TemporaryDirectory() as folder:
-            return _run([*arguments, "--device", names[free]], Path(folder))
+            return _run([*arguments, "--device", names[free]], Path(folder), unset)
     except (OSError, InputError) as error:
         return str(error)
 
 
-def _run(arguments: list[str], folder: Path) -> Outcome:
+def _run(arguments: list[str], folder: Path, unset: Sequence[str]) -> Outcome:
     result, log = folder / "result.parquet", folder / "log.txt"
     # The run ends itself when its standard input closes, so it cannot outlive a killed sweep or worker.
     with log.open("wb") as output:
         words = ["run", *arguments, "--output", str(result)]
-        with python_module("perf", words, subprocess.PIPE, subprocess.DEVNULL, output) as process:
+        with python_module("perf", words, subprocess.PIPE, subprocess.DEVNULL, output, unset) as process:
             process.wait()
     if result.exists():
         return result.read_bytes()

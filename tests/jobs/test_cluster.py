@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from tests.helpers import dorabench, eventually, stored
@@ -34,12 +35,10 @@ def test_every_cell_is_stored_once_though_a_worker_is_killed_mid_cell(start, tmp
     # Each worker has a disk of its own, as on another machine.
     disks = [tmp_path / name for name in ("one", "two")]
     workers = []
-    for disk in disks:
+    for disk, nanny in zip(disks, ("--no-nanny", "--nanny"), strict=True):
         disk.mkdir()
         environment = os.environ | {"DORABENCH_DATA": str(disk), "DORABENCH_LOCKS": str(disk)}
-        workers.append(
-            start("dask", "worker", address, *LOOPBACK, "--no-nanny", "--nthreads", 4, env=environment)
-        )
+        workers.append(start("dask", "worker", address, *LOOPBACK, nanny, "--nthreads", 4, env=environment))
 
     file = tmp_path / "team.toml"
     file.write_text(SMALL_GRID + '[[grid]]\nrank = [2, 3, 4]\ngpu = "cpu"\n[[grid]]\ngpu = "VR200"')
@@ -60,6 +59,9 @@ def test_every_cell_is_stored_once_though_a_worker_is_killed_mid_cell(start, tmp
     sql = """SELECT rank, count(*) AS n, count(DISTINCT run_id) AS runs FROM stored
              WHERE tags['sweep'] = 'team' GROUP BY 1 ORDER BY 1"""
     assert stored(sql) == [{"rank": rank, "n": 2, "runs": 1} for rank in (2, 3, 4)]
+    # The survivor has a nanny, which limits its children to one thread.
+    threads = stored("SELECT DISTINCT threads FROM results WHERE tags['sweep'] = 'team'")
+    assert [row["threads"] > 1 for row in threads] == [psutil.cpu_count(logical=False) > 1]
     assert not any(list(disk.glob("*.parquet")) for disk in disks)
 
 

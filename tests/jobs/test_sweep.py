@@ -89,7 +89,7 @@ def test_every_local_gpu_takes_one_cell_at_a_time(monkeypatch):
     cards = [Device(f"cuda:{i}", "H100", 80_000, "bf16", f"test-card-{i}") for i in range(2)]
     both_busy, busy = threading.Barrier(2, timeout=60), set()
 
-    def run(arguments, _):
+    def run(arguments, *_):
         device = arguments[-1]
         alone = device not in busy
         busy.add(device)
