@@ -4,7 +4,6 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.jobs import grid, queue
-from perf.spec.models import linear_features
 from perf.spec.request import MAX_TOKENS, SETTINGS
 from perf.ui import access, job_cards, link, report, run_form, sweep_form
 from perf.ui.data import devices
@@ -44,13 +43,10 @@ try:
             sweep_form.submit(sweep)
     else:
         plan = run_form.draw(devices())
-        if plan:
-            st.code(plan.command(), language=None, wrap_lines=True)
-            whole_model = plan.workload.layers is None and not linear_features(plan.workload.model)
-            if whole_model and plan.device.name == "cpu":
-                st.caption("A whole model takes a CPU minutes or hours. Set Layers for a quick look.")
         if pressed("Run benchmark", plan is not None) and plan:
             queue.submit(plan)
+        if plan:
+            st.code(plan.command(), language=None, wrap_lines=True)
 except InputError as error:
     st.error("No job can start now.", icon=":material/error:")
     st.text(str(error))

@@ -1,4 +1,5 @@
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from perf.store.database import Store
 from perf.store.files import write_run
 from perf.store.schema import to_table
 
+EXAMPLE_CONFIGS = paths.ROOT / "examples" / "configs"
 WORKLOAD = {
     "model": "linear-64x32",
     "num_gpus": 1,
@@ -57,6 +59,16 @@ def made_up_run(run_id, samples, **columns):
 
 def store_run(run_id, samples, **columns):
     return write_run(made_up_run(run_id, samples, **columns), paths.results_dir())
+
+
+def small_config(name, folder):
+    """One of the example configs, for a tiny model and 16 tokens."""
+    from tests.bench.helpers import saved_llama  # most processes that use these helpers need no torch
+
+    text, model = (EXAMPLE_CONFIGS / name).read_text(), saved_llama(folder / "tiny")
+    text = re.sub(r"(?m)(meta-llama|Qwen|HuggingFaceTB)/[\w.-]+|\./weights$", model, text)
+    (file := folder / name).write_text(re.sub(r"(_len|_length): \d+", r"\1: 16", text))
+    return file
 
 
 def invoke(*arguments):

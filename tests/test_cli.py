@@ -5,16 +5,21 @@ import shlex
 
 import pytest
 
-from tests.helpers import dorabench, invoke, store_run
+from perf.bench import breakdown, contenders
+from perf.errors import InputError
+from perf.store.files import read_run
+from tests.bench.helpers import saved_llama
+from tests.helpers import EXAMPLE_CONFIGS, dorabench, invoke, small_config, store_run
 
 DASHBOARD_PACKAGES = ["streamlit", "altair", "duckdb", "polars", "platformdirs"]
 SMALL_RUN = shlex.split("run --model linear-64x32 --rank 4 --seq-len 8 --repeats 2 --device cpu")
 
 
-def test_run_needs_no_dashboard_package_and_query_needs_no_torch():
-    run = dorabench(*SMALL_RUN, "--format", "json", without=DASHBOARD_PACKAGES)
+def test_a_piped_run_is_quiet_and_needs_no_dashboard_package_and_query_needs_no_torch(tmp_path):
+    cut_short = ["--model", saved_llama(tmp_path), "--layers", "1"]
+    run = dorabench(*SMALL_RUN, *cut_short, "--format", "json", without=DASHBOARD_PACKAGES)
     assert run.returncode == 0, run.stderr
-    assert "Round 2 of 2" in run.stderr
+    assert [line.split()[0] for line in run.stderr.splitlines()] == ["To", "Stored"]
     printed = {row["implementation"]: row["time_ms"] for row in json.loads(run.stdout)}
 
     sql = "SELECT * FROM results WHERE source = 'measured' AND NOT shipped"
@@ -67,3 +72,66 @@ def test_text_stays_text_in_every_format():
 def test_a_run_beyond_the_limits_is_refused_before_torch_loads(flags):
     result = dorabench("run", *flags.split(), without=["torch"])
     assert result.returncode == 2 and "must be at most" in result.stderr
+
+
+def test_a_job_that_cannot_fit_is_refused_with_its_layers_before_torch_loads():
+    flags = (
+        "--model meta-llama/Llama-3.1-8B-Instruct --preset typical --batch 4096 --grad-accum 1 --device cpu"
+    )
+    result = dorabench("run", *flags.split(), without=["torch", "transformers", "huggingface_hub"])
+    assert (result.returncode, result.stdout) == (2, "") and "of its 32 layers would fit" in result.stderr
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLE_CONFIGS.iterdir()))
+def test_each_tools_config_is_measured_against_pefts_dora_and_lora(name, tmp_path, bitsandbytes):
+    short = ["--seq-len", 8, "--repeats", 1, "--device", "cpu", "--format", "json"]
+    result = invoke("run", "--config", small_config(name, tmp_path), *short)
+    rows = json.loads(result.stdout)
+    assert result.exit_code == 0 and [row["implementation"] for row in rows] == [
+        "peft",
+        "lora",
+        "fused_reuse",
+    ]
+    assert rows[0]["model"] == str(tmp_path / "tiny") and rows[2]["backend"] != "peft"
+    assert "Taken:" in result.stderr and "Assumed:" in result.stderr
+
+
+def test_the_trace_has_each_implementation_and_its_norm(tmp_path):
+    invoke(*SMALL_RUN, "--impl", "peft,fused", "--trace", file := tmp_path / "trace.json")
+    spans = [event for event in json.loads(file.read_text())["traceEvents"] if event.get("ph") == "X"]
+    for name in ("peft", "fused"):
+        (whole,) = [span for span in spans if span["name"] == name]
+        inside = {span["name"] for span in spans if 0 <= span["ts"] - whole["ts"] <= whole["dur"]}
+        assert {"dorabench: norm", "aten::mm" if name == "peft" else "FusedDora"} <= inside
+    with pytest.raises(InputError, match="not a file that can be written"):
+        invoke(*SMALL_RUN, "--trace", tmp_path / "missing" / "trace.json")
+
+
+def test_times_are_stored_before_the_profile_which_then_joins_them(data_dir, monkeypatch):
+    before, parts_ms = [], breakdown.parts_ms
+
+    def looking(*arguments):
+        before.extend(read_run(file, shipped=False) for file in data_dir.glob("*.parquet"))
+        return parts_ms(*arguments)
+
+    monkeypatch.setattr(breakdown, "parts_ms", looking)
+    invoke(*SMALL_RUN, "--impl", "fused")
+    (early,), (final,) = before, [read_run(file, shipped=False) for file in data_dir.glob("*.parquet")]
+    explained = ["profile_ms", "matmul_tflops"]
+    assert early.drop_columns(explained) == final.drop_columns(explained) and early["time_ms"].null_count == 0
+    assert (early["profile_ms"].null_count, final["profile_ms"].null_count) == (1, 0)
+
+
+def test_a_baseline_that_runs_out_of_memory_is_stored_and_fails_the_command(data_dir, monkeypatch):
+    install = contenders.install
+
+    def exhausted(name, *arguments):
+        if name == "peft":
+            raise MemoryError
+        return install(name, *arguments)
+
+    monkeypatch.setattr(contenders, "install", exhausted)
+    result = invoke(*SMALL_RUN, "--impl", "peft,fused")
+    assert (
+        result.exit_code == 1 and "peft: oom" in result.stderr and len(list(data_dir.glob("*.parquet"))) == 1
+    )

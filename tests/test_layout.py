@@ -2,7 +2,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+import typer.main
+
 from perf import paths
+from perf.bench import contenders
+from perf.bench.models import find_blueprint
+from perf.bench.subject import Subject
+from perf.cli import app
+from perf.jobs import grid
+from perf.spec.implementations import RUNNABLE
+from perf.spec.workload import WORKLOAD_SETTINGS
+from perf.store.schema import SCHEMA
+from perf.ui import navigation
+from tests.bench.helpers import small_plan
 
 
 def test_imports_point_one_way():
@@ -10,3 +23,19 @@ def test_imports_point_one_way():
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     result = subprocess.run(command, cwd=paths.ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and "0 broken" in result.stdout, result.stdout
+
+
+def test_every_runnable_implementation_can_be_installed():
+    workload = small_plan(phase="inference").workload
+    subject = Subject(find_blueprint(workload), workload, torch.device("cpu"))
+    for name in RUNNABLE:
+        with contenders.install(name, subject, "torch") as contender:
+            assert callable(contender.forward)
+
+
+def test_every_setting_is_a_flag_a_link_parameter_a_sweep_key_and_a_column():
+    commands = typer.main.get_command(app).commands
+    for name, setting in WORKLOAD_SETTINGS.items():
+        assert all(name in {parameter.name for parameter in commands[c].params} for c in ("run", "plan"))
+        assert {f"run_{name}", f"plan_{name}", f"sweep_{name}"} <= set(navigation.PARAMETERS)
+        assert name in grid.KINDS and setting.column in SCHEMA.names

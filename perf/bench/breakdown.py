@@ -4,11 +4,15 @@ An operator belongs to the innermost named span around it. A backward node takes
 operator that made it.
 """
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,14 +20,19 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from perf.bench.contenders import Contender
-from perf.bench.subject import ADAPTER, Subject, overridden
+from perf.bench.subject import Subject, overridden
 from perf.dora.hook import dora_layers
 from perf.dora.profiling import NORM_SPAN, PREFIX, PRODUCT_SPAN, span
+from perf.errors import InputError
 from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
 # The position of the first of the two factors among each product's inputs.
 PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1}
-TIMED, REPEATED = "dorabench timed", "dorabench repeated"
+TIMED, REPEATED = "timed region", "later micro-batch"
+# The host's calls into CUDA's runtime or driver, or ROCm's: cudaLaunchKernel, cuLaunchKernelEx and the like.
+LAUNCH = re.compile(r"(cuda|cu|hip)[A-Z]")
+FOUR_BIT_OPERATOR = "bitsandbytes::"
+OPERATORS = ("aten::", FOUR_BIT_OPERATOR)
 BLOCK_SPAN, LAYER_SPAN = "block", "layer"
 BACKWARD_NODE = "autograd::engine::evaluate_function"
 
@@ -34,7 +43,27 @@ class _Context:
     layer: tuple[int, ...] = ()  # (in, out), inside an adapted layer
 
 
-def parts_ms(subject: Subject, contender: Contender) -> dict[str, float]:
+class Trace:
+    """Several profiles as one Chrome trace, one after the other."""
+
+    def __init__(self) -> None:
+        self._document: dict[str, Any] = {"traceEvents": []}
+
+    def add(self, profiler: profile) -> None:
+        with TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(str(file := Path(folder) / "trace.json"))
+            added = json.loads(file.read_bytes())
+        self._document = added | {"traceEvents": self._document["traceEvents"] + added["traceEvents"]}
+        self._document.pop("traceName", None)  # the temporary file's
+
+    def write(self, file: Path) -> None:
+        try:
+            file.write_text(json.dumps(self._document), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"The trace could not be written to {file}: {error.strerror}.") from error
+
+
+def parts_ms(subject: Subject, contender: Contender, title: str, trace: Trace | None) -> dict[str, float]:
     """Time inside operators for a whole iteration; the gaps between them are mostly the profiler's own.
 
     The second micro-batch stands for all later ones, which only repeat it.
@@ -49,13 +78,19 @@ def parts_ms(subject: Subject, contender: Contender) -> dict[str, float]:
         return 0.0
 
     def accumulate() -> None:
-        waited_for("first", lambda: subject.micro_batch(contender.forward))
+        waited_for("first micro-batch", lambda: subject.micro_batch(contender.forward))
         if subject.workload.grad_accum > 1:
             waited_for(REPEATED, lambda: subject.micro_batch(contender.forward))
 
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-    with _marked(subject), profile(activities=activities, record_shapes=True) as profiler:
+    with (
+        _marked(subject),
+        profile(activities=activities, record_shapes=True) as profiler,
+        record_function(title),
+    ):
         contender.iterate(subject, accumulate, lambda work: waited_for(TIMED, work))
+    if trace:
+        trace.add(profiler)
     return _attribute(profiler.profiler.kineto_results.events(), subject)
 
 
@@ -70,7 +105,7 @@ def _marked(subject: Subject) -> Iterator[None]:
             elif any(inner.startswith(f"{name}.") for inner in layers):
                 # Checkpointing reruns a whole block inside one layer's backward node.
                 _mark_module(marks, module, BLOCK_SPAN)
-        _mark_pefts_norm(marks, [layer.lora_magnitude_vector[ADAPTER] for layer in subject.layers])
+        _mark_pefts_norm(marks, subject.magnitudes())
         yield
 
 
@@ -104,14 +139,11 @@ def _mark_pefts_norm(marks: ExitStack, magnitudes: list[Any]) -> None:
 
 
 def _attribute(events: list[Any], subject: Subject) -> dict[str, float]:
-    host = [e for e in events if e.device_type() == DeviceType.CPU and not e.linked_correlation_id()]
+    host = [event for event in events if event.device_type() == DeviceType.CPU]
     timed = next(event for event in host if event.name() == TIMED)
     second = next((event for event in host if event.name() == REPEATED), None)
     extra = subject.workload.grad_accum - 2 if second else 0
-    kernels: dict[int, int] = defaultdict(int)
-    for event in events:
-        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
-            kernels[event.linked_correlation_id()] += event.duration_ns()
+    kernel_ns = _kernel_times(events)
 
     spent = dict.fromkeys(PARTS, 0)
     for event, part, outer in _classified(host, subject.workload.batch * subject.workload.seq_len):
@@ -119,12 +151,33 @@ def _attribute(events: list[Any], subject: Subject) -> dict[str, float]:
             continue
         weight = 1 + extra * _within(event, second)
         if subject.device.type == "cuda":
-            spent[part] += weight * kernels.pop(event.correlation_id(), 0)
-        elif event.name().startswith("aten::"):
+            spent[part] += weight * kernel_ns.pop(_launcher_id(event), 0)
+        elif event.name().startswith(OPERATORS):
             spent[part] += weight * event.duration_ns()
             if outer:  # its time is no longer the enclosing operator's
                 spent[outer] -= weight * event.duration_ns()
     return {part: max(0, nanoseconds) / 1e6 for part, nanoseconds in spent.items()}
+
+
+def _kernel_times(events: list[Any]) -> dict[tuple[bool, int], int]:
+    """By the call that launched each kernel, since a Triton kernel outside autograd belongs to no operator.
+
+    Where that call was not recorded, by the operator.
+    """
+    launches = {_launcher_id(event) for event in events if event.device_type() == DeviceType.CPU}
+    times: dict[tuple[bool, int], int] = defaultdict(int)
+    for event in events:
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+            launch = (True, event.correlation_id())
+            times[launch if launch in launches else (False, event.linked_correlation_id())] += (
+                event.duration_ns()
+            )
+    return times
+
+
+def _launcher_id(event: Any) -> tuple[bool, int]:
+    """CUDA numbers its calls, and PyTorch its operators, each from the start."""
+    return bool(LAUNCH.match(event.name())), event.correlation_id()
 
 
 def _within(event: Any, outer: Any) -> bool:
@@ -133,10 +186,12 @@ def _within(event: Any, outer: Any) -> bool:
 
 def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str | None]]:
     """Each event with its part, and the part of the operator that it runs inside, if any."""
-    stacks: dict[int, list[tuple[int, _Context, str | None]]] = defaultdict(list)
+    # One stack serves all threads: the forward one waits while a GPU's backward one runs, and a launch
+    # outside any operator does not know its thread.
+    stack: list[tuple[int, _Context, str | None]] = []
     made_in: dict[tuple[int, int], _Context] = {}
     for event in sorted(events, key=lambda e: (e.start_ns(), -e.end_ns())):
-        stack, name = stacks[event.start_thread_id()], event.name()
+        name = event.name()
         while stack and stack[-1][0] <= event.start_ns():
             stack.pop()
         _, context, outer = stack[-1] if stack else (0, _Context(), None)
@@ -153,9 +208,12 @@ def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str 
         if name in PRODUCTS and context.part == ELEMENTWISE:
             left, right = event.shapes()[PRODUCTS[name] :][:2]
             context = _in_product(context, tokens, [*left[-2:], right[-1]])
+        elif name.startswith(FOUR_BIT_OPERATOR) and context.part != NORM:
+            context = replace(context, part=BASE_PRODUCTS)
 
         yield event, context.part, outer
-        stack.append((event.end_ns(), context, context.part if name.startswith("aten::") else outer))
+        if not LAUNCH.match(name):  # CUDA's clock may put its end a little after the next operator's start
+            stack.append((event.end_ns(), context, context.part if name.startswith(OPERATORS) else outer))
 
 
 def _entered(context: _Context, tokens: int, name: str, *sizes: str) -> _Context:

@@ -2,18 +2,22 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from perf.bench.subject import ADAPTER, Forward, Subject, overridden
+from perf.bench.models import DTYPES
+from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import reference
-from perf.dora.support import base_weight
 
-# Whole gradients of a 32B model's adapters would take 13 GB.
+# Every further layer amplifies rounding, until a whole bf16 model's error would hide a fault.
+CHECKED_LAYERS = 2
+# Whole gradients would take gigabytes at high ranks.
 SAMPLED_ELEMENTS = 4096
 GRADIENT_KINDS = {
     "lora_A": "A gradient",
@@ -22,7 +26,7 @@ GRADIENT_KINDS = {
 }
 # An error passes below the floor, where ratios to PEFT's are noise, and fails above the ceiling.
 ERROR_FLOOR = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 8e-3}
-ERROR_CEILING = {"fp32": 0.01, "fp16": 0.2, "bf16": 0.5}
+ERROR_CEILING = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.1}
 
 Observation = dict[str, Tensor]
 Errors = dict[str, float]
@@ -30,9 +34,8 @@ Errors = dict[str, float]
 
 def observe(subject: Subject, forward: Forward) -> Observation:
     """Samples of one micro-batch's output and gradients, always at the same positions."""
-    torch.manual_seed(0)  # the same dropout masks
     subject.clear_gradients()
-    with subject.autocast():
+    with subject.autocast(), _same_masks(subject):
         output, input_gradient = subject.micro_batch(forward)
 
     pieces = defaultdict(list, output=[_sample(output)])
@@ -52,27 +55,53 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def observe_reference(subject: Subject, dora: bool) -> Observation:
-    wide = torch.float64 if subject.workload.precision == "fp32" else torch.float32
-    with overridden(subject.layers, "forward", lambda layer: partial(_reference_forward, layer, dora, wide)):
+    precision = subject.workload.precision
+    with overridden(
+        subject.layers, "forward", lambda layer: partial(_reference_forward, layer, dora, precision)
+    ):
         return observe(subject, subject.model)
 
 
-def _reference_forward(layer: Any, dora: bool, wide: torch.dtype, x: Tensor) -> Tensor:
-    weight, a, b = base_weight(layer), layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+def _reference_forward(layer: Any, dora: bool, precision: str, x: Tensor) -> Tensor:
+    wide = torch.float64 if precision == "fp32" else torch.float32
+    a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
     magnitude = layer.lora_magnitude_vector[ADAPTER].weight if dora else None
     dropout = layer.lora_dropout[ADAPTER]
-    dropped = None if isinstance(dropout, torch.nn.Identity) else dropout(x.to(a.dtype))
+    dropped = None if isinstance(dropout, nn.Identity) else dropout(x.to(wide))
 
     def in_wide_dtype(*tensors: Tensor | None) -> Tensor:
-        widened: list[Any] = [None if tensor is None else tensor.to(wide) for tensor in tensors]
-        with torch.autocast(x.device.type, enabled=False):
-            y = reference.dora_linear(*widened[:-1], scaling=layer.scaling[ADAPTER], dropped=widened[-1])  # type: ignore[misc]
-        return y.to(weight.dtype)
+        x, *rest, dropped = (None if tensor is None else tensor.to(wide) for tensor in tensors)
+        operands: list[Any] = [x, dense_weight(layer).to(wide), *rest, layer.scaling[ADAPTER], dropped]
+        with torch.autocast(a.device.type, enabled=False):
+            return reference.dora_linear(*operands).to(DTYPES[precision])
 
     # Recomputed in the backward pass, or a wide copy of every weight would stay alive until then.
-    return checkpoint(
-        in_wide_dtype, x, weight, layer.base_layer.bias, a, b, magnitude, dropped, use_reentrant=False
-    )
+    return checkpoint(in_wide_dtype, x, layer.base_layer.bias, a, b, magnitude, dropped, use_reentrant=False)
+
+
+class _SameMaskInEveryDtype(nn.Module):
+    """On CUDA, which inputs a seed drops depends on their dtype, and implementations differ in that."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (torch.rand(x.shape, device=x.device) >= self.p) / (1 - self.p)
+
+
+@contextmanager
+def _same_masks(subject: Subject) -> Iterator[None]:
+    tables = [layer.lora_dropout for layer in subject.layers] if subject.workload.dropout else []
+    originals = [table[ADAPTER] for table in tables]
+    try:
+        for table in tables:
+            table[ADAPTER] = _SameMaskInEveryDtype(subject.workload.dropout)
+        torch.manual_seed(0)
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table[ADAPTER] = original
 
 
 def relative_errors(actual: Observation, exact: Observation) -> Errors:

@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from perf.bench.matmuls import products_only
-from perf.bench.subject import ADAPTER, Forward, Subject
+from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms, unfuse
 from perf.dora.backends import TORCH
 from perf.dora.norm import norms_from
 from perf.dora.profiling import NORM_SPAN, span
-from perf.dora.support import base_weight
 from perf.dora.torch_backend import row_squares
 from perf.spec.implementations import IMPLEMENTATIONS
+
+Clock = Callable[[Callable[[], None]], float]
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,7 @@ class Contender:
     # Opened around each accumulation window, inside the timed region.
     window: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def iterate(
-        self, subject: Subject, accumulate: Callable[[], None], clock: Callable[[Callable[[], None]], float]
-    ) -> float:
+    def iterate(self, subject: Subject, accumulate: Callable[[], None], clock: Clock) -> float:
         """One iteration around the micro-batches in `accumulate`. `clock` runs the part that counts."""
 
         def train() -> None:
@@ -60,6 +59,8 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
             # Only eager random numbers drop the same inputs as the reference does.
             options: Any = {"fallback_random": True} if subject.workload.dropout else None
             return nullcontext(Contender(torch.compile(subject.model, options=options), lambda: "inductor"))
+        case "peft_paper":
+            return _papers_baseline(subject)
         case "lora":
             return _with_variant(subject, None, "peft")
         case "factored":
@@ -84,6 +85,20 @@ def _peft_cached(subject: Subject) -> Iterator[Contender]:
     finally:
         # Training mode empties the cache, which would otherwise count in the next contender's peak.
         subject.model.train().eval()
+
+
+@contextmanager
+def _papers_baseline(subject: Subject) -> Iterator[Contender]:
+    """PEFT's own forward, except that autocast does not reach the products with the identity matrix."""
+
+    @torch.no_grad()
+    def through_identity(lora_A: Any, lora_B: Any, **_: Any) -> Tensor:
+        a = lora_A.weight
+        with torch.autocast(a.device.type, enabled=False):
+            return lora_B(lora_A(torch.eye(a.shape[1], device=a.device, dtype=a.dtype))).T
+
+    with overridden(subject.magnitudes(), "get_lora_weight", lambda _: through_identity):
+        yield Contender(subject.model, lambda: "peft")
 
 
 @contextmanager
@@ -129,7 +144,7 @@ class FactoredVariant(DoraLinearVariant):
     @staticmethod
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **kwargs: Any) -> Tensor:
         a, b = module.lora_A[active_adapter], module.lora_B[active_adapter]
-        weight, scaling = base_weight(module), module.scaling[active_adapter]
+        weight, scaling = dense_weight(module), module.scaling[active_adapter]
         norms = factored_norms(weight, a.weight, b.weight, scaling, result.dtype)
         gain = module.lora_magnitude_vector[active_adapter].weight / norms
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from perf import __version__, catalog
-from perf.bench import memory
+from perf.bench import hardware
 from perf.cpu import cpu_emulates
 from perf.errors import unknown_name
 from perf.spec.request import Device
@@ -20,14 +20,14 @@ def devices() -> list[Device]:
     found = []
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
-        precision = "bf16" if card.major >= 8 else "fp16"
+        precision = hardware.half_precision(card.major)
         gpu = catalog.gpu_name(card.name)
         found.append(Device(f"cuda:{index}", gpu, card.total_memory >> 20, precision, str(card.uuid)))
     family = " ".join(
         re.sub(r"\((R|TM)\)|@.*|\b(CPU|Processor|[\d.]+GHz|\d+-Core)\b", " ", _cpu_name()).split()
     )
     precision = "fp32" if cpu_emulates(torch.bfloat16) else "bf16"
-    return [*found, Device("cpu", f"CPU ({family})", memory.host_bytes() >> 20, precision)]
+    return [*found, Device("cpu", f"CPU ({family})", hardware.host_bytes() >> 20, precision)]
 
 
 def find_device(name: str | None) -> Device:
@@ -40,12 +40,12 @@ def find_device(name: str | None) -> Device:
 
 def environment(device: Device) -> dict[str, Any]:
     on_cpu = device.name == "cpu"
-    identity = f"{platform.node()} {_cpu_name()} {memory.host_bytes() >> 30}"
+    identity = f"{platform.node()} {_cpu_name()} {hardware.host_bytes() >> 30}"
     return {
         "gpu": device.gpu,
         "machine_id": hashlib.sha256(identity.encode()).hexdigest()[:12],
         "device_name": _cpu_name() if on_cpu else torch.cuda.get_device_name(device.name),
-        "driver": None if on_cpu else _nvidia_driver(),
+        "driver": None if on_cpu else hardware.nvidia_driver(),
         "threads": torch.get_num_threads(),
         "python_version": platform.python_version(),
         **{
@@ -63,14 +63,4 @@ def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return None
-
-
-def _nvidia_driver() -> str | None:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
         return None

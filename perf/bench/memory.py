@@ -7,21 +7,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
-from pathlib import Path
 
 import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from perf.bench.hardware import host_bytes
+
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
-CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-def host_bytes() -> int:
-    """The machine's memory, or its container's share."""
-    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
 
 
 def keep_freed_memory(device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""How far a run is: a bar on standard error and, for the dashboard, a small file."""
+"""How far a run is: a bar on a terminal and, for the dashboard, a small file."""
 
 import json
 from contextlib import suppress
@@ -24,6 +24,7 @@ def read_progress(file: Path) -> ProgressState | None:
 
 class Progress:
     def __init__(self, file: Path | None = None) -> None:
+        """With a `file`, standard error is a job's log, which gets a line for each stage."""
         self.total = 1
         self._done = 0
         self._file = file
@@ -56,13 +57,18 @@ class Progress:
         fraction = min(1.0, self._done / self.total)
         self._done += steps
         self._bar.update(self._task, description=stage, completed=fraction, total=1, refresh=True)
-        if self._bar.disable:
+        if self._bar.disable and self._file:
             self.say(f"[{'#' * round(20 * fraction):.<20}] {fraction:4.0%} {stage}")
         if self._file:
             partial = self._file.with_suffix(".partial")
             with suppress(OSError):  # a full disk may have room again when the result is ready
                 partial.write_text(json.dumps(ProgressState(stage, fraction)), encoding="utf-8")
                 partial.replace(self._file)
+
+    def waiting(self) -> None:
+        self.stage(text := "Waiting for another run to finish on this device")
+        if self._bar.disable and not self._file:  # silence would look like a hang
+            self.say(text)
 
     def say(self, text: str) -> None:
         with suppress(OSError):

@@ -1,13 +1,16 @@
 """A run from plan to rows: build, check, warm up, then time in interleaved rounds."""
 
+import gc
 import secrets
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
 import pyarrow as pa
 import torch
 
-from perf.bench import machine, memory
+from perf.bench import check, machine, memory
+from perf.bench.breakdown import Trace
 from perf.bench.models import Blueprint, find_blueprint
 from perf.bench.progress import Progress
 from perf.bench.subject import Subject
@@ -15,69 +18,103 @@ from perf.bench.trial import Trial
 from perf.bench.verdicts import judge
 from perf.errors import InputError
 from perf.estimate.admission import admit
+from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.request import Plan
 from perf.spec.shape import shape_text
+from perf.spec.workload import Workload
 from perf.store.schema import to_table
 
 
-def run(plan: Plan, progress: Progress) -> pa.Table:
+def run(
+    plan: Plan,
+    progress: Progress,
+    on_times: Callable[[pa.Table], object] = lambda _: None,
+    trace: Trace | None = None,
+) -> pa.Table:
+    """`on_times` gets the rows before they are profiled, which may take minutes, or crash."""
     blueprint = find_blueprint(plan.workload)
-    plan = admit(plan, blueprint.own_config())
+    config = blueprint.own_config()
+    plan = admit(plan, config, blueprint.layer_names() if config else None)
+    for note in plan.notes:
+        progress.say(note)
     device = torch.device(plan.device.name)
     environment = machine.environment(plan.device) | {"allocator": memory.keep_freed_memory(device)}
     trials = [Trial(name, plan.backend) for name in plan.implementations]
-    progress.total = 2 + len(trials) * (3 + plan.repeats)
+    progress.total = 3 + len(trials) * (3 + plan.repeats)
 
     with (
         torch.cuda.device(device if device.type == "cuda" else -1),
         memory.allocations_fail_when_full(device),
     ):
         started = datetime.now(UTC).replace(tzinfo=None)
-        _measure(blueprint, plan, trials, progress)
-
-    shared = {
-        "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
-        "created_at": started,
-        "stored_at": datetime.now(UTC).replace(tzinfo=None),
-        "source": "measured",
-        "command": plan.command(),
-        "num_gpus": 1,
-        "tags": {"weights": blueprint.weights},
-        "shape": shape_text(config) if (config := blueprint.own_config()) else None,
-        **asdict(plan.workload),
-        **environment,
-    }
+        subject = _checked_subject(blueprint, plan, trials, progress)
+        if blueprint.why_random:
+            progress.say(blueprint.why_random)
+        if subject:
+            _time(subject, trials, plan.repeats, progress)
+        shared = {
+            "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+            "created_at": started,
+            "stored_at": datetime.now(UTC).replace(tzinfo=None),
+            "source": "measured",
+            "command": plan.command(),
+            "num_gpus": 1,
+            "tags": {"weights": blueprint.weights},
+            "shape": config and shape_text(config),
+            **asdict(plan.workload),
+            **environment,
+        }
+        on_times(to_table(shared | trial.outcome() for trial in trials))
+        for trial in trials:
+            progress.stage(f"Profiling {trial.implementation}", 1)
+            if subject and trial.status == "ok":
+                trial.explain(subject, trace)
     return to_table(shared | trial.outcome() for trial in trials)
 
 
-def _measure(blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Progress) -> None:
-    progress.stage(f"Building the model, with {blueprint.weights} weights", 1)
-    try:
-        subject = Subject(blueprint, plan.workload, torch.device(plan.device.name))
-    except (RuntimeError, MemoryError, OSError, ValueError) as error:
-        if not memory.is_out_of_memory(error):
-            raise InputError(f"{plan.workload.model} could not be loaded: {error}") from error
-        for trial in trials:
-            trial.status, trial.message = "oom", "Out of memory while building the model."
-        return
+def _checked_subject(
+    blueprint: Blueprint, plan: Plan, trials: list[Trial], progress: Progress
+) -> Subject | None:
+    """The subject to time, once the trials have been judged on its first layers. None if it does not fit."""
 
-    judge(subject, trials, progress)
+    def build(workload: Workload, stage: str) -> Subject | None:
+        progress.stage(stage, 1)
+        try:
+            return Subject(blueprint, workload, torch.device(plan.device.name))
+        except (RuntimeError, MemoryError, OSError, ValueError) as error:
+            if not memory.is_out_of_memory(error):
+                raise InputError(f"{workload.model} could not be loaded: {error}") from error
+        for trial in trials:
+            if trial.status == "ok":
+                trial.status, trial.message = "oom", "Out of memory while building the model."
+        return None
+
+    deep = (plan.workload.layers or blueprint.depth) > check.CHECKED_LAYERS
+    shallow = replace(plan.workload, layers=check.CHECKED_LAYERS) if deep else plan.workload
+    subject = build(shallow, "Building the model's first layers" if deep else "Building the model")
+    if subject:
+        judge(subject, trials, progress)
+    if not (subject and deep):
+        return subject
+    del subject  # or it would count in every peak
+    if any(IMPLEMENTATIONS[trial.implementation].compiled for trial in trials):
+        torch.compiler.reset()
+    gc.collect()
+    return build(plan.workload, "Building the model")
+
+
+def _time(subject: Subject, trials: list[Trial], repeats: int, progress: Progress) -> None:
     for trial in trials:
         progress.stage(f"Warming up {trial.implementation} and measuring its memory", 1)
         if trial.status == "ok":
             with trial.recording_failure():
                 trial.measure_memory(subject)
 
-    for round_index in range(plan.repeats):
+    for round_index in range(repeats):
         # A rotating start spreads drift, and the state that the previous contender left, over all.
         first = round_index % len(trials)
         for trial in trials[first:] + trials[:first]:
-            progress.stage(f"Round {round_index + 1} of {plan.repeats}: {trial.implementation}", 1)
+            progress.stage(f"Round {round_index + 1} of {repeats}: {trial.implementation}", 1)
             if trial.status == "ok":
                 with trial.recording_failure():
                     trial.take_sample(subject)
-
-    for trial in trials:
-        progress.stage(f"Profiling {trial.implementation}", 1)
-        if trial.status == "ok":
-            trial.explain(subject)

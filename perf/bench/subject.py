@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from perf.bench import four_bit
 from perf.bench.models import DTYPES, Blueprint, adaptable
 from perf.dora.hook import dora_layers
 from perf.errors import InputError
 from perf.spec.models import linear_features
-from perf.spec.workload import Workload
+from perf.spec.shape import target_names
+from perf.spec.workload import NF4, Workload
 
 ADAPTER = "default"
 SCALING = 2
@@ -62,20 +65,29 @@ class Subject:
         (loss * FP16_LOSS_SCALE if self.workload.precision == "fp16" else loss).backward()
         return logits.detach(), None
 
+    def magnitudes(self) -> list[Any]:
+        """The modules in which PEFT computes its norm."""
+        return [layer.lora_magnitude_vector[ADAPTER] for layer in self.layers]
+
     def clear_gradients(self) -> None:
         for parameter in self.trained.values():
             parameter.grad = None
 
     def resident_tensors(self) -> Iterator[Tensor]:
         yield from (*self.model.parameters(), *self.model.buffers(), self.inputs, self.targets)
+        for module in filter(four_bit.is_quantized, self.model.modules()):
+            yield module.get_parameter("weight").quant_state.absmax  # type: ignore[attr-defined]
         for optimizer in self.optimizers:
             for state in optimizer.state.values():
                 yield from state.values()
 
 
 def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
-    if not (targets := adaptable(base)):
-        raise InputError("it has no linear layer to adapt.")
+    wanted = target_names(workload.target_modules)
+    targets = {n: m for n, m in adaptable(base).items() if not wanted or n.rpartition(".")[2] in wanted}
+    if not targets:
+        raise InputError("it has no such linear layer to adapt.")
+    vars(base)["is_loaded_in_4bit"] = workload.quantization == NF4  # how PEFT picks its layer class
     config = LoraConfig(
         r=workload.rank,
         lora_alpha=SCALING * workload.rank,
@@ -131,6 +143,12 @@ def _idle_optimizers(parameters: list[nn.Parameter], kind: str | None) -> list[t
         optimizer.step()
         optimizer.zero_grad()
     return optimizers
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A DoRA layer's frozen weight as [out, in], dequantized if need be."""
+    weight = dequantize_module_weight(layer.base_layer)
+    return weight.T if layer.fan_in_fan_out else weight
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from perf.dora.backends import TORCH, WIDENED
 
 # A process's CPU time advances in ticks of 10 ms.
 MIN_SECONDS = 0.2
+CPU_CACHE_BYTES = 2**26  # PyTorch does not tell the size of the last level
 PRODUCT_SIDES = {"cpu": 1024, "cuda": 8192}
 PRODUCT_TRIES, PRODUCT_BUDGET_MS = 30, 1000
 
@@ -26,6 +27,14 @@ def elapsed_ms(work: Callable[[], object], device: torch.device) -> float:
         return _on_cuda(work) if device.type == "cuda" else _on_cpu(work)
     finally:
         gc.enable()
+
+
+def evict_cache(device: torch.device) -> None:
+    """A model's other layers push a layer's weights out of the cache. A single layer needs it done for it."""
+    on_gpu = device.type == "cuda"
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else CPU_CACHE_BYTES
+    # Read and written, since a plain fill may bypass the cache.
+    torch.empty(2 * cache_bytes, dtype=torch.uint8, device=device).add_(1)
 
 
 def _on_cpu(work: Callable[[], object]) -> float:

@@ -14,6 +14,7 @@ from perf.bench import breakdown, check, contenders, memory, timing
 from perf.bench.models import DTYPES
 from perf.bench.subject import Subject
 from perf.spec.implementations import IMPLEMENTATIONS
+from perf.spec.models import linear_features
 
 # By the second micro-batch gradients exist beside activations; later ones peak no higher.
 MICRO_BATCHES_TO_PEAK = 2
@@ -55,15 +56,23 @@ class Trial:
         """Also the warm-up."""
         micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
         self.peak_mib = memory.peak_mib(
-            lambda: self._iterate(subject, micro_batches, timing.Utilization()),
+            lambda: self._iterate(
+                subject, micro_batches, lambda work: timing.elapsed_ms(work, subject.device)
+            ),
             subject.device,
             subject.resident_tensors(),
         )
 
     def take_sample(self, subject: Subject) -> None:
-        self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum, self.utilization))
+        def clock(work: Callable[[], None]) -> float:
+            if linear_features(subject.workload.model):
+                timing.evict_cache(subject.device)
+            with self.utilization.watching(subject.device):
+                return timing.elapsed_ms(work, subject.device)
 
-    def explain(self, subject: Subject) -> None:
+        self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum, clock))
+
+    def explain(self, subject: Subject, trace: breakdown.Trace | None = None) -> None:
         """After the samples, so that a profiler which cannot run here costs no measurement."""
         try:
             dtype = DTYPES[subject.workload.precision]
@@ -72,7 +81,7 @@ class Trial:
             )
             if not IMPLEMENTATIONS[self.implementation].compiled:  # its kernels mix the parts
                 with self._installed(subject) as contender:
-                    self.profile_ms = breakdown.parts_ms(subject, contender)
+                    self.profile_ms = breakdown.parts_ms(subject, contender, self.implementation, trace)
         except Exception as error:
             self.message = f"{self.message or ''} Not profiled: {_one_line(error)}".strip()
 
@@ -85,11 +94,7 @@ class Trial:
         finally:
             subject.clear_gradients()
 
-    def _iterate(self, subject: Subject, micro_batches: int, utilization: timing.Utilization) -> float:
-        def clock(work: Callable[[], None]) -> float:
-            with utilization.watching(subject.device):
-                return timing.elapsed_ms(work, subject.device)
-
+    def _iterate(self, subject: Subject, micro_batches: int, clock: contenders.Clock) -> float:
         with self._installed(subject) as contender:
 
             def repeat() -> None:

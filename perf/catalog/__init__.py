@@ -20,6 +20,7 @@ PEAK_COLUMNS = {
 @dataclass(frozen=True)
 class CatalogModel:
     hub_id: str
+    also_named: list[str]
     model_type: str
     config: dict[str, Any]
     dora_modules: int | None
@@ -28,10 +29,12 @@ class CatalogModel:
 
 @cache
 def models() -> dict[str, CatalogModel]:
-    entries = tomllib.loads((paths.CATALOG / "models.toml").read_text(encoding="utf-8"))
+    """Those that `run` can build."""
+    entries = _tables("popular_models.toml") | _tables("models.toml")
     return {
         name: CatalogModel(
             hub_id=entry.pop("hub_id"),
+            also_named=entry.pop("also_named", []),
             model_type=entry.pop("model_type"),
             dora_modules=entry.pop("dora_modules", None),
             dora_params=entry.pop("dora_params", None),
@@ -45,16 +48,45 @@ def models() -> dict[str, CatalogModel]:
 def configs() -> dict[str, dict[str, Any]]:
     """Every model whose size is known, runnable or not, as a Hugging Face config."""
     found = {name: {"model_type": entry.model_type, **entry.config} for name, entry in models().items()}
-    large = tomllib.loads((paths.CATALOG / "large_models.toml").read_text(encoding="utf-8"))
-    for name, config in large.items():
+    for name, config in _tables("large_models.toml").items():
         found |= dict.fromkeys([name, *config.pop("also_named", [])], config)
     return found
 
 
+def find(text: str) -> str | None:
+    """The entry with the shape of this name or Hugging Face id. An -Instruct model has its base's shape."""
+    names = {name: name for name in configs()}
+    names |= {other: name for name, entry in models().items() for other in (entry.hub_id, *entry.also_named)}
+    return {_untuned(other): name for other, name in names.items()}.get(_untuned(text))
+
+
+def _untuned(name: str) -> str:
+    return name.strip().lower().replace("-instruct", "")
+
+
+def resembling(text: str) -> str | None:
+    """The runnable model that a folder or a function seems to be named after, whatever its punctuation."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"instruct|meta|base|hf|[\W_]", "", name.rstrip("/").rpartition("/")[2].lower())
+
+    known = {letters(other): name for name, entry in models().items() for other in (name, entry.hub_id)}
+    return known.get(letters(text))
+
+
 def model_name(text: str) -> str:
-    """The catalog's spelling of a name or Hugging Face id; any other model keeps its own."""
-    known = {entry.hub_id.lower(): name for name, entry in models().items()}
-    return (known | {name.lower(): name for name in configs()}).get(text.strip().lower(), text.strip())
+    """The name under which an import is stored, so that it meets the published rows of its model."""
+    return stored_names().get(text.strip().lower(), text.strip())
+
+
+@cache
+def stored_names() -> dict[str, str]:
+    """By lowercase spelling. The popular models are left out: a name is part of a workload's id, and theirs
+    have been stored as users spelt them.
+    """
+    popular = _tables("popular_models.toml")
+    spellings = {entry.hub_id: name for name, entry in models().items()} | {name: name for name in configs()}
+    return {spelling.lower(): name for spelling, name in spellings.items() if name not in popular}
 
 
 @dataclass(frozen=True)
@@ -63,6 +95,7 @@ class Gpu:
     device_name: str
     memory_mib: int  # as the driver shows it, or else the nominal size
     peak_tflops: dict[str, float]  # dense, by precision; only those that are known
+    half_precision: str  # that it trains in
     note: str
 
 
@@ -73,7 +106,12 @@ def gpus() -> dict[str, Gpu]:
             row["gpu"],
             row["device_name"],
             int(row["memory_mib"] or 1024 * int(row["memory_gb"])),
-            {precision: float(row[column]) for precision, column in PEAK_COLUMNS.items() if row[column]},
+            {
+                precision: float(row[column])
+                for precision, column in PEAK_COLUMNS.items()
+                if row[column] and precision != row["lacks"]
+            },
+            "fp16" if row["lacks"] == "bf16" else "bf16",
             row["note"],
         )
         for row in _rows("gpus.csv")
@@ -102,6 +140,10 @@ def recipes() -> dict[str, dict[str, str]]:
         name: {**rows[row["alias_of"] or name], "name": name, "gpu": row["gpu"], "alias_of": row["alias_of"]}
         for name, row in rows.items()
     }
+
+
+def _tables(file_name: str) -> dict[str, Any]:
+    return tomllib.loads((paths.CATALOG / file_name).read_text(encoding="utf-8"))
 
 
 def _rows(file_name: str) -> list[dict[str, str]]:

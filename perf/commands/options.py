@@ -1,16 +1,32 @@
 """The options that several commands take."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from perf.formats import Format
+from perf.spec import configs
 from perf.spec.setting import Setting
 
 FormatOption = Annotated[Format, Option("--format", help="How to print the rows.")]
+ConfigOption = Annotated[
+    list[Path] | None,
+    Option("--config", help=f"A training config: {configs.KNOWN}. Repeatable; flags override it."),
+]
 Command = Callable[..., None]
+
+
+def with_configs(flags: dict[str, Any], files: list[Path] | None) -> dict[str, Any]:
+    """The flags, with what the files fill in. It says what that is."""
+    if not files:
+        return flags
+    reading = configs.apply(configs.load(files), flags)
+    print(reading, end="\n\n", file=sys.stderr)
+    return reading.flags
 
 
 def with_flags(settings: Mapping[str, Setting]) -> Callable[[Command], Command]:

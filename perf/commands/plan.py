@@ -3,18 +3,18 @@
 import json
 from typing import Any
 
-from perf.commands.options import FormatOption, with_flags
+from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
 from perf.estimate import answer, question
 from perf.formats import Format, print_rows, warn_of_skipped
 
 
 @with_flags(question.PLAN_SETTINGS)
-def plan(form: FormatOption = Format.table, **flags: Any) -> None:
+def plan(config: ConfigOption = None, form: FormatOption = Format.table, **flags: Any) -> None:
     """Estimate whether a workload fits, how long it takes and what it costs."""
     from perf.store.database import Store
     from perf.store.evidence import StoredEvidence
 
-    asked = question.ask(flags)
+    asked = question.ask(with_configs(flags, config))
     store = Store()
     warn_of_skipped(store.problems)
     result = answer.answer(asked, StoredEvidence(store.at(None)))

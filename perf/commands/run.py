@@ -1,27 +1,34 @@
 """`dorabench run`."""
 
+import logging
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
 from perf import locks, paths, processes
+from perf.bench import hardware
 from perf.bench.progress import Progress
-from perf.commands.options import FormatOption, with_flags
+from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
 from perf.errors import InputError
+from perf.estimate.admission import admit
 from perf.formats import Format, print_rows
 from perf.jobs import queue
 from perf.jobs.job import PROGRESS
 from perf.spec.implementations import IMPLEMENTATIONS
+from perf.spec.models import own_config
 from perf.spec.request import SETTINGS, Request, plan_for
 from perf.spec.setting import Row
 from perf.spec.workload import describe
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 WIDENED_NOTE = (
     "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
@@ -31,78 +38,105 @@ WIDENED_NOTE = (
 
 @with_flags(SETTINGS)
 def run(
+    config: ConfigOption = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
+    trace: Annotated[Path | None, Option(help="Write the profile here, as a trace for Perfetto.")] = None,
     form: FormatOption = Format.table,
     job: Annotated[Path | None, Option(hidden=True)] = None,
     output: Annotated[Path | None, Option(hidden=True)] = None,  # for a sweep, which stores the file itself
     **flags: Any,
 ) -> None:
-    """Measure one workload and store it. Flags override the preset; the rest fits this machine."""
+    """Measure one workload and store it. Flags override a config or preset; the rest fits this machine."""
     from perf.store.files import require_writable, write_run
 
-    request = Request(**flags)
+    def store(table: "pa.Table") -> Path:
+        return (
+            write_run(table, output.parent, output.stem) if output else write_run(table, paths.results_dir())
+        )
+
+    def store_times(table: "pa.Table") -> None:
+        with suppress(OSError):  # the whole run is stored again, and a failure is reported then
+            store(table)
+
+    request = Request(**with_configs(flags, config))
     require_writable(paths.results_dir())
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
-    warnings.filterwarnings("ignore", "Warning: Profiler clears events")  # torch 2.11; we use one cycle
+    if trace and not (os.access(trace if trace.exists() else trace.parent, os.W_OK) and not trace.is_dir()):
+        raise InputError(f"--trace {trace} is not a file that can be written.")
+    _quieten_libraries()
+    if likely := hardware.likely_device(device):  # to refuse before PyTorch takes seconds to load
+        plan = plan_for(request, likely)
+        admit(plan, own_config(plan.workload.model))
     if output:
         processes.exit_with_parent()
     if job:
         queue.wait_for_turn(job)
+
     with Progress(job and job / PROGRESS) as progress:
         progress.stage("Loading PyTorch")
         from perf.bench import machine, runner
+        from perf.bench.breakdown import Trace
 
-        plan = plan_for(request, machine.find_device(device))
+        plan, profiles = plan_for(request, machine.find_device(device)), Trace() if trace else None
         # Two runs on one device would spoil each other's times. A sweep holds the lock for its cell.
-        waiting = "Waiting for another run to finish on this device"
-        with (
-            nullcontext()
-            if output
-            else locks.holding([plan.device.lock_name], lambda: progress.stage(waiting))
-        ):
-            table = runner.run(plan, progress)
+        with nullcontext() if output else locks.holding([plan.device.lock_name], progress.waiting):
+            table = runner.run(plan, progress, store_times, profiles)
 
     rows = table.to_pylist(maps_as_pydicts="strict")
     try:
-        path = (
-            write_run(table, output.parent, output.stem) if output else write_run(table, paths.results_dir())
-        )
+        path = store(table)
     except OSError as error:
         print_rows(table.column_names, rows, Format.json)
         raise InputError(f"The run could not be stored, so it is printed in full: {error}") from error
-
-    if form in (Format.json, Format.csv):
-        print_rows(table.column_names, rows, form)
-    else:
-        print(f"{describe(rows[0])}, {rows[0]['tags']['weights']} weights", end="\n\n")
-        print_rows(list(_brief(rows)[0]), _brief(rows), form)
+    _print(rows, form)
     print(*_notes(rows), f"Stored {path}", sep="\n", file=sys.stderr)
-    if any(row["status"] in ("mismatch", "error") for row in rows):
+    if trace and profiles:
+        profiles.write(trace)
+        print(f"Wrote {trace}, which https://ui.perfetto.dev opens", file=sys.stderr)
+    if any(row["status"] != "ok" for row in rows):
         raise typer.Exit(1)
 
 
-def _brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def _quieten_libraries() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
+    warnings.filterwarnings("ignore", "Warning: Profiler clears events")  # torch 2.11; we use one cycle
+    # PEFT imports it for every run, and it warns of optional kernels. One that is needed raises when called.
+    logging.getLogger("bitsandbytes").setLevel(logging.CRITICAL)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _print(rows: list[Row], form: Format) -> None:
+    if form in (Format.json, Format.csv):
+        print_rows(list(rows[0]), rows, form)
+        return
+    print(f"{describe(rows[0])}, {rows[0]['tags']['weights']} weights", end="\n\n")
+    print_rows(list(brief(rows)[0]), brief(rows), form)
+
+
+def brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
     """The columns that fit a terminal. Intervals are in the `speedups` view."""
-    peft_ms = next((row["time_ms"] for row in rows if row["implementation"] == "peft"), None)
+    times = {row["implementation"]: row["time_ms"] for row in rows}
+
+    def speedup(row: Row, baseline: str) -> str | None:
+        return f"{times[baseline] / row['time_ms']:.2f}x" if times.get(baseline) and row["time_ms"] else None
+
+    baselines = ["peft", *(name for name in ("peft_paper", "lora") if name in times)]
     return [
-        {
-            **{
-                column: row[column] for column in ("implementation", "backend", "status", "time_ms", "std_ms")
-            },
-            "vs_peft": f"{peft_ms / row['time_ms']:.2f}x" if peft_ms and row["time_ms"] else None,
-            "peak_mib": row["peak_mib"],
-        }
+        {column: row[column] for column in ("implementation", "backend", "status", "time_ms", "std_ms")}
+        | {f"vs_{baseline}": speedup(row, baseline) for baseline in baselines}
+        | {"peak_mib": row["peak_mib"]}
         for row in rows
     ]
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
     lines = [f"{row['implementation']}: {row['status']}. {row['message']}" for row in rows if row["message"]]
-    fused_backends = {
-        row["backend"] or "" for row in rows if IMPLEMENTATIONS[row["implementation"]].own_backend
-    }
-    if any("peft" in backend for backend in fused_backends):
+    ours = [row for row in rows if IMPLEMENTATIONS[row["implementation"]].own_backend]
+    backends = " ".join(row["backend"] or "" for row in ours)
+    if "peft" in backends:
         lines.append("Fused layers fell back to PEFT's own forward; docs/fused-dora.md lists when they do.")
-    if any("widened" in backend for backend in fused_backends):
+    if "widened" in backends:
         lines.append(WIDENED_NOTE)
+    if any(row["status"] == "ok" and IMPLEMENTATIONS[row["implementation"]].fused for row in ours):
+        lines.append("To turn it on: from perf.dora import fuse; fuse(peft_model)")
     return lines

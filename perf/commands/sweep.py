@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from perf import paths
 from perf.bench.progress import Progress
-from perf.commands.options import FormatOption
+from perf.commands.options import ConfigOption, FormatOption
 from perf.formats import Format, print_rows
 from perf.jobs import grid, queue
 from perf.jobs.job import PROGRESS
@@ -25,6 +25,7 @@ def sweep(
         str | None, Option(help="A Dask scheduler's address, to run on its workers.")
     ] = None,
     wait: Annotated[float, Option(min=0, help="Seconds that a cell waits for a worker with its GPU.")] = 30,
+    config: ConfigOption = None,
     preview: Annotated[bool, Option("--preview", "--dry-run", help="List the cells, and run none.")] = False,
     form: FormatOption = Format.table,
     job: Annotated[Path | None, Option(hidden=True)] = None,
@@ -33,7 +34,9 @@ def sweep(
     from perf.jobs import sweep as sweeping
     from perf.store.files import require_writable
 
-    cells = grid.load(file, name)
+    cells = grid.load(file, name, config or ())
+    for reading in dict.fromkeys(cell.reading for cell in cells if cell.reading):
+        print(reading, end="\n\n", file=sys.stderr)
     print(sweeping.size(cells), file=sys.stderr)
     lines = sweeping.listing(cells)
     if not preview:

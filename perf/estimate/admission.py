@@ -1,48 +1,115 @@
 """Refusing, before anything is built, what the model or the device cannot do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from perf.errors import InputError
 from perf.estimate.fit import largest
-from perf.estimate.memory import Scenario, peak_mib
-from perf.spec.models import linear_features
-from perf.spec.request import Plan
-from perf.spec.shape import Shape, known_shape, layer_count, shape_of
-from perf.spec.workload import Workload, model_label
+from perf.estimate.flops import flops_per_token
+from perf.estimate.memory import TIGHT_SHARE, Scenario, peak_mib
+from perf.spec.models import linear_features, own_quantization
+from perf.spec.request import Plan, require_runnable
+from perf.spec.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_of, target_names
+from perf.spec.workload import NF4, Workload, model_label
 
 # The estimate counts tensors only, so a suggestion leaves room for the process and for fragmentation.
 SUGGESTED_SHARE = 0.75
+LONG_ON_A_CPU = 2e13  # FLOPs: about five minutes on two cores
 
 
-def admit(plan: Plan, config: Mapping[str, Any] | None = None) -> Plan:
-    """The plan as it will be stored. `config` is the model's, for one whose name does not give its shape."""
-    workload = plan.workload
-    shape = None if config else known_shape(workload.model)
+def admit(plan: Plan, config: Mapping[str, Any] | None = None, layer_names: Set[str] | None = None) -> Plan:
+    """The plan as it will be stored, with its notes.
+
+    `config` is the model's, for one whose name does not give its shape. Its `layer_names` are known for
+    certain only once transformers has been loaded.
+    """
+    workload, shape = plan.workload, None if config else known_shape(plan.workload.model)
+    layers = len(shape.blocks) if shape else 0
     if config:
         with suppress(InputError):  # an architecture that the arithmetic does not know may still run
+            layers = layer_count(config)
             shape = shape_of(config)
+    elif shape:
+        layer_names = shape.layer_names
 
-    layers = len(shape.blocks) if shape else layer_count(config or {})
     if layers and (workload.layers or 0) > layers:
         raise InputError(f"{workload.model} has {layers} layers, so --layers {workload.layers} is too many.")
     if workload.layers == layers:
-        plan = replace(plan, workload=replace(workload, layers=None))
-    if shape:
-        _require_fit(plan, shape)
-    return plan
+        workload = replace(workload, layers=None)
+    if layer_names:
+        workload = with_known_targets(workload, layer_names)
+    plan = _as_stored(replace(plan, workload=workload, notes=()), own_quantization(config))
+    if plan.workload.quantization == NF4 and not find_spec("bitsandbytes"):
+        raise InputError("A 4-bit base needs bitsandbytes, the nf4 extra: pip install bitsandbytes")
+    notes = [*_memory_notes(plan, shape), *_cpu_notes(plan, shape)] if shape else []
+    return replace(plan, notes=(*plan.notes, *notes))
 
 
-def _require_fit(plan: Plan, shape: Shape) -> None:
-    """One implementation that fits is enough: that another runs out of memory is a result."""
-    need, capacity = min(_peaks(plan, plan.workload, shape).values()), plan.device.memory_mib
-    if need > capacity:
+def with_known_targets(workload: Workload, layer_names: Set[str]) -> Workload:
+    """Naming every linear layer is all-linear. PEFT would pass over a name that matches nothing."""
+    targets = target_names(workload.target_modules)
+    if unknown := sorted(targets - layer_names):
+        raise InputError(
+            f"{workload.model} has no layer named {' or '.join(unknown)} that can be adapted here. "
+            f"--targets takes {ALL_LINEAR}, or some of {', '.join(sorted(layer_names))}."
+        )
+    return replace(workload, target_modules=ALL_LINEAR) if targets == layer_names else workload
+
+
+def _as_stored(plan: Plan, stored_as: str | None) -> Plan:
+    """Weights that are already quantized decide the workload's quantization."""
+    workload = plan.workload
+    if stored_as in (None, workload.quantization):
+        return plan
+    fact = f"The weights of {workload.model} are stored in {stored_as}"
+    if stored_as != NF4 or "quantization" in plan.given:
+        why = (
+            "cannot be measured"
+            if stored_as != NF4
+            else f"--quantization {workload.quantization} cannot undo"
+        )
+        raise InputError(f"{fact}, which {why}. Give --model the model that they were quantized from.")
+    workload = replace(workload, quantization=NF4)
+    require_runnable(plan.implementations, workload)
+    return replace(plan, workload=workload, notes=(f"{fact}, so that is what is measured.",))
+
+
+def _memory_notes(plan: Plan, shape: Shape) -> list[str]:
+    """Refuses unless some implementation fits: that another runs out of memory is a result."""
+    peaks, capacity = _peaks(plan, plan.workload, shape), plan.device.memory_mib
+    available = f"{plan.device.gpu} has {capacity / 1024:,.1f} GiB"
+    if (need := min(peaks.values())) > capacity:
         raise InputError(
             f"{model_label(vars(plan.workload))} cannot fit: it needs an estimated {need / 1024:,.1f} GiB, "
-            f"and {plan.device.gpu} has {capacity / 1024:,.1f} GiB. {_advice(plan, shape)}"
+            f"and {available}. {_advice(plan, shape)}"
         )
+    if (need := max(peaks.values())) > TIGHT_SHARE * capacity:
+        name = max(peaks, key=peaks.__getitem__)
+        risk = f"{name} may run out of memory: it needs an estimated {need / 1024:,.1f} GiB, and {available}."
+        return [f"{risk} {_advice(plan, shape)}"]
+    return []
+
+
+def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
+    if plan.device.name != "cpu":
+        return []
+    work, notes = plan.workload, []
+    if work.precision != plan.device.precision == "fp32":
+        notes.append(
+            f"This CPU only emulates {work.precision}, which is many times slower and distorts the ratios. "
+            "--precision fp32 avoids that."
+        )
+    flops = flops_per_token(shape, work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers)
+    tokens = work.seq_len * work.batch * work.grad_accum * plan.repeats * len(plan.implementations)
+    if flops.model * tokens > LONG_ON_A_CPU:
+        notes.append(
+            f"This is {flops.model * tokens / 1e12:,.0f} TFLOP or more, which takes a CPU many minutes or "
+            "hours. --layers and --seq-len shorten it."
+        )
+    return notes
 
 
 def _peaks(plan: Plan, workload: Workload, shape: Shape) -> dict[str, float]:

@@ -6,13 +6,11 @@ from typing import Any
 
 from perf.estimate import evidence, fit
 from perf.estimate.flops import flops_per_token
-from perf.estimate.memory import peak_parts
+from perf.estimate.memory import TIGHT_SHARE, peak_parts
 from perf.estimate.question import Question
 from perf.spec.implementations import FULL_TRAINING
 from perf.spec.models import linear_features
 from perf.spec.workload import describe
-
-TIGHT_SHARE = 0.9
 
 
 def memory_checks(question: Question, store: evidence.Evidence) -> list[dict[str, Any]]:
@@ -72,7 +70,13 @@ def _duration(question: Question, target: Mapping[str, Any], store: evidence.Evi
             basis = f"the {row['source']} result of {measured} for {describe(row)} (run {run})"
 
     flops = flops_per_token(
-        scenario.shape, work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers
+        scenario.shape,
+        work.phase,
+        work.seq_len,
+        work.rank,
+        work.loss_tokens,
+        work.layers,
+        work.target_modules,
     )
     rate = tflops and 1e12 * tflops / flops.model
     gpu_hours = question.tokens / rate / 3600 if rate and question.tokens else None
@@ -109,7 +113,7 @@ def _notes(question: Question, result: Mapping[str, Any]) -> list[str]:
         notes.append("The gradient phase has no optimizer state; the step phase adds it.")
     if scenario.shape.experts > 1 and scenario.implementation != FULL_TRAINING:
         notes.append("Routed experts are not adapted.")
-    return notes + _time_notes(question, result) + _recipe_notes(question)
+    return [*question.notes, *notes, *_time_notes(question, result), *_recipe_notes(question)]
 
 
 def _time_notes(question: Question, result: Mapping[str, Any]) -> list[str]:

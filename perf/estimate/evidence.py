@@ -15,7 +15,7 @@ from perf.spec.implementations import FULL_TRAINING, PLANNABLE, implementation
 from perf.spec.models import linear_features
 from perf.spec.setting import Row
 from perf.spec.shape import known_shape
-from perf.spec.workload import Workload
+from perf.spec.workload import IMPLIED, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
 
 LAYOUT_TAGS = {"tp": "tp", "pp": "pp", "cp": "cp", "ep": "ep", "zero": "zero_stage"}
 # In units of a factor of e in model size.
@@ -71,6 +71,9 @@ def _scenario_of(row: Row) -> Scenario | None:
         layout.check(shape)
         values = {field.name: row[field.name] for field in fields(Workload)}
         values |= {"rank": row["rank"] or 0, "dropout": row["dropout"] or 0.0}
+        values |= {column: row[column] or implied for column, implied in IMPLIED.items()}
+        if values["quantization"] not in WORKLOAD_SETTINGS["quantization"].choices:
+            return None
         values |= {"grad_accum": row["grad_accum"] or layout.pp, "checkpointing": bool(row["checkpointing"])}
         return Scenario(shape, Workload(**values), row["implementation"], layout)
     return None
@@ -120,6 +123,7 @@ def _kind(row: Row) -> tuple[object, ...]:
         "dora" if method.is_dora else method.name,
         method.norm == "identity",  # far slower than any other
         row["phase"] == "inference",
+        row["quantization"] or UNQUANTIZED,
         catalog.PEAK_COLUMNS.get(row["precision"]),
         linear_features(row["model"]) is None,
     )

@@ -19,12 +19,13 @@ def flops_per_token(
     rank: int | None = None,
     loss_tokens: int | None = None,
     layers: int | None = None,
+    targets: str | None = None,
 ) -> Flops:
     """A rank means adapters on a frozen base. DoRA's norm is overhead, and is not counted."""
     blocks = shape.blocks[:layers]
     matrices = [matrix for block in blocks for matrix in block.linears]
     weights = sum(m.inputs * m.outputs * m.used for m in matrices) or shape.stated_active_params
-    adapters = (rank or 0) * sum(m.inputs + m.outputs for m in matrices if m.copies == 1)
+    adapters = (rank or 0) * sum(m.inputs + m.outputs for block in blocks for m in block.adapted(targets))
     # Scores and weighted values are two products, of which a causal mask needs half.
     attention = seq_len * sum(block.attention_width for block in blocks)
     head = shape.hidden * shape.vocab * (loss_tokens or seq_len) / seq_len

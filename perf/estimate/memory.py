@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from perf.estimate.layout import Layout
 from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
 from perf.spec.shape import Block, Linear, Shape
-from perf.spec.workload import Workload
+from perf.spec.workload import NF4, Workload
 
 PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "logits", "temporaries")
+# Above this share of a device's memory, what is not counted here may decide whether a workload fits.
+TIGHT_SHARE = 0.9
 FP32 = 4
+NF4_BYTES = 1 / 2 + FP32 / 64  # with a scale for every 64 weights
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class _Tally:
     def resident(self) -> dict[str, float]:
         layout, stepping = self.layout, self.work.phase == "step"
         parts = {"weights": self.size * self._base_params(zero=3), "temporaries": 0.0}
+        if self.work.quantization == NF4:
+            parts["weights"] -= (self.size - NF4_BYTES) * self._quantized_params()
         if self.full:
             parts["gradients"] = self.training * self.size * self._base_params(zero=2)
             states = 2 + (self.size < FP32)  # Adam's two moments, and an fp32 master copy
@@ -82,7 +87,11 @@ class _Tally:
             if self.casts and (not casts_each_time or (self.training and not self.work.checkpointing)):
                 parts["temporaries"] += self.size * count
         if self.method.reuses_norms and self.method.norm == "identity":  # PEFT keeps B·A of every layer
-            cached = sum(n * m.inputs * m.outputs for b, n in self.blocks.items() for m in _adapted(b))
+            cached = sum(
+                n * m.inputs * m.outputs
+                for b, n in self.blocks.items()
+                for m in b.adapted(self.work.target_modules)
+            )
             parts["temporaries"] += self.size * self.stage_share * cached / layout.tp
         if "ZeRO-3" in layout.kinds() and self.blocks:  # one block gathered, and the next on its way
             widest = max(
@@ -104,7 +113,10 @@ class _Tally:
             activations += self.tokens * self.size * max(3 * block.ffn_width for block in self.blocks)
         elif self.work.checkpointing:
             activations += max(map(self._saved, self.blocks))
-        temporaries = max(self._temporaries(matrix) for block in self.blocks for matrix in _adapted(block))
+        adapted = [matrix for block in self.blocks for matrix in block.adapted(self.work.target_modules)]
+        temporaries = max(map(self._temporaries, adapted), default=0)
+        if self.work.quantization == NF4:  # one weight at a time is dequantized
+            temporaries += self.size * max(m.inputs * m.outputs for b in self.blocks for m in b.adapted())
         logits = self.logits * self.size * (self.training and self.work.checkpointing and self.layout.pp == 1)
         return {"activations": activations, "logits": logits, "temporaries": temporaries}
 
@@ -120,8 +132,17 @@ class _Tally:
             self.stage_share * dense + tables
         ) / layout.tp + self.stage_share * routed / layout.expert_ways
 
+    def _quantized_params(self) -> float:
+        """The blocks' linear layers. bitsandbytes leaves the tables and stacked experts as they are."""
+        layout = self.layout
+        dense = self.shape.stated_params + sum(n * _params(block)[0] for block, n in self.blocks.items())
+        return self.stage_share * dense / (layout.tp * (layout.replicas if layout.zero == 3 else 1))
+
     def _adapter_params(self, block: Block) -> int:
-        return sum(self.work.rank * (m.inputs + m.outputs) + m.outputs for m in _adapted(block))
+        return sum(
+            self.work.rank * (m.inputs + m.outputs) + m.outputs
+            for m in block.adapted(self.work.target_modules)
+        )
 
     def _kept_activations(self) -> float:
         """What one micro-batch holds between its forward and backward pass; in inference, the KV cache."""
@@ -152,7 +173,7 @@ class _Tally:
             )
             if not self.copies_input:  # the linear layers' inputs, shared between those that read the same
                 per_token += size * (2 * hidden + block.ffn_width)
-        for matrix in () if self.full else _adapted(block):
+        for matrix in () if self.full else block.adapted(self.work.target_modules):
             per_token += size * (self.work.rank + (self.method.saved_outputs or 0) * matrix.outputs)
             per_token += size * matrix.inputs * (self.copies_input or self.work.dropout > 0)
             per_token += matrix.inputs * (self.work.dropout > 0)  # the mask
@@ -183,12 +204,7 @@ class _Tally:
         return max(forming, held + norm, held + (1 + self.casts) * weight + composing)
 
 
-def _adapted(block: Block) -> list[Linear]:
-    """Routed experts are one stacked tensor, which PEFT's DoRA does not adapt."""
-    return [matrix for matrix in block.linears if matrix.copies == 1]
-
-
 def _params(block: Block) -> tuple[int, int]:
     """Of dense layers, and of routed experts."""
-    dense = sum(m.inputs * m.outputs for m in _adapted(block))
+    dense = sum(m.inputs * m.outputs for m in block.adapted())
     return dense, sum(m.inputs * m.outputs * m.copies for m in block.linears) - dense

@@ -1,20 +1,22 @@
 """From the flags of `plan` to a scenario: flags over a recipe or preset, over defaults."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from perf import catalog
-from perf.errors import InputError, unknown_name
+from perf.errors import InputError, close_names, unknown_name
+from perf.estimate.admission import with_known_targets
 from perf.estimate.layout import Layout
 from perf.estimate.memory import Scenario
 from perf.spec import models
 from perf.spec.implementations import FULL_TRAINING, PLANNABLE
 from perf.spec.request import SETTINGS, Device, Request, plan_for
 from perf.spec.setting import Setting, declared_in
-from perf.spec.shape import Shape, known_shape, shape_of
-from perf.spec.workload import NUM_GPUS, WORKLOAD_SETTINGS, Workload
+from perf.spec.shape import known_shape, shape_of
+from perf.spec.workload import NF4, NUM_GPUS, WORKLOAD_SETTINGS, Workload
 
 LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero")
 BUDGET_FLAGS = ("tokens", "price", "mfu")
@@ -96,6 +98,7 @@ class Question:
     gpu: catalog.Gpu
     fixed_layout: Mapping[str, int]  # what the user or the recipe chose
     recipe: Mapping[str, str] | None = None
+    notes: tuple[str, ...] = ()
     tokens: float | None = None
     price: float | None = None  # of one GPU for an hour
     mfu: float | None = None  # a fraction
@@ -113,7 +116,9 @@ def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = Tr
 
     name = catalog.model_name(given.pop("model", ""))
     name = "the pasted config" if config else name
-    shape = shape_of(models.parse_config(config)) if config else _shape(name, may_read)
+    own = models.parse_config(config) if config else _own_config(name, may_read)
+    shape = known_shape(name) if own is None else shape_of(own)
+    assert shape
     gpu = _gpu(given.pop("gpu"))
     implementation = given.pop("impl", DEFAULT_IMPLEMENTATION)
     if implementation not in PLANNABLE:
@@ -122,12 +127,19 @@ def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = Tr
     fixed = {flag: given.pop(flag) for flag in LAYOUT_FLAGS if flag in given}
     layout = _layout(fixed)
     layout.check(shape)
+    notes: tuple[str, ...] = ()
+    if (stored_as := models.own_quantization(own)) == NF4 and implementation != FULL_TRAINING:
+        given.setdefault("quantization", NF4)
+    elif stored_as:
+        notes = (f"Not modelled: the model's config says that its weights are stored in {stored_as}.",)
     workload = _workload(name, implementation, gpu, given)
+    if shape.blocks:
+        workload = with_known_targets(workload, shape.layer_names)
     if (workload.layers or 0) > len(shape.blocks):
         raise InputError(
             f"--layers {workload.layers} is more than the {len(shape.blocks)} known layers of {name}."
         )
-    return Question(Scenario(shape, workload, implementation, layout), gpu, fixed, recipe, **budget)
+    return Question(Scenario(shape, workload, implementation, layout), gpu, fixed, recipe, notes, **budget)
 
 
 def _recipe(name: str | None) -> Mapping[str, str] | None:
@@ -179,9 +191,9 @@ def _layout(fixed: Mapping[str, int]) -> Layout:
 def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str, Any]) -> Workload:
     """As `run` would settle it on a GPU, but for a real training's loss over every token."""
     full = implementation == FULL_TRAINING
-    if full and (stray := given.keys() & {"rank", "adapter_precision", "dropout"}):
+    if full and (stray := given.keys() & {"rank", "adapter_precision", "dropout", "quantization", "targets"}):
         raise InputError(f"--{stray.pop().replace('_', '-')} does not apply to full training.")
-    precision = given.get("precision", "bf16")
+    precision = given.get("precision", gpu.half_precision)
     if precision not in catalog.PEAK_COLUMNS:
         raise unknown_name("precision", precision, catalog.PEAK_COLUMNS)
     flags = {
@@ -192,15 +204,16 @@ def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str,
     request = Request(**flags) | {"model": name}  # `run` knows fewer models
     if implementation == "peft_cached":
         request["impl"] = implementation  # to refuse it outside inference
-    workload = plan_for(request, Device("cuda", gpu.name, gpu.memory_mib, "bf16")).workload
+    workload = plan_for(request, Device("cuda", gpu.name, gpu.memory_mib, gpu.half_precision)).workload
     if workload.loss_tokens and not given.keys() & {"loss_tokens", "preset"}:
         workload = replace(workload, loss_tokens=workload.seq_len)
     return replace(workload, precision=precision, rank=0 if full else workload.rank)
 
 
-def _shape(name: str, may_read: bool) -> Shape:
-    if shape := known_shape(name):
-        return shape
-    if not may_read:
+def _own_config(name: str, may_read: bool) -> Any:
+    if not may_read and not known_shape(name):
         raise unknown_name("model", name, catalog.configs(), "For any other, paste its config.json.")
-    return shape_of(models.read_config(name))
+    misspelt = "/" not in name and not known_shape(name) and close_names(name, catalog.configs())
+    if misspelt and not os.path.exists(name):  # noqa: PTH110  (pathlib raises on odd names)
+        raise unknown_name("model", name, catalog.configs())
+    return models.own_config(name) if may_read else None

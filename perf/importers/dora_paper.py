@@ -9,6 +9,8 @@ from perf import catalog
 from perf.errors import InputError
 from perf.importers import values
 from perf.importers.parsed import ParsedFile, Record, timing
+from perf.spec.shape import ALL_LINEAR
+from perf.spec.workload import UNQUANTIZED
 
 CITATION = 'the benchmark script of Zelenin and Zhuravlyova, "Scaling DoRA", arXiv:2603.22276'
 IMPLEMENTATIONS = {
@@ -39,7 +41,7 @@ def read(document: Any) -> ParsedFile:
 
 
 def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
-    """The script always uses fp32 adapters without dropout."""
+    """The script always uses fp32 adapters without dropout, on every linear layer of a plain base."""
     stamp = re.search(r"\d{8}_\d{6}", args.get("json_out") or "")
     return {
         "created_at": stamp and datetime.strptime(stamp[0], "%Y%m%d_%H%M%S"),
@@ -53,6 +55,8 @@ def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
         "precision": values.parse("precision", args["dtype"]),
         "adapter_precision": "fp32",
         "dropout": 0.0,
+        "quantization": UNQUANTIZED,
+        "target_modules": ALL_LINEAR,
     }
 
 

@@ -122,4 +122,4 @@ def _name(config: str) -> str:
     """The catalog's for exactly this shape, or else a description."""
     shape = shape_of(json.loads(config))
     described = f"{len(shape.blocks)} layers of width {shape.hidden}, {shape.params / 1e9:.1f}B"
-    return next((name for name in catalog.configs() if known_shape(name) == shape), described)
+    return next((name for name in catalog.stored_names().values() if known_shape(name) == shape), described)

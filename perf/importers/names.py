@@ -4,6 +4,7 @@ import re
 from difflib import get_close_matches
 
 from perf.errors import InputError
+from perf.spec.workload import IMPLIED
 from perf.store.schema import SCHEMA
 
 FIGURES = ("time_ms", "tokens_per_s_per_gpu", "reported_tflops_per_gpu", "samples_per_s")
@@ -28,7 +29,7 @@ OTHER_NAMES = {
     "samples_per_s": ("throughput/samples_per_sec", "samples_per_second"),
 }
 # In other people's configs these mean something else: `rank` is the process's, `layers` the model's depth.
-ONLY_WHEN_MAPPED = ("rank", "layers", "shape", "command", "backend", "optimizer", "dropout", "n")
+ONLY_WHEN_MAPPED = ("rank", "layers", "shape", "command", "backend", "optimizer", "dropout", "n", *IMPLIED)
 BY_NAME = {name: name for name in COLUMNS} | {o: name for name, others in OTHER_NAMES.items() for o in others}
 TAG_PREFIX = "tag:"
 

@@ -81,8 +81,7 @@ def _store(cell: Cell, parquet: bytes) -> dict[str, Any]:
         ) from error
     rows = table.select(["run_id", "implementation", "status"]).to_pylist()
     troubles = ", ".join(f"{row['implementation']}: {row['status']}" for row in rows if row["status"] != "ok")
-    broken = any(row["status"] in ("mismatch", "error") for row in rows)
-    return _line(cell, FAILED if broken else STORED, rows[0]["run_id"], troubles or None)
+    return _line(cell, FAILED if troubles else STORED, rows[0]["run_id"], troubles or None)
 
 
 def _line(cell: Cell, outcome: str, run_id: str | None = None, message: str | None = None) -> dict[str, Any]:

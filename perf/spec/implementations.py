@@ -73,6 +73,13 @@ _DECLARED = (
         compiled=True,
     ),
     Implementation(
+        "peft_paper",
+        "the paper's baseline",
+        "PEFT 0.18's identity-matrix norm outside autocast, as the paper times it",
+        color="#9c8a78",
+        norm="identity",
+    ),
+    Implementation(
         "lora",
         "plain LoRA",
         "PEFT's plain LoRA at the same rank: the price to beat",

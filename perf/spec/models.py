@@ -3,12 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from perf import catalog
-from perf.errors import InputError, close_names, unknown_name
+from perf.errors import InputError, unknown_name
 
 MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or a folder."
 HUB_ID = r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
@@ -29,14 +30,18 @@ def folder_of(model: str) -> Path | None:
 def runnable_name(text: str) -> str:
     """The name as it is stored. What may be a Hugging Face id is left for the hub to judge."""
     name, known = text.strip(), {known.lower(): known for known in catalog.models()}
+    if folder_of(name):
+        return name.rstrip("/") or name
     if name.lower() in known:
         return known[name.lower()]
     if catalog.model_name(name) in catalog.configs().keys() - known.values():
         raise InputError(f"{name} can be planned for but not run. Choose from {', '.join(known.values())}.")
     if linear_features(name.lower()):
         return name.lower()
-    if folder_of(name):
-        return name.rstrip("/") or name
+    if catalog.find(name):
+        return name
+    if "/" in name and not re.fullmatch(HUB_ID, name):
+        raise InputError(f"There is no folder {name!r} on this machine. {MODEL_HINT}")
     misspelt = "/" not in name and (
         name.lower().startswith("linear") or get_close_matches(name.lower(), known)
     )
@@ -49,7 +54,23 @@ def unknown_model(name: str, detail: str = "") -> InputError:
     return unknown_name("model", name, [*catalog.models(), "linear-4096x4096"], f"{MODEL_HINT} {detail}")
 
 
-def read_config(model: str) -> Any:
+def own_config(model: str) -> Any:
+    """None for a model whose name gives its shape."""
+    named = linear_features(model) or catalog.find(model)
+    return None if named and not folder_of(model) else _read_config(model)
+
+
+def own_quantization(config: Mapping[str, Any] | None) -> str | None:
+    """How a model's weights are stored, if its config says that they are quantized: nf4, or another name."""
+    stored = (config or {}).get("quantization_config")
+    if not isinstance(stored, Mapping):
+        return None
+    if stored.get("load_in_4bit") or stored.get("_load_in_4bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4"))
+    return "int8" if stored.get("load_in_8bit") else str(stored.get("quant_method", "an unknown format"))
+
+
+def _read_config(model: str) -> Any:
     """The config.json of a folder or a Hugging Face id, or that file itself, as plain JSON."""
     path = os.path.expanduser(model)  # noqa: PTH111
     file = Path(path if os.path.exists(path) else _download_config(model))  # noqa: PTH110
@@ -63,14 +84,17 @@ def read_config(model: str) -> Any:
 
 def parse_config(text: str) -> Any:
     try:
-        return json.loads(text.removeprefix("\ufeff"))
+        config = json.loads(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         raise InputError(f"The model's config is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise InputError("A model's config must be a JSON object.")
+    return config
 
 
 def _download_config(name: str) -> str:
     hint = "A model is a catalog name, a Hugging Face id, a folder or a config.json."
-    if not re.fullmatch(HUB_ID, name) or ("/" not in name and close_names(name, catalog.configs())):
+    if not re.fullmatch(HUB_ID, name):
         raise unknown_name("model", name, catalog.configs(), hint)
     from huggingface_hub import hf_hub_download
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from perf.spec.workload import SAME_AS_BASE
+from perf.spec.workload import NF4, SAME_AS_BASE, WORKLOAD_SETTINGS
 
 
 class Preset(NamedTuple):
@@ -10,7 +10,24 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
+EVERY_TOKEN = WORKLOAD_SETTINGS["seq_len"].maximum
+# After a sample of public DoRA configs, which docs/benchmarks.md describes.
+TYPICAL = {
+    "precision": "bf16",
+    "adapter_precision": "fp32",
+    "rank": 16,
+    "dropout": 0.05,
+    "seq_len": 2048,
+    "batch": 1,
+    "grad_accum": 4,
+    "loss_tokens": EVERY_TOKEN,
+    "checkpointing": True,
+    "impl": "peft,lora,fused_reuse",
+    "repeats": 5,
+}
 PRESETS = {
+    "typical": Preset("the usual fine-tune, at rank 16 with dropout 0.05", TYPICAL),
+    "qlora": Preset("the same on a 4-bit base", TYPICAL | {"quantization": NF4}),
     "paper": Preset(
         "the protocol of arXiv:2603.22276",
         {
@@ -37,7 +54,13 @@ PAPERS_STEP = {
 }
 
 
-def preset_settings(name: str, phase: str, single_layer: bool) -> dict[str, Any]:
+def preset_settings(name: str, phase: str, single_layer: bool, lacks_bf16: bool) -> dict[str, Any]:
     if (name, phase) == ("paper", "step"):
         return PAPERS_STEP | {"repeats": 200 if single_layer else 20}
-    return PRESETS[name].settings | ({"grad_accum": 1} if phase == "inference" else {})
+    settings = dict(PRESETS[name].settings)
+    if phase == "inference":
+        settings["grad_accum"] = 1
+        settings.pop("impl", None)  # which has a fairer baseline of its own
+    if lacks_bf16 and name != "paper":
+        settings["precision"] = "fp16"
+    return settings

@@ -10,7 +10,7 @@ from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
 from perf.spec.models import linear_features
 from perf.spec.presets import PRESETS, preset_settings
 from perf.spec.setting import Setting, declared_in, flag, flags_of
-from perf.spec.workload import SAME_AS_BASE, SINGLE_LAYER, WORKLOAD_SETTINGS, Workload
+from perf.spec.workload import SAME_AS_BASE, SINGLE_LAYER, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
 
 LARGE_GPU_MIB = 15_000
 MAX_TOKENS = 2**24
@@ -96,6 +96,8 @@ class Plan:
     backend: str
     repeats: int
     device: Device
+    given: frozenset[str] = frozenset()  # the flags that the user chose
+    notes: tuple[str, ...] = ()  # what the user should know before it starts
 
     def flags(self) -> dict[str, Any]:
         options = {"impl": ",".join(self.implementations), "backend": self.backend, "repeats": self.repeats}
@@ -103,8 +105,10 @@ class Plan:
 
     def arguments(self) -> list[str]:
         """Every setting spelled out, so that they mean the same on another machine."""
-        backend = None if self.backend == "auto" else self.backend
-        return flags_of(self.flags() | {"backend": backend, "device": self.device.name})
+        # These three defaults are the same everywhere, and a model's own quantization may replace one.
+        unsaid = {name: SETTINGS[name].default for name in ("backend", "quantization", "targets")}
+        flags = {name: value for name, value in self.flags().items() if value != unsaid.get(name)}
+        return flags_of(flags | {"device": self.device.name})
 
     def command(self) -> str:
         return shlex.join(["dorabench", "run", *self.arguments()])
@@ -115,7 +119,8 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
     chosen = given if "model" in given else {**_default_model(device), **given}
     phase = chosen.get("phase", "gradient")
     single_layer = linear_features(chosen["model"]) is not None
-    preset = preset_settings(given["preset"], phase, single_layer) if "preset" in given else {}
+    lacks_bf16 = device.precision == "fp16"
+    preset = preset_settings(given["preset"], phase, single_layer, lacks_bf16) if "preset" in given else {}
     values = {**_defaults(device, phase, single_layer), **preset, **chosen}
 
     for name, workload_kind in inapplicable(chosen).items():
@@ -133,8 +138,8 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
 
     workload = Workload(**{setting.column: values[name] for name, setting in WORKLOAD_SETTINGS.items()})
     implementations = tuple(values["impl"].split(","))
-    _require_runnable(implementations, workload)
-    return Plan(workload, implementations, values["backend"], values["repeats"], device)
+    require_runnable(implementations, workload)
+    return Plan(workload, implementations, values["backend"], values["repeats"], device, frozenset(given))
 
 
 def inapplicable(flags: Mapping[str, Any]) -> dict[str, str]:
@@ -144,12 +149,12 @@ def inapplicable(flags: Mapping[str, Any]) -> dict[str, str]:
     return {name: kind for name, setting in SETTINGS.items() for kind in kinds if kind in setting.not_for}
 
 
-def _require_runnable(implementations: tuple[str, ...], workload: Workload) -> None:
+def require_runnable(implementations: tuple[str, ...], workload: Workload) -> None:
     for name in implementations:
         if workload.phase not in (phases := IMPLEMENTATIONS[name].phases):
             raise InputError(f"{name} needs --phase {' or '.join(phases)}.")
-    if workload.dropout and "matmuls" in implementations:
-        raise InputError("matmuls has no dropout. Leave out one of the two.")
+    if "matmuls" in implementations and (workload.dropout or workload.quantization != UNQUANTIZED):
+        raise InputError("matmuls has no dropout and no quantization. Leave out matmuls, or those.")
 
 
 def _default_model(device: Device) -> dict[str, Any]:

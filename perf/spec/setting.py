@@ -8,6 +8,7 @@ from typing import Any, get_args, get_type_hints
 from perf.errors import InputError, unknown_name
 
 Row = Mapping[str, Any]
+KIND_IN_WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Setting:
     prominent: bool = False  # a form shows it without being asked for more
     label: Callable[[Row], object] | None = None  # how it reads in a stored row's description, if at all
     label_order: int = 0
+    # Older rows lack its column, and had its default. So that their ids hold, the default never enters an id.
+    added_later: bool = False
     name: str = ""  # of the flag; by default the column's
 
     # These are read off the annotation, by `declared_in`.
@@ -45,7 +48,7 @@ class Setting:
 
     def unused_value(self) -> Any:
         """What a workload holds where this setting has no meaning."""
-        return None if self.optional else self.kind()
+        return self.default if self.added_later else None if self.optional else self.kind()
 
 
 def declared_in(owner: type) -> dict[str, Setting]:
@@ -62,6 +65,10 @@ def declared_in(owner: type) -> dict[str, Setting]:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_text(value: object) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
 def flags_of(values: Mapping[str, Any]) -> list[str]:

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
@@ -54,9 +54,24 @@ TIED_BY_DEFAULT = (
     "cohere",
 )
 MAX_LAYERS = 10_000
+ALL_LINEAR = "all-linear"
+# Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
+LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+OTHER_NAMES = {
+    **dict.fromkeys(("gpt2", "gpt_bigcode"), (*["c_attn"] * 3, "c_proj", "", "c_fc", "c_proj")),
+    **dict.fromkeys(
+        ("gpt_neox", "bloom"),
+        (*["query_key_value"] * 3, "dense", "", "dense_h_to_4h", "dense_4h_to_h"),
+    ),
+    "opt": (*LLAMAS_NAMES[:3], "out_proj", "", "fc1", "fc2"),
+    "phi": (*LLAMAS_NAMES[:3], "dense", "", "fc1", "fc2"),
+    "phi3": (*["qkv_proj"] * 3, "o_proj", *["gate_up_proj"] * 2, "down_proj"),
+}
 
 
-class Linear(NamedTuple):
+@dataclass(frozen=True)
+class Linear:
+    name: str = field(compare=False)  # equal dimensions are the same shape, whatever a family calls them
     inputs: int
     outputs: int
     copies: int = 1  # experts
@@ -69,6 +84,11 @@ class Block:
     attention_width: int = 0  # of the queries; 0 where attention is not quadratic
     kv_width: int = 0  # of the keys and values together
     ffn_width: int = 0  # that one token passes through
+
+    def adapted(self, targets: str | None = None) -> list[Linear]:
+        """Routed experts are one stacked tensor, which PEFT's DoRA does not adapt."""
+        names = target_names(targets)
+        return [m for m in self.linears if m.copies == 1 and (not names or m.name in names)]
 
 
 @dataclass(frozen=True)
@@ -90,17 +110,26 @@ class Shape:
         return self.stated_params or matrices + self.hidden * self.vocab * (1 if self.tied else 2)
 
     @property
+    def layer_names(self) -> set[str]:
+        return {matrix.name for block in self.blocks for matrix in block.adapted()}
+
+    @property
     def experts(self) -> int:
         return max((matrix.copies for block in self.blocks for matrix in block.linears), default=1)
+
+
+def target_names(targets: str | None) -> set[str]:
+    """Empty for every linear layer."""
+    return set((targets or "").replace(",", " ").split()) - {ALL_LINEAR}
 
 
 @lru_cache(maxsize=1024)
 def known_shape(model: str, stored: str | None = None) -> Shape | None:
     """From the `shape` column if there is one, else from the model's name."""
     if features := linear_features(model):
-        return Shape((Block((Linear(*features),)),))
+        return Shape((Block((Linear("linear", *features),)),))
     try:
-        config = json.loads(stored) if stored else catalog.configs().get(model)
+        config = json.loads(stored) if stored else catalog.configs().get(catalog.find(model) or "")
         return shape_of(config) if config else None
     except ValueError:
         return None
@@ -133,7 +162,8 @@ def shape_of(config: Any) -> Shape:
     if config.get("multi_query") and not size["kv_heads"]:
         size["kv_heads"] = 1
 
-    blocks = tuple(_block(size, index, gated) for index in range(size["layers"]))
+    renamed = dict(zip(LLAMAS_NAMES, OTHER_NAMES.get(family, LLAMAS_NAMES), strict=True))
+    blocks = tuple(_block(size, index, gated, renamed) for index in range(size["layers"]))
     tied = bool(config.get("tie_word_embeddings", family.startswith(TIED_BY_DEFAULT)))
     return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated)
 
@@ -159,23 +189,24 @@ def _count(config: Mapping[str, Any], name: str) -> int:
     return int(value)
 
 
-def _block(size: Mapping[str, int], index: int, gated: bool) -> Block:
+def _block(size: Mapping[str, int], index: int, gated: bool, renamed: Mapping[str, str]) -> Block:
     hidden = size["hidden"]
 
     def ffn(width: int, copies: int = 1, used: int = 1) -> list[Linear]:
-        up = [Linear(hidden, width, copies, used)] * (2 if gated else 1)
-        return [*up, Linear(width, hidden, copies, used)] if width else []
+        up = [Linear(name, hidden, width, copies, used) for name in (*["gate_proj"] * gated, "up_proj")]
+        return [*up, Linear("down_proj", width, hidden, copies, used)] if width else []
 
     mixer, attention_width, kv_width = _token_mixer(size, index)
     if size["experts"] > 1 and index >= size["dense_layers"]:
         each = size["expert_ffn"] or size["ffn"] or 4 * hidden
         shared = size["shared_ffn"] or size["shared_experts"] * each
-        router = Linear(hidden, size["experts"])
+        router = Linear("gate", hidden, size["experts"])
         feed_forward = [router, *ffn(each, size["experts"], size["chosen_experts"]), *ffn(shared)]
         width = size["chosen_experts"] * each + shared
     else:
         feed_forward = ffn(width := size["ffn"] or 4 * hidden)
-    return Block((*mixer, *feed_forward), attention_width, kv_width, width)
+    linears = tuple(replace(m, name=renamed.get(m.name, m.name)) for m in (*mixer, *feed_forward))
+    return Block(linears, attention_width, kv_width, width)
 
 
 def _token_mixer(size: Mapping[str, int], index: int) -> tuple[list[Linear], int, int]:
@@ -184,22 +215,29 @@ def _token_mixer(size: Mapping[str, int], index: int) -> tuple[list[Linear], int
     if hybrid and (index + 1) % (size["attention_interval"] or 4):  # a gated delta net
         keys = size["linear_num_key_heads"] * size["linear_key_head_dim"]
         values = size["linear_num_value_heads"] * size["linear_value_head_dim"]
-        widths = (2 * keys + values, values, *[size["linear_num_value_heads"]] * 2)
-        return [*(Linear(hidden, width) for width in widths), Linear(values, hidden)], 0, 0
+        widths = {
+            "qkv": 2 * keys + values,
+            "z": values,
+            **dict.fromkeys("ba", size["linear_num_value_heads"]),
+        }
+        inward = [Linear(f"in_proj_{part}", hidden, width) for part, width in widths.items()]
+        return [*inward, Linear("out_proj", values, hidden)], 0, 0
 
     if latent := size["kv_lora_rank"]:  # multi-head latent attention
         plain, rotary, low = size["qk_nope_head_dim"], size["qk_rope_head_dim"], size["q_lora_rank"]
         queries, values = heads * (plain + rotary), heads * size["v_head_dim"]
-        query = [Linear(hidden, low), Linear(low, queries)] if low else [Linear(hidden, queries)]
+        query = [Linear("q_a_proj", hidden, low), Linear("q_b_proj", low, queries)]
+        query = query if low else [Linear("q_proj", hidden, queries)]
         rest = [
-            Linear(hidden, latent + rotary),
-            Linear(latent, heads * plain + values),
-            Linear(values, hidden),
+            Linear("kv_a_proj_with_mqa", hidden, latent + rotary),
+            Linear("kv_b_proj", latent, heads * plain + values),
+            Linear("o_proj", values, hidden),
         ]
         return [*query, *rest], (queries + values) // 2, queries + values
 
     head_dim = size["head_dim"] or hidden // heads
     queries, keys = heads * head_dim, (size["kv_heads"] or heads) * head_dim
     # The hybrids' query projection also yields an output gate.
-    widths = (queries * (2 if hybrid else 1), keys, keys)
-    return [*(Linear(hidden, width) for width in widths), Linear(queries, hidden)], queries, 2 * keys
+    widths = {"q_proj": queries * (2 if hybrid else 1), "k_proj": keys, "v_proj": keys}
+    inward = [Linear(name, hidden, width) for name, width in widths.items()]
+    return [*inward, Linear("o_proj", queries, hidden)], queries, 2 * keys

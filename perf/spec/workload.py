@@ -1,5 +1,6 @@
 """What is measured. A setting is declared here and nowhere else."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,12 +9,14 @@ from perf import catalog
 from perf.errors import InputError
 from perf.spec.models import MODEL_HINT, runnable_name
 from perf.spec.setting import Row, Setting, declared_in
+from perf.spec.shape import ALL_LINEAR
 
 PRECISIONS = ("bf16", "fp16", "fp32")
 PHASES = ("gradient", "inference", "step")
 SINGLE_LAYER = "a single layer"
 GRADIENT, INFERENCE = "the gradient phase", "the inference phase"
 SAME_AS_BASE = "base"
+UNQUANTIZED, NF4 = "none", "nf4"
 
 
 def _reads(column: str, text: str, unless: object = None) -> Callable[[Row], object]:
@@ -24,6 +27,18 @@ def _probability(value: float) -> float:
     if not 0 <= value < 1:
         raise InputError(f"--dropout must be at least 0 and below 1, not {value}.")
     return value
+
+
+def _layer_names(text: str) -> str:
+    names = sorted(set(text.replace(",", " ").split()))
+    if names != [ALL_LINEAR] and not (names and all(re.fullmatch(r"\w+", name) for name in names)):
+        raise InputError(f"--targets takes {ALL_LINEAR}, or layers' names as in q_proj,v_proj, not {text!r}.")
+    return ",".join(names)
+
+
+def _targets_label(row: Row) -> str | None:
+    targets = row["target_modules"]
+    return None if targets in (None, ALL_LINEAR) else f"only {targets.replace(',', ' + ')}"
 
 
 def tokens_label(seq_len: int) -> str:
@@ -140,6 +155,7 @@ class Workload:
             default=64,
             gpu_default=1024,
             not_for=[SINGLE_LAYER],
+            prominent=True,
             label=lambda row: _reads("loss_tokens", "loss on {}", unless=row["seq_len"])(row),
             label_order=9,
         ),
@@ -182,12 +198,42 @@ class Workload:
             label_order=8,
         ),
     ]
+    quantization: Annotated[
+        str,
+        Setting(
+            "Quantization",
+            "none, or nf4 for a 4-bit base through bitsandbytes, as in QLoRA.",
+            default=UNQUANTIZED,
+            choices=(UNQUANTIZED, NF4),
+            prominent=True,
+            label=_reads("quantization", "{} base", unless=UNQUANTIZED),
+            added_later=True,
+        ),
+    ]
+    target_modules: Annotated[
+        str,
+        Setting(
+            "Target modules",
+            f"The layers to adapt: {ALL_LINEAR}, or their names, as in q_proj,v_proj.",
+            name="targets",
+            default=ALL_LINEAR,
+            suggestions=(ALL_LINEAR, "q_proj,v_proj", "k_proj,o_proj,q_proj,v_proj"),
+            parse=_layer_names,
+            not_for=[SINGLE_LAYER],
+            prominent=True,
+            label=_targets_label,
+            label_order=2,
+            added_later=True,
+        ),
+    ]
 
     def flags(self) -> dict[str, Any]:
         return {name: getattr(self, setting.column) for name, setting in WORKLOAD_SETTINGS.items()}
 
 
 WORKLOAD_SETTINGS = declared_in(Workload)
+# What the columns that were added later hold for every workload that could be named before them.
+IMPLIED = {setting.column: setting.default for setting in WORKLOAD_SETTINGS.values() if setting.added_later}
 # `run` has one GPU, but stored rows and plans may have more.
 NUM_GPUS = Setting(
     "GPUs",

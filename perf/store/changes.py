@@ -35,7 +35,7 @@ PAIRS = """
 MAX_HISTORY = 1000
 HISTORY = f"""
     SELECT created_at, run_id, workload_id, implementation, time_ms, status, source, backend, machine_id,
-        torch_version, peft_version
+        threads, torch_version, peft_version
     FROM results
     WHERE workload_id IN $workloads AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
     ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT {MAX_HISTORY}"""

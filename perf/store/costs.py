@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from perf import catalog
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
-from perf.spec.shape import known_shape
+from perf.spec.shape import known_shape, target_names
 
-INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing")
+INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing", "target_modules")
 COSTS = pa.schema(
     {
         **dict.fromkeys(("workload_id", "shape", "unknown"), pa.string()),
@@ -29,8 +29,16 @@ def _cost(row: Mapping[str, Any]) -> dict[str, Any]:
         return {"unknown": f"the shape of {row['model']} is unknown"}
     if not row["seq_len"]:
         return {"unknown": "seq_len is unknown"}
+    if unknown := target_names(row["target_modules"]) - shape.layer_names:
+        return {"unknown": f"the size of {', '.join(sorted(unknown))} is unknown"}
     flops = flops_per_token(
-        shape, row["phase"], row["seq_len"], row["rank"], row["loss_tokens"], row["layers"]
+        shape,
+        row["phase"],
+        row["seq_len"],
+        row["rank"],
+        row["loss_tokens"],
+        row["layers"],
+        row["target_modules"],
     )
     cost = {"model_flops": float(flops.model), "recomputed_flops": float(flops.recomputed)}
     if shape.hidden and row["checkpointing"] is not None:
@@ -41,8 +49,10 @@ def _cost(row: Mapping[str, Any]) -> dict[str, Any]:
 def peaks() -> pa.Table:
     return pa.Table.from_pylist(
         [
-            {"gpu": gpu.name, "precision": precision, "peak_tflops": peak}
+            {"gpu": name, "precision": precision, "peak_tflops": peak}
             for gpu in catalog.gpus().values()
+            # A card that was measured before the catalog knew it is stored under the driver's name.
+            for name in {gpu.name, gpu.device_name or gpu.name}
             for precision, peak in gpu.peak_tflops.items()
         ]
     )

@@ -30,7 +30,7 @@ SETTINGS: dict[str, Any] = {
 DERIVED = """*,
     standard_error(time_ms, std_ms, n, samples_ms) AS relative_error,
     hash(run_id, workload_id) AS pair_key,
-    hash(source, workload_id, gpu, machine_id, implementation) AS kind_key,
+    hash(source, workload_id, gpu, machine_id, threads, implementation) AS kind_key,
     false AS duplicate"""
 FILES_AT_ONCE, REMEMBERED_ANSWERS = 500, 128
 MARK_DUPLICATES = """

@@ -6,9 +6,11 @@ import tempfile
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from perf.errors import InputError
+from perf.spec.workload import IMPLIED
 from perf.store.schema import REQUIRED, SCHEMA, SCHEMA_VERSION
 
 
@@ -57,6 +59,17 @@ def conform(table: pa.Table, *, shipped: bool) -> pa.Table:
         cells = [columns[f.name] if f.name in columns else pa.nulls(len(table), f.type) for f in SCHEMA]
         conforming = pa.Table.from_arrays(cells, schema=SCHEMA)
         conforming.validate(full=True)
-        return conforming
+        return _with_implied(conforming)
     except pa.ArrowException as error:
         raise ValueError(f"a column has the wrong type: {error}") from error
+
+
+def _with_implied(table: pa.Table) -> pa.Table:
+    """Runs from before a setting existed had its default. Of imported rows that is not known."""
+    for column, implied in IMPLIED.items():
+        if table[column].null_count:
+            known = pc.if_else(pc.equal(table["source"], "measured"), implied, None)
+            table = table.set_column(
+                SCHEMA.get_field_index(column), column, pc.coalesce(table[column], known)
+            )
+    return table

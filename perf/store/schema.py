@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from perf.spec.workload import WORKLOAD_SETTINGS
+from perf.spec.workload import IMPLIED, WORKLOAD_SETTINGS
 
 SCHEMA_VERSION = 1
 
@@ -81,11 +81,11 @@ REQUIRED = (
 
 
 def workload_id(row: Mapping[str, Any]) -> str:
-    """Unknown columns are left out, so adding a column later changes no stored id."""
+    """Unknown and implied values are left out, so adding a column later changes no stored id."""
     known = {
         column: pa.scalar(row[column], kind).as_py()  # 0 and 0.0 are the same dropout
         for column, kind in WORKLOAD.items()
-        if row.get(column) is not None
+        if row.get(column) not in (None, IMPLIED.get(column))
     }
     return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
 

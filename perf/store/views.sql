@@ -23,7 +23,8 @@ CREATE VIEW speedups AS
 SELECT
     {identity}, gpu, machine_id, implementation, backend, baseline, time_ms, baseline_time_ms, speedup,
     speedup / margin AS speedup_low,
-    speedup ** 2 / speedup_low AS speedup_high
+    speedup ** 2 / speedup_low AS speedup_high,
+    threads
 FROM paired('visible', 'visible')
 WHERE speedup IS NOT NULL AND implementation != baseline;
 

@@ -35,7 +35,7 @@ SQL = f"""{PAIRS},
     FROM visible AS own JOIN kept ON own.row_key = own_key LEFT
     JOIN visible AS base ON base.row_key = base_key"""
 MAX_KEPT = 100_000
-LABELLED = (*WORKLOAD, "implementation", "backend", "source", "shipped", "machine_id")
+LABELLED = (*WORKLOAD, "implementation", "backend", "source", "shipped", "machine_id", "threads", "tags")
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,10 @@ def comparisons(store: Store | Snapshot, selection: Selection, most: int = MAX_K
     frame = with_interval(pl.DataFrame(store.query(SQL, asdict(selection) | {"most": most})))
     frame = frame.sort(-pl.col("speedup"), "model", "gpu", "workload_id", "implementation", nulls_last=True)
     rows = frame.select(LABELLED).to_dicts()
-    known = frame.drop_nulls("machine_id")
-    several_machines = known.n_unique(["gpu", "machine_id"]) > known["gpu"].n_unique()
+    varying = [name for name in ("machine_id", "threads") if _varies_on_one_gpu(frame, name)]
     frame = frame.with_columns(
         name=pl.Series([model_label(row) for row in rows], dtype=pl.String),
-        facts=pl.Series([_facts(row, several_machines) for row in rows], dtype=pl.List(pl.String)),
+        facts=pl.Series([_facts(row, varying) for row in rows], dtype=pl.List(pl.String)),
         widened=pl.col("backend").str.contains("widened").fill_null(False),
     )
     return frame.sort(pl.col("speedup").is_null(), "widened", maintain_order=True)
@@ -77,18 +76,31 @@ def with_interval(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(speedup_low=speedup / margin, speedup_high=speedup * margin).drop("margin")
 
 
+def threads_label(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
+
+
 def shared_facts(frame: pl.DataFrame) -> list[str]:
     """What holds for every row, and can be said once."""
     first, *others = frame["facts"].to_list()
     return [fact for fact in first if all(fact in facts for facts in others)]
 
 
-def _facts(row: Mapping[str, Any], several_machines: bool) -> list[str]:
+def _varies_on_one_gpu(frame: pl.DataFrame, column: str) -> bool:
+    known = frame.drop_nulls(column)
+    return known.n_unique(["gpu", column]) > known["gpu"].n_unique()
+
+
+def _facts(row: Mapping[str, Any], varying: Sequence[str]) -> list[str]:
     facts = settings_labels(row)
     if implementation(row["implementation"]).own_backend and row["backend"]:
         facts.append(f"{row['backend']} back end")
     if row["source"] == "measured" and not row["shipped"]:
         facts.append("local run")
-    if several_machines and row["machine_id"]:
+    if (row["tags"] or {}).get("weights") == "pretrained":
+        facts.append("real weights")
+    if "threads" in varying and row["threads"]:
+        facts.append(threads_label(row["threads"]))
+    if "machine_id" in varying and row["machine_id"]:
         facts.append(f"machine {row['machine_id'][:6]}")
     return facts

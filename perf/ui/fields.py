@@ -7,7 +7,7 @@ from typing import Any
 import streamlit as st
 
 from perf.formats import escape_markdown
-from perf.spec.setting import Setting
+from perf.spec.setting import Setting, as_text
 from perf.ui import link
 
 FIELDS_IN_A_ROW = 4
@@ -89,10 +89,6 @@ def offered(setting: Setting) -> list[str]:
 def is_open(setting: Setting) -> bool:
     """Whether it takes other values than those offered."""
     return not setting.choices and setting.kind is not bool
-
-
-def as_text(value: object) -> str:
-    return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
 def _placeholder(name: str, settled: Mapping[str, Any]) -> str:

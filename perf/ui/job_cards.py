@@ -76,7 +76,8 @@ def _draw_result(job: Job) -> None:
     rows = job.rows()
     run, names = rows[0], [row["implementation"] for row in rows]
     baseline = next(
-        (name for name in ("peft_cached", "peft") if name in names), names[0] if names[1:] else "peft"
+        (name for name in ("peft_cached", "peft", "peft_paper") if name in names),
+        names[0] if names[1:] else "peft",
     )
     selection = Selection("measured", run["phase"], baseline, names, run_id=run["run_id"])
     frame = comparisons(store(), selection)

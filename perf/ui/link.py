@@ -21,7 +21,7 @@ STREAMLITS_OWN = ("embed", "embed_options")
 
 
 def begin(url_path: str) -> None:
-    st.session_state["_page"], st.session_state["_shown"] = url_path, {}
+    st.session_state.update(_page=url_path, _shown={}, _opening={})
     # A rerun brings the browser's URL, which may not have heard of the latest changes yet.
     for name, (texts, resets) in list(st.session_state.get("_undrawn", {}).items()):
         if values(name) != texts:
@@ -80,7 +80,13 @@ def drop_cut_off() -> None:
 
 
 def values(name: str) -> list[str]:
-    return list(dict.fromkeys(value for value in st.query_params.get_all(name) if value))
+    texts = st.query_params.get_all(name) or st.session_state.get("_opening", {}).get(name, [])
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def open_on(opening: Mapping[str, list[str]]) -> None:
+    """Act as if the link had these parameters. They enter it once the visitor changes one of them."""
+    st.session_state["_opening"] = dict(opening)
 
 
 def parameters() -> dict[str, list[str]]:
@@ -152,9 +158,15 @@ def bound(name: str, value: Any, resets: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def _write(name: str, resets: Sequence[str]) -> None:
-    texts = _texts(st.session_state[name])
-    st.session_state.setdefault("_undrawn", {})[name] = (texts, resets)
-    _set(name, texts, resets)
+    change({name: _texts(st.session_state[name])}, resets)
+
+
+def change(changes: Mapping[str, list[str]], resets: Sequence[str] = ()) -> None:
+    """For a callback. An empty list removes its parameter."""
+    opening = st.session_state.get("_opening", {})
+    for name, texts in (opening | dict(changes) if opening.keys() & changes.keys() else changes).items():
+        st.session_state.setdefault("_undrawn", {})[name] = (texts, resets)
+        _set(name, texts, resets)
 
 
 def _set(name: str, texts: list[str], resets: Sequence[str]) -> None:

@@ -76,6 +76,6 @@ def _settings(question: Question) -> dict[str, Any]:
     scenario = question.scenario
     values = scenario.workload.flags() | asdict(scenario.layout) | {"impl": scenario.implementation}
     if not scenario.workload.rank:
-        values |= dict.fromkeys(("rank", "adapter_precision", "dropout"))
+        values |= dict.fromkeys(("rank", "adapter_precision", "dropout", "quantization", "targets"))
     values |= {"gpu": question.gpu.name, "tokens": question.tokens and round(question.tokens), "preset": None}
     return values | {"price": question.price, "mfu": question.mfu}

@@ -1,21 +1,26 @@
 """The Run form. Each flag of `run` is a link parameter, run_<flag>; an empty field takes its default."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import streamlit as st
 
 from perf.errors import InputError
+from perf.estimate.admission import admit
 from perf.spec.implementations import RUNNABLE
+from perf.spec.models import folder_of, own_config
 from perf.spec.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
 from perf.spec.setting import Row
 from perf.spec.workload import WORKLOAD_SETTINGS, model_label
-from perf.ui import fields, link
+from perf.ui import access, config_upload, fields, link
 from perf.ui.comparisons import Selection
 from perf.ui.text import code, glossary
 
 FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())
 WIDE_FIELDS = ("model", "preset", "impl")
+# About half a minute of SmolLM2 on two cores. The loss is cut with the layers, so that it keeps its share.
+QUICK_LOOK = {"layers": 2, "seq_len": 512, "batch": 1, "grad_accum": 2, "loss_tokens": 32}
 
 
 def prefilled(selection: Selection) -> dict[str, list[str]]:
@@ -53,13 +58,20 @@ def draw(devices: Sequence[Device]) -> Plan | None:
     if gpu and not suited:
         st.info(f"This machine has no {code(gpu)}. The command below also runs on one that has.")
     device = by_name[link.choice("run_device", by_name) or (suited or devices)[0].name]
+    config_upload.draw(FORM)
+    opening = not any(link.values(parameter) for parameter in PARAMETERS)
+    if opening:
+        link.open_on({parameter: [] for parameter in PARAMETERS} | FORM.as_parameters(_opening_flags(device)))
     given = FORM.read()
+    settled: dict[str, Any] = {}
     try:
         plan = plan_for(Request(**given), device)
         settled, problem = plan.flags() | {"model": model_label(vars(plan.workload)), "preset": None}, None
-        FORM.spell_out(plan.flags())
+        FORM.spell_out(plan.flags() | {"quantization": given.get("quantization")})  # a model may have its own
+        plan = _admitted(plan)
+        settled |= {"quantization": plan.workload.quantization}
     except InputError as error:
-        plan, settled, problem = None, {}, str(error)
+        plan, problem = None, str(error)
 
     left, middle, right = st.columns([3, 3, 2])
     left.selectbox(
@@ -80,4 +92,40 @@ def draw(devices: Sequence[Device]) -> Plan | None:
     if problem:
         st.error("These settings cannot run.", icon=":material/error:")
         st.text(problem)
+    if opening:
+        st.caption(
+            "This is the typical fine-tune, cut down for a quick look. Clear a field for its full size."
+        )
+    for note in plan.notes if plan else ():
+        with st.container(border=True, horizontal=True, wrap=False):
+            st.markdown(":orange[:material/warning:]", width="content")
+            st.text(note)
+    if device.name == "cpu" and settled.get("loss_tokens") and (plan is None or plan.notes):
+        shorter = FORM.as_parameters(_quick_look(device))
+        st.button(
+            "Cut it down for this CPU", icon=":material/content_cut:", on_click=link.change, args=(shorter,)
+        )
     return plan
+
+
+def _quick_look(device: Device) -> dict[str, Any]:
+    return QUICK_LOOK | {"precision": device.precision}
+
+
+def _opening_flags(device: Device) -> dict[str, Any]:
+    if device.name == "cpu":
+        return {"preset": "typical", "model": "SmolLM2-135M", **_quick_look(device)}
+    return {"preset": "typical", "model": "Llama-3.1-8B", "layers": 2, "loss_tokens": 128}
+
+
+def _admitted(plan: Plan) -> Plan:
+    """A visitor's link must not make the server read its disk or the hub."""
+    model = plan.workload.model
+    if not access.can_change():
+        return admit(plan)
+    return admit(plan, own_config(model) if folder_of(model) else _hub_config(model))
+
+
+@st.cache_resource(ttl=600, max_entries=64, show_spinner="Looking up the model")
+def _hub_config(model: str) -> Any:
+    return own_config(model)

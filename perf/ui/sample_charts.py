@@ -13,7 +13,16 @@ from perf.ui.plot import Plot, design, slot
 MAX_DOTS = 150
 VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}
 RATIOS = ("time_ratio", "ratio_low", "ratio_high")
-HISTORY = ("run_id", "implementation", "time_ms", "backend", "machine_id", "torch_version", "peft_version")
+HISTORY = (
+    "run_id",
+    "implementation",
+    "time_ms",
+    "backend",
+    "machine_id",
+    "threads",
+    "torch_version",
+    "peft_version",
+)
 
 
 def samples_chart(series: Sequence[tuple[str, str, Sequence[float] | None]]) -> Plot:
@@ -88,7 +97,7 @@ def _ratio_design(step: int) -> alt.TopLevelMixin:
 
 
 def history_chart(history: pl.DataFrame) -> Plot:
-    """A line joins only the runs of one machine and back end."""
+    """A line joins only the runs of one machine, thread count and back end."""
     shown = history.select(*HISTORY, moment=pl.col("created_at").dt.strftime("%Y-%m-%dT%H:%M:%SZ"))
     return Plot(_history_design(), shown, charts.implementation_palette(shown, history["source"][0]))
 
@@ -103,7 +112,7 @@ def _history_design() -> alt.TopLevelMixin:
             x=alt.X("moment:T", title="Started (UTC)", scale=alt.Scale(type="utc", padding=20), axis=axis),
             y=alt.Y("time_ms:Q", title="Time (ms)"),
             color=colored("implementation"),
-            detail=["machine_id:N", "backend:N"],
+            detail=["machine_id:N", "threads:N", "backend:N"],
             tooltip=[f"{name}:N" for name in HISTORY],
         )
     )

@@ -7,11 +7,13 @@ from functools import partial
 import polars as pl
 import streamlit as st
 
+from perf.spec.workload import IMPLIED
 from perf.ui import access, downloads, link, report
 from perf.ui.data import snapshot
 
 # Only these count where a frame has them, so that a release which adds a column disturbs no link.
 IDENTIFYING = ("run_id", "workload_id", "implementation", "status", "time_ms", "baseline_time_ms", "peak_mib")
+ADDED_LATER = (*IMPLIED, "threads")  # to frames that lack those
 SIGNIFICANT_DIGITS = 9  # a parallel sum differs in its last ones from run to run
 
 
@@ -22,6 +24,7 @@ def digest(shown: report.Report) -> str | None:
     for frame in frames:
         known = [name for name in IDENTIFYING if name in frame.columns]
         part = frame.select(known) if {"run_id", "workload_id", "status"} <= set(known) else frame
+        part = part.drop(ADDED_LATER, strict=False)
         floats = pl.selectors.float().cast(pl.Float64).round_sig_figs(SIGNIFICANT_DIGITS)
         lines += map(repr, part.with_columns(floats).rows())
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:10] if frames else None

@@ -8,18 +8,24 @@ from typing import Any
 import polars as pl
 
 from perf.spec.implementations import implementation
-from perf.spec.workload import model_label, settings_labels, tokens_label
+from perf.spec.workload import IMPLIED, model_label, settings_labels, tokens_label
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
-from perf.ui.comparisons import PAIRS, Selection, with_interval
+from perf.ui.comparisons import PAIRS, Selection, threads_label, with_interval
 
 MAX_SETUPS, MAX_CELLS = 100, 400
 # A set-up is all that is left of a comparison without its rank and its tokens.
 SETUP = (
     *(name for name in WORKLOAD if name not in ("rank", "seq_len", "loss_tokens")),
-    *("source", "gpu", "machine_id", "implementation", "backend"),
+    *("source", "gpu", "machine_id", "implementation", "backend", "threads"),
 )
 COLUMNS = ", ".join(f'"{name}"' for name in SETUP)
+# Links hold a set-up's id, so what was added later leaves the ids of older set-ups as they were.
+IN_THE_ID = ", ".join(
+    f"nullif({name}, '{IMPLIED[name]}')" if name in IMPLIED else f'"{name}"'
+    for name in SETUP
+    if name != "threads"
+)
 SHORT_LOSS = "nullif(loss_tokens, seq_len)"
 SETUPS = f"""{PAIRS},
     grouped AS (
@@ -27,10 +33,14 @@ SETUPS = f"""{PAIRS},
             sum(ln(speedup)) AS log_sum, max(created_at) AS newest, max(rank) AS max_rank,
             max(seq_len) AS max_tokens
         FROM pairs JOIN visible ON row_key = own_key WHERE rank > 0 AND seq_len > 0 GROUP BY ALL
-    )
-    SELECT *, left(md5(concat_ws('|', {COLUMNS}, short_loss)), 8) AS setup,
+    ),
+    named AS (SELECT *, left(md5(concat_ws('|', {IN_THE_ID}, short_loss)), 8) AS id FROM grouped)
+    SELECT * EXCLUDE (id),
+        concat_ws('-', id, nullif(row_number() OVER (alike ORDER BY threads DESC, {COLUMNS}), 1)) AS setup,
+        count(*) OVER alike > 1 AS threads_vary,
         coalesce(backend LIKE '%widened%', false) AS widened
-    FROM grouped ORDER BY cells DESC, widened, source = 'measured' DESC, newest DESC, setup"""
+    FROM named WINDOW alike AS (PARTITION BY id)
+    ORDER BY cells DESC, widened, source = 'measured' DESC, newest DESC, setup"""
 SAME_SETUP = " AND ".join(f'"{name}" IS NOT DISTINCT FROM ${name}' for name in SETUP)
 CELLS = f"""
     WITH own_rows AS (
@@ -63,6 +73,7 @@ def listed_setups(found: pl.DataFrame, wanted: list[str]) -> dict[str, dict[str,
 
 def setup_label(setup: Mapping[str, Any]) -> str:
     facts = [*settings_labels(setup), *([f"{setup['backend']} back end"] if setup["backend"] else [])]
+    facts += [threads_label(setup["threads"])] if setup["threads_vary"] and setup["threads"] else []
     return (
         f"{setup['implementation']}: {model_label(setup)} on {setup['gpu']}, {', '.join(facts)} "
         f"({setup['source']}, {setup['cells']} {'size' if setup['cells'] == 1 else 'sizes'}, "

@@ -15,7 +15,7 @@ from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
 from perf.spec.request import SETTINGS
 from perf.spec.setting import Setting
-from perf.ui import fields, link, report
+from perf.ui import config_upload, fields, link, report
 
 FORM = fields.Form("sweep_", SETTINGS)
 PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())
@@ -60,6 +60,7 @@ def draw() -> Sweep | None:
 
 
 def _own_grid() -> str:
+    config_upload.draw(FORM)
     defaults = {"model": SMALL_GRID["model"]} if link.values("sweep_preset") else SMALL_GRID
     axes = _draw_axes(FORM.names(prominent=True, without=()), defaults)
     more = FORM.names(prominent=False, without=())

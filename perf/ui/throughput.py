@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from perf.importers.names import TAG_PREFIX
-from perf.spec.workload import model_label
+from perf.spec.workload import IMPLIED, model_label
 from perf.store.database import Snapshot
 from perf.ui import filters
 
@@ -22,8 +22,20 @@ TRAININGS = {"full": "Full training", "adapters": "LoRA and DoRA", "all": "All"}
 COLUMNS = (
     *("model", "gpu", "precision", "implementation", "backend", "phase", "num_gpus", "seq_len", "batch"),
     *("global_batch", "grad_accum", "rank", "checkpointing", "source", "run_id"),
+    *("dropout", "threads", *IMPLIED),
 )
-SERIES = ("model", "layers", "gpu", "precision", "implementation", "backend", "phase", "rank", "source")
+SERIES: tuple[str, ...] = (
+    "model",
+    "layers",
+    "gpu",
+    "precision",
+    "implementation",
+    "backend",
+    "phase",
+    "rank",
+    "source",
+)
+SERIES += ("dropout", "threads", *IMPLIED)
 MATCH = f"""{filters.MATCH} AND $origin IN ('all', source)
     AND $training IN ('all', if(implementation = 'full', 'full', 'adapters'))"""
 # The user's own come first, in case there are too many.
@@ -55,7 +67,7 @@ def groupable(frame: pl.DataFrame) -> list[str]:
 
 def telling_labels(frame: pl.DataFrame, group: str) -> list[str]:
     """The usual columns, of those that differ between rows."""
-    usual = ("model", "gpu", "precision", "implementation", "phase", "num_gpus", "seq_len", "rank")
+    usual = ("model", "gpu", "precision", "implementation", "phase", "num_gpus", "seq_len", "rank", *IMPLIED)
     return [name for name in usual if name != group and frame[name].n_unique() > 1] or ["model"]
 
 

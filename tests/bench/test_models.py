@@ -1,18 +1,15 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from perf import catalog
-from perf.bench.models import adaptable, find_blueprint
+from perf.bench.models import CatalogBlueprint, HubBlueprint, adaptable, find_blueprint
 from perf.errors import InputError
 from perf.spec.request import Device, Request, plan_for
-from tests.bench.helpers import failures, measure
+from perf.spec.shape import OTHER_NAMES, known_shape, shape_of
+from tests.bench.helpers import failures, measure, narrow, small_plan
 
 PAPER_MODELS = [name for name, entry in catalog.models().items() if entry.dora_params]
-NARROW = {"hidden_size": 256, "intermediate_size": 64, "vocab_size": 200}
-NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.mark.parametrize("name", PAPER_MODELS)
@@ -25,11 +22,11 @@ def test_catalog_shapes_give_the_papers_adapter_counts(name):
     assert sum(384 * (i + o) + o for o, i in linears) == entry.dora_params
 
 
-@pytest.mark.parametrize("name", catalog.models())
+@pytest.mark.parametrize(
+    "name", {entry.model_type: name for name, entry in catalog.models().items()}.values()
+)
 def test_every_catalog_architecture_runs(name, monkeypatch):
-    entry = catalog.models()[name]
-    heads = {key: 2 for key in entry.config if key.startswith("linear_num")}
-    monkeypatch.setitem(catalog.models(), name, replace(entry, config=entry.config | NARROW | heads))
+    narrow(name, monkeypatch)
     rows = measure(model=name, layers=4, checkpointing=True, impl="fused_reuse", repeats=1, seq_len=8)
     assert failures(rows) == {}
     row = rows["fused_reuse"]
@@ -63,3 +60,15 @@ def test_of_a_vision_language_model_the_language_half_runs(tmp_path):
     config = AutoConfig.for_model("idefics3", text_config=text, vision_config=small, pad_token_id=0)
     config.save_pretrained(tmp_path)
     assert failures(measure(model=str(tmp_path), checkpointing=True, impl="peft,fused")) == {}
+
+
+@pytest.mark.parametrize("name", catalog.models())
+def test_the_arithmetic_knows_each_catalog_models_layers_by_name(name):
+    assert known_shape(name).layer_names == CatalogBlueprint(name).layer_names()
+
+
+@pytest.mark.parametrize("family", OTHER_NAMES)
+def test_the_arithmetic_knows_other_families_names(family):
+    config = AutoConfig.for_model(family, num_hidden_layers=1)
+    blueprint = HubBlueprint(small_plan(model="some/model").workload, config)
+    assert shape_of(config.to_dict()).layer_names == blueprint.layer_names()

@@ -3,7 +3,8 @@ import statistics
 import pytest
 import torch
 
-from perf.bench import check, contenders, memory
+from perf.bench import check, contenders, hardware, memory, timing
+from perf.bench.subject import Subject
 from perf.bench.trial import Trial
 from perf.dora import layer
 from perf.dora.torch_backend import TorchBackend
@@ -111,7 +112,7 @@ def test_a_complaint_is_settled_by_the_best_of_five_batches(complaints, status, 
 
 
 def exhaust_memory(*_, **__):
-    return torch.empty(memory.host_bytes(), dtype=torch.uint8)
+    return torch.empty(hardware.host_bytes(), dtype=torch.uint8)
 
 
 def test_running_out_of_memory_is_a_row_and_the_others_go_on(monkeypatch):
@@ -149,3 +150,13 @@ def test_peak_memory_counts_live_tensors():
 def test_fused_needs_less_memory_than_peft():
     rows = measure(model="linear-512x512", impl="peft,fused", precision="bf16", repeats=1)
     assert rows["fused"]["peak_mib"] < rows["peft"]["peak_mib"]
+
+
+@pytest.mark.parametrize("phase", ["gradient", "inference"])
+def test_a_single_layer_leaves_the_cache_right_before_each_sample(phase, monkeypatch):
+    steps, micro_batch = [], Subject.micro_batch
+    monkeypatch.setattr(timing, "evict_cache", lambda _: steps.append("evict"))
+    monkeypatch.setattr(timing, "elapsed_ms", lambda work, _: steps.append("clock") or work() or 1.0)
+    monkeypatch.setattr(Subject, "micro_batch", lambda *a: steps.append("work") or micro_batch(*a))
+    measure(impl="fused_reuse", phase=phase, repeats=3)
+    assert " ".join(steps).count("evict clock work") == steps.count("evict") == 3

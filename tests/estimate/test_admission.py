@@ -49,3 +49,16 @@ def test_keeping_every_layer_is_the_whole_model(config):
     assert admitted(config=config, model="SmolLM2-135M", layers=30).workload.layers is None
     with pytest.raises(InputError, match="has 30 layers"):
         admitted(config=config, model="SmolLM2-135M", layers=31)
+
+
+def test_four_bits_make_a_job_fit_and_a_tight_one_is_warned_of():
+    flags = {"model": "Llama-3.1-8B", "device": Device("cuda:0", "T4", 15_360, "fp16")}
+    assert "layers would fit" in suggestion(**flags, preset="typical")[0]
+    assert admitted(**flags, preset="qlora").notes == ()
+    (note,) = admitted(**flags, preset="qlora", seq_len=4096).notes
+    assert "may run out of memory" in note
+
+
+def test_a_cpu_says_when_it_would_emulate_or_take_long():
+    emulation, length = admitted(model="SmolLM2-135M", preset="typical").notes
+    assert "--precision fp32" in emulation and "--layers" in length and admitted().notes == ()

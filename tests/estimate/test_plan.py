@@ -40,9 +40,10 @@ def test_the_papers_peaks_and_failures_are_predicted(plan):
     [
         {"rank": 8, "seq_len": 96, "loss_tokens": 96, "checkpointing": True},
         {"rank": 256, "seq_len": 128, "loss_tokens": 4, "checkpointing": False},
+        {"preset": "qlora", "seq_len": 64, "loss_tokens": 4, "targets": "q_proj,v_proj"},
     ],
 )
-def test_the_estimate_holds_at_other_ranks_and_loss_lengths(flags):
+def test_the_estimate_holds_at_other_ranks_and_loss_lengths(flags, bitsandbytes):
     flags |= {"model": "SmolLM2-135M", "layers": 2, "grad_accum": 2, "precision": "fp32"}
     for name, row in measure(impl="peft,lora,fused_reuse", repeats=1, **flags).items():
         assert peak_mib(ask(flags | {"gpu": "H200", "impl": name}).scenario) == pytest.approx(

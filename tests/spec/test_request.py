@@ -1,6 +1,8 @@
 import pytest
 
+from perf import catalog
 from perf.errors import InputError
+from perf.spec.models import own_config
 from perf.spec.request import Device, Request, plan_for
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
@@ -26,7 +28,19 @@ def test_the_paper_preset_is_the_papers_protocol():
         "dropout": 0.0,
         "checkpointing": True,
         "optimizer": None,
+        "quantization": "none",
+        "target_modules": "all-linear",
     }
+
+
+@pytest.mark.parametrize(("preset", "quantization"), [("typical", "none"), ("qlora", "nf4")])
+def test_the_typical_preset_is_the_job_that_people_run(preset, quantization):
+    expected = {"precision": "bf16", "adapter_precision": "fp32", "rank": 16, "dropout": 0.05, "batch": 1}
+    expected |= {"seq_len": 2048, "loss_tokens": 2048, "grad_accum": 4, "checkpointing": True}
+    expected |= {"target_modules": "all-linear", "quantization": quantization}
+    for device in (CPU, GPU):
+        assert workload(device, model="Llama-3.1-8B", preset=preset).items() >= expected.items()
+    assert workload(preset=preset, seq_len=9000)["loss_tokens"] == 9000
 
 
 def test_flags_override_the_preset():
@@ -52,6 +66,11 @@ def test_only_the_default_model_is_cut_short():
         ({"impl": ","}, "Choose from peft"),
         ({"precision": "bfloat16"}, "bf16"),
         ({"phase": "gradients"}, "Did you mean gradient"),
+        ({"model": "/no/such/folder"}, "no folder"),
+        ({"targets": "all-linear,q_proj"}, "--targets takes"),
+        ({"model": "linear-8x8", "targets": "q_proj"}, "--targets does not apply"),
+        ({"quantization": "int8"}, "Choose from none, nf4"),
+        ({"quantization": "nf4", "impl": "matmuls"}, "matmuls has no"),
         ({"rank": 0}, "--rank must be at least 1"),
         ({"dropout": float("nan")}, "--dropout must be"),
         ({"model": "linear-8x8", "layers": 2}, "--layers does not apply"),
@@ -62,3 +81,26 @@ def test_only_the_default_model_is_cut_short():
 def test_bad_input_names_its_cause(flags, message):
     with pytest.raises(InputError, match=message):
         workload(**flags)
+
+
+def test_a_folder_is_not_taken_for_the_catalogs_model_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert own_config("Qwen2.5-7B") is None
+    (tmp_path / "Qwen2.5-7B").mkdir()
+    (tmp_path / "Qwen2.5-7B" / "config.json").write_text('{"mine": true}')
+    assert own_config(workload(model="Qwen2.5-7B")["model"]) == {"mine": True}
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "name"),
+    [
+        ("meta-llama/Llama-3.2-1B-Instruct", "Llama-3.2-1B"),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "Llama-3.1-8B"),
+        ("mistralai/Mistral-7B-Instruct-v0.1", "Mistral-7B"),
+        ("HuggingFaceTB/SmolLM2-135M", "SmolLM2-135M"),
+        ("meta-llama/Meta-Llama-3-8B", None),
+    ],
+)
+def test_a_hub_id_and_its_twin_have_the_catalogs_shape_and_keep_their_name(hub_id, name):
+    assert catalog.find(hub_id) == name
+    assert workload(model=hub_id)["model"] == catalog.model_name(hub_id) == hub_id

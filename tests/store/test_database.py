@@ -146,3 +146,28 @@ def test_absurd_times_in_one_file_hide_nothing():
     store_run("a", PAIR)
     store_run("b", {"peft": [0.0, 0.0], "fused": [-1.0, 1e308], "lora": [1e-300, 1e300]})
     assert len(own(Store(), "speedups", "run_id = 'a'")) == 2 < len(own(Store(), "speedups"))
+
+
+def test_a_run_from_before_a_setting_had_its_default_and_an_import_is_unknown(data_dir):
+    for source in ("measured", "imported"):
+        write_run(
+            made_up_run(source, PAIR, source=source).drop_columns(["quantization", "target_modules"]),
+            data_dir,
+        )
+    assert {(row["source"], row["quantization"], row["target_modules"]) for row in own(Store())} == {
+        ("measured", "none", "all-linear"),
+        ("imported", None, None),
+    }
+    assert workload_id(WORKLOAD) == workload_id(
+        WORKLOAD | {"quantization": "none", "target_modules": "all-linear"}
+    )
+    assert workload_id(WORKLOAD) != workload_id(WORKLOAD | {"quantization": "nf4"})
+
+
+def test_only_adapted_layers_count_in_the_flops():
+    for run, targets in enumerate(("all-linear", "q_proj", "unheard_of")):
+        store_run(str(run), {"peft": [1.0]}, model="meta-llama/Llama-3.1-8B", target_modules=targets)
+    every, one, unknown = sorted(own(Store(), "throughput"), key=lambda row: row["run_id"])
+    others = 2 * (4096 + 1024) + 2 * 4096 + 3 * (4096 + 14336)
+    saved = 1e12 * (every["tflops_per_gpu"] - one["tflops_per_gpu"]) / one["tokens_per_s_per_gpu"]
+    assert saved == pytest.approx(6 * 32 * 8 * others) and "unheard_of" in unknown["why_blank"]

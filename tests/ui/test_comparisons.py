@@ -54,12 +54,15 @@ def test_the_default_view_is_the_papers_leaderboard():
         {"checkpointing": True},
         {"backend": "triton"},
         {"machine_id": "other"},
+        {"threads": 1},
+        {"quantization": "nf4"},
+        {"target_modules": "q_proj,v_proj"},
     ],
     ids=lambda difference: next(iter(difference)),
 )
 def test_no_bar_mixes_configurations_and_no_two_read_alike(difference):
-    store_run("a", timed(2))
-    store_run("b", timed(3), **difference)
+    store_run("a", timed(2), threads=2)
+    store_run("b", timed(3), **{"threads": 2} | difference)
     frame = frame_of()
     assert speedups(frame) == [3, 2] and len(set(bar_labels(frame))) == 2
 

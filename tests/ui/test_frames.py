@@ -38,3 +38,18 @@ def test_a_querys_chart_is_of_its_first_fraction_whatever_the_columns_are_called
     assert plot.data.rows() == [("0\na, 8", 1.5), ("1\n64", None)]
     assert plot.spec()["encoding"]["x"]["title"] == ['x.y["z"]']
     assert sql_chart.bars(frame.select("gpu")) is None and sql_chart.bars(frame.select("n")) is None
+
+
+def test_thread_counts_and_quantization_are_set_ups_of_their_own():
+    def found():
+        selection = Selection("measured", "gradient", "peft", ["fused"], gpu=["Test GPU"])
+        return sizes.listed_setups(sizes.setups(Store().at(None), selection), [])
+
+    store_run("a", {"peft": [2.0], "fused": [1.0]}, threads=8)
+    (first,) = found()
+    store_run("b", {"peft": [3.0], "fused": [1.0]}, threads=1)
+    store_run("c", {"peft": [4.0], "fused": [1.0]}, threads=8, quantization="nf4")
+    setups = found()
+    assert len(setups) == 3 and "8 threads" in sizes.setup_label(setups[first])
+    speedups = [sizes.cells(Store().at(None), setup, "peft")["speedup"].max() for setup in setups.values()]
+    assert sorted(speedups) == [2, 3, 4]

@@ -1,0 +1,128 @@
+"""One training config while it is read: what it states, what its tool would default to, and the rest."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from perf import catalog
+from perf.spec.models import HUB_ID, folder_of
+from perf.spec.shape import ALL_LINEAR
+from perf.spec.workload import NF4
+
+OFF = (None, False, "", "false", "none", "no", "off", "null")
+EMBEDDINGS_AND_HEAD = {"embed_tokens", "lm_head", "wte", "wpe"}
+
+
+class Choice(NamedTuple):
+    value: Any
+    source: str  # the key that states it, or why it is assumed
+
+
+class ConfigFile:
+    """Keys of nested sections are dotted, as in `model.lora_rank`."""
+
+    def __init__(self, name: str, document: Mapping[Any, Any]) -> None:
+        self.name, self.tool = name, ""
+        self.values: dict[str, Any] = {}
+        for key, value in document.items():
+            inner = value if isinstance(value, Mapping) else {}
+            self.values |= {f"{key}.{part}": entry for part, entry in inner.items()} or {str(key): value}
+        self.values = {key: _shallow(value) for key, value in self.values.items()}
+        self.unread = set(self.values)
+        self.stated: dict[str, Choice] = {}
+        self.defaults: dict[str, Choice] = {}
+        self.not_modelled: list[tuple[str, str]] = []
+
+    def has(self, *keys: str) -> bool:
+        return any(key in self.values for key in keys)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return default if self.values.get(key) is None else self.values[key]
+
+    def is_on(self, key: str) -> bool:
+        return is_on(self.get(key))
+
+    def first(self, *keys: str) -> str | None:
+        """Of a setting's names, newest first, the one that is given."""
+        return next(iter([key for key in keys if self.get(key) is not None]), None)
+
+    def state(self, setting: str, value: Any, key: str) -> None:
+        self.stated[setting] = Choice(value, key)
+
+    def assume(self, setting: str, value: Any, why: str | None = None) -> None:
+        self.defaults[setting] = Choice(value, why or f"{self.tool}'s default")
+
+    def take(self, setting: str, *keys: str, default: Any = None) -> None:
+        if key := self.first(*keys):
+            self.state(setting, self.get(key), key)
+        elif default is not None:
+            self.assume(setting, default)
+
+    def leave_out(self, key: str, why: str) -> None:
+        self.unread.discard(key)
+        value = self.values.get(key)
+        shown = value if isinstance(value, str) and len(value) < 60 else reprlib.repr(value)
+        self.not_modelled.append((key if value is None else f"{key}: {shown}", why))
+
+    def take_model(self, key: str) -> None:
+        """A folder that is not on this machine may still be named after a model of the catalog."""
+        name = self.get(key)
+        is_missing = isinstance(name, str) and not folder_of(name) and not re.fullmatch(HUB_ID, name)
+        if is_missing and (known := catalog.resembling(name)):
+            self.assume("model", known, f"by the name of {key}, a folder that is not on this machine")
+        else:
+            self.take("model", key)
+
+    def take_targets(self, key: str) -> None:
+        """PEFT takes a list of names or paths, or else one regular expression."""
+        given = self.get(key)
+        paths = (
+            given if isinstance(given, list) else re.split(r"[,\s]+", given) if isinstance(given, str) else []
+        )
+        paths = [path for path in paths if path != ""]
+        if not paths or not all(isinstance(path, str) and re.fullmatch(r"[\w.-]+", path) for path in paths):
+            self.leave_out(key, "only names of layers are understood, so every linear layer is adapted")
+            return
+        names = {path.rpartition(".")[2] for path in paths}
+        if any(part.isdecimal() for path in paths for part in path.split(".")):
+            self.leave_out(key, "layers of these names are adapted in every block")
+        if left_out := sorted(names & EMBEDDINGS_AND_HEAD):
+            self.not_modelled.append((f"{key}: {', '.join(left_out)}", "only the blocks' layers are adapted"))
+        if names := names - EMBEDDINGS_AND_HEAD:
+            self.state("targets", ALL_LINEAR if names & {"all", ALL_LINEAR} else ",".join(sorted(names)), key)
+
+    def take_precision(self, **keys_by_precision: tuple[str, ...]) -> None:
+        """The first precision of which a switch is on."""
+        on = [(name, key) for name, keys in keys_by_precision.items() for key in keys if self.is_on(key)]
+        if on:
+            self.state("precision", *on[0])
+
+    def take_four_bits(self, key: str, kind: str, double: str, double_by_default: bool) -> None:
+        """`kind` and `double` are the keys of bitsandbytes' data type and of its double quantization."""
+        self.state("quantization", NF4, key)
+        if self.get(kind, NF4) != NF4:
+            self.leave_out(kind, "NF4 is measured, which has the same size")
+        if is_on(self.get(double, double_by_default)):
+            self.leave_out(double, "double quantization is on; without it a weight takes 0.4 bits more")
+
+    def note_method(self, dora_key: str, has_adapter: bool = True) -> None:
+        if not has_adapter:
+            self.not_modelled.append(
+                ("full training", "it names no LoRA adapter; one is measured in its place")
+            )
+        elif not self.is_on(dora_key):
+            why = f"{dora_key} is off, so the lora row is this job, and the others are what DoRA would cost"
+            self.not_modelled.append(("plain LoRA", why))
+
+
+def is_on(value: Any) -> bool:
+    return bool(value) and (value.lower() if isinstance(value, str) else value) not in OFF
+
+
+def _shallow(value: Any, depth: int = 1) -> Any:
+    """Nothing deeper is read, and YAML's aliases can nest a small file into a huge value."""
+    if isinstance(value, list) and depth:
+        return [_shallow(entry, depth - 1) for entry in value]
+    return "…" * bool(value) if isinstance(value, list | dict | set | tuple) else value

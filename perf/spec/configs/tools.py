@@ -1,0 +1,211 @@
+"""Each tool's keys and defaults. docs/your-job.md names the versions that they are from."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from perf import catalog
+from perf.errors import InputError
+from perf.spec.configs.file import ConfigFile
+from perf.spec.models import folder_of
+from perf.spec.shape import ALL_LINEAR
+from perf.spec.workload import NF4, SAME_AS_BASE
+
+ONLY_SUPERVISED = "a supervised step is measured, with no second model and no generation"
+NOT_NF4 = "only bitsandbytes' 4 bits can be measured, so the base is not quantized"
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def _peft_targets(file: ConfigFile, key: str) -> None:
+    if file.get(key):
+        file.take_targets(key)
+    else:
+        file.assume("targets", "q_proj,v_proj", "PEFT's default for Llama, Qwen, Mistral and Gemma")
+
+
+def _trainer_batches(file: ConfigFile) -> None:
+    file.take("batch", "per_device_train_batch_size", default=8)
+    file.take("grad_accum", "gradient_accumulation_steps", default=1)
+
+
+def _peft(file: ConfigFile) -> None:
+    if (kind := str(file.get("peft_type", "LORA"))).upper() != "LORA":
+        raise InputError(
+            f"{file.name} describes an adapter of type {kind[:40]}, which is neither LoRA nor DoRA."
+        )
+    file.take_model("base_model_name_or_path")
+    file.take("rank", "r", default=8)
+    file.take("dropout", "lora_dropout", default=0.0)
+    _peft_targets(file, "target_modules")
+    if file.get("task_type", "CAUSAL_LM") != "CAUSAL_LM":
+        file.leave_out("task_type", "a causal language model's loss is measured")
+    file.note_method("use_dora")
+
+
+def _axolotl(file: ConfigFile) -> None:
+    file.take_model("base_model")
+    file.take("rank", "lora_r")
+    file.take("dropout", "lora_dropout", default=0.0)
+    if file.is_on("lora_target_linear"):
+        if file.get("lora_target_modules"):  # it may add the embeddings or the head
+            file.take_targets("lora_target_modules")
+        file.state("targets", ALL_LINEAR, "lora_target_linear")
+    else:
+        _peft_targets(file, "lora_target_modules")
+    file.take("seq_len", "sequence_len", default=512)
+    file.take("batch", "micro_batch_size", default=1)
+    file.take("grad_accum", "gradient_accumulation_steps", default=1)
+    file.take("checkpointing", "gradient_checkpointing", default=False)
+    if re.search("offload|unsloth", str(file.get("gradient_checkpointing"))[:40]):
+        file.state("checkpointing", True, "gradient_checkpointing")
+        file.leave_out("gradient_checkpointing", "activations stay on the device")
+
+    # bf16 is auto by default, which is what the typical preset does too.
+    automatic = file.get("bf16", "auto") == "auto"
+    file.take_precision(
+        bf16=("bfloat16", *["bf16"] * (not automatic)), fp16=("fp16", "float16"), fp32=("float32",)
+    )
+    if not automatic and "precision" not in file.stated:
+        file.state("precision", "fp32", "bf16")
+    if file.get("peft_autocast_adapter_dtype") is False:
+        file.state("adapter_precision", SAME_AS_BASE, "peft_autocast_adapter_dtype")
+
+    adapter = file.get("adapter")
+    if adapter == "qlora":
+        file.get("load_in_4bit")
+        kind, double = (f"bnb_config_kwargs.bnb_4bit_{key}" for key in ("quant_type", "use_double_quant"))
+        file.take_four_bits("adapter", kind, double, double_by_default=True)
+    elif file.is_on("load_in_4bit"):
+        file.leave_out("load_in_4bit", "axolotl quantizes only with adapter: qlora")
+    if any(file.get(f"lora_{part}_kernel") is not False for part in ("mlp", "qkv", "o")):
+        file.not_modelled.append(
+            ("axolotl's LoRA kernels", "the baselines here are PEFT's own LoRA and DoRA")
+        )
+    if file.is_on("rl"):
+        file.leave_out("rl", ONLY_SUPERVISED)
+    file.note_method("peft_use_dora", has_adapter=adapter in ("lora", "qlora"))
+
+
+def _llama_factory(file: ConfigFile) -> None:
+    file.take_model("model_name_or_path")
+    file.take("rank", "lora_rank", default=8)
+    file.take("dropout", "lora_dropout", default=0.0)
+    if file.get("lora_target"):
+        file.take_targets("lora_target")
+    else:
+        file.assume("targets", ALL_LINEAR)
+    file.take("seq_len", "cutoff_len", default=2048)
+    _trainer_batches(file)
+    file.get("gradient_checkpointing")  # it turns checkpointing on by itself, whatever the Trainer is told
+    if key := file.first("disable_gradient_checkpointing"):
+        file.state("checkpointing", not file.is_on(key), key)
+    else:
+        file.assume("checkpointing", True)
+    file.take_precision(bf16=("bf16", "pure_bf16"), fp16=("fp16",))
+    if file.is_on("pure_bf16"):
+        file.state("adapter_precision", SAME_AS_BASE, "pure_bf16")
+
+    by_bitsandbytes = file.get("quantization_method", "bnb") in ("bnb", "bitsandbytes")
+    if file.get("quantization_bit") in (4, "4") and by_bitsandbytes:
+        file.take_four_bits(
+            "quantization_bit", "quantization_type", "double_quantization", double_by_default=True
+        )
+    elif file.is_on("quantization_bit"):
+        file.leave_out("quantization_bit", NOT_NF4)
+    if file.get("stage", "sft") not in ("sft", "pt"):
+        file.leave_out("stage", ONLY_SUPERVISED)
+    file.note_method("use_dora", has_adapter=file.get("finetuning_type", "lora") == "lora")
+
+
+def _trl(file: ConfigFile) -> None:
+    file.take_model("model_name_or_path")
+    file.take("rank", "lora_r", default=16)
+    file.take("dropout", "lora_dropout", default=0.05)
+    _peft_targets(file, "lora_target_modules")
+    file.take("seq_len", "max_length", "max_seq_length", default=1024)
+    _trainer_batches(file)
+    file.take("checkpointing", "activation_checkpointing", "gradient_checkpointing", default=True)
+
+    dtype_key = file.first("dtype", "torch_dtype") or "dtype"
+    stored = DTYPES.get(str(file.get(dtype_key, "float32")))
+    file.take_precision(bf16=("bf16",), fp16=("fp16",))
+    if "precision" not in file.stated and file.get("bf16") is None:
+        file.assume("precision", "bf16")
+    elif "precision" not in file.stated and stored:  # no autocast, so it computes as it is stored
+        file.state("precision", stored, f"bf16 and {dtype_key}")
+    precision = (file.defaults | file.stated).get("precision")
+    if stored and precision and stored != precision.value:
+        why = f"TRL keeps the base in {stored}, and here it is in the precision that it computes in"
+        file.leave_out(dtype_key, why)
+
+    if file.is_on("load_in_4bit"):
+        file.take_four_bits(
+            "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", double_by_default=False
+        )
+        if precision and precision.value == "bf16":
+            file.assume("adapter_precision", SAME_AS_BASE, "TRL casts A and B to bf16 on a quantized base")
+    if key := file.first("beta", "num_generations", "max_prompt_length", "max_completion_length"):
+        file.leave_out(key, ONLY_SUPERVISED)
+    file.not_modelled.append(
+        ("TRL's fused head and loss", "whole logits are computed, which takes more memory")
+    )
+    file.note_method("use_dora", has_adapter=file.is_on("use_peft"))
+
+
+def _torchtune(file: ConfigFile) -> None:
+    # The component is a function that torchtune would import and call. Here it is only a name.
+    builder = str(file.get("model._component_")).rpartition(".")[2]
+    method, _, architecture = builder.partition("_")
+    has_adapter = method in ("lora", "qlora")
+    folder = folder_of(str(file.get("checkpointer.checkpoint_dir")))
+    known = catalog.resembling(architecture if has_adapter else builder)
+    if known and not (folder and (folder / "config.json").exists()):
+        file.state("model", known, "model._component_")
+    else:
+        file.take_model("checkpointer.checkpoint_dir")
+
+    file.take("rank", "model.lora_rank", default=8)
+    file.take("dropout", "model.lora_dropout", default=0.0)
+    attention = file.get("model.lora_attn_modules", [])
+    names = [{"output_proj": "o_proj"}.get(name, name) for name in _texts(attention)]
+    names += ["gate_proj", "up_proj", "down_proj"] * file.is_on("model.apply_lora_to_mlp")
+    if names:
+        file.state("targets", ",".join(sorted(names)), "model.lora_attn_modules and apply_lora_to_mlp")
+    file.take("seq_len", "tokenizer.max_seq_len", "dataset.max_seq_len")
+    file.take("batch", "batch_size")
+    file.take("grad_accum", "gradient_accumulation_steps")
+    file.take("checkpointing", "enable_activation_checkpointing", default=False)
+    file.take("precision", "dtype")
+    file.assume("adapter_precision", SAME_AS_BASE, "torchtune keeps adapters in the base's dtype")
+    if method == "qlora" or file.is_on("model.quantize_base"):
+        file.state("quantization", NF4, "model._component_" if method == "qlora" else "model.quantize_base")
+    file.not_modelled.append(
+        ("torchtune's own layers", "transformers' model, PEFT's adapters and bitsandbytes' NF4 are measured")
+    )
+    file.note_method("model.use_dora", has_adapter)
+
+
+def _texts(value: object) -> list[str]:
+    return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, str)]
+
+
+class Tool(NamedTuple):
+    title: str
+    wrote: Callable[[ConfigFile], bool]
+    read: Callable[[ConfigFile], None]
+
+
+LLAMA_FACTORYS_KEYS = ("stage", "cutoff_len", "template", "lora_rank", "lora_target", "quantization_bit")
+TRLS_KEYS = ("dataset_name", "datasets", "dataset_mixer", "max_length", "lora_r", "load_in_4bit")
+# The first that recognises a file reads it.
+TOOLS = (
+    Tool("PEFT", lambda f: f.has("peft_type") or (f.has("r") and f.has("target_modules")), _peft),
+    Tool("torchtune", lambda f: f.has("model._component_"), _torchtune),
+    Tool("axolotl", lambda f: f.has("base_model"), _axolotl),
+    Tool(
+        "LLaMA-Factory",
+        lambda f: f.has("finetuning_type") or (f.has("model_name_or_path") and f.has(*LLAMA_FACTORYS_KEYS)),
+        _llama_factory,
+    ),
+    Tool("TRL", lambda f: f.has("use_peft") or (f.has("model_name_or_path") and f.has(*TRLS_KEYS)), _trl),
+)

@@ -1,0 +1,54 @@
+"""A training config, uploaded into a form's fields. The file itself is kept nowhere."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import streamlit as st
+
+from perf.errors import InputError
+from perf.spec import configs
+from perf.ui import access, link
+from perf.ui.fields import Form
+from perf.ui.text import small_print
+
+SHOWN = (configs.TAKEN, configs.ASSUMED, configs.NOT_MODELLED)
+LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0; overflow-wrap: anywhere"
+
+
+def draw(form: Form) -> None:
+    key = f"_{form.prefix}configs"
+    uploads = st.file_uploader(
+        f"Your training config: {configs.KNOWN}",
+        accept_multiple_files=True,
+        max_upload_size=configs.MAX_BYTES >> 20,
+        disabled=not access.can_change(),
+        key=key,
+        on_change=lambda: _fill(form, st.session_state[key]),
+    )
+    try:
+        reading = _read(uploads)
+    except InputError as error:
+        st.error("This config cannot be used.", icon=":material/error:")
+        st.text(str(error))
+        return
+    if reading:
+        with st.expander("What was read from it", expanded=True):
+            small_print(reading.heading, "It has filled in the fields below, which you can change.")
+            for column, status in zip(st.columns(3), SHOWN, strict=True):
+                lines = "".join(f"<li>{escape(line)}</li>" for line in reading.lines(status) or ["nothing"])
+                column.html(f'<strong>{status}</strong><ul style="{LIST_STYLE}">{lines}</ul>')
+
+
+def _read(uploads: Sequence[Any]) -> configs.Reading | None:
+    if not uploads or not access.can_change():
+        return None
+    return configs.apply([configs.parse(upload.name, upload.getvalue()) for upload in uploads], {})
+
+
+def _fill(form: Form, uploads: Sequence[Any]) -> None:
+    try:
+        if reading := _read(uploads):
+            link.change({name: [] for name in form.parameters()} | form.as_parameters(reading.flags))
+    except InputError:
+        pass  # `draw` says why
