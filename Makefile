@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: run test test-oldest
+.PHONY: run test lint pytest test-oldest
 
 # make run HOST=0.0.0.0 serves colleagues too; changes then need the operator's token.
 HOST = 127.0.0.1
@@ -11,10 +11,16 @@ PORT = 8501
 run: .venv/installed
 	$(BIN)/python -m perf serve --host $(HOST) --port $(PORT)
 
+# Side by side, since the tests often wait for a browser or a server.
 test: .venv/installed-dev
+	$(MAKE) --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/installed-dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || $(BIN)/playwright install chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
