@@ -98,7 +98,9 @@ def test_each_tools_config_is_measured_against_pefts_dora_and_lora(name, tmp_pat
 
 def test_the_trace_has_each_implementation_and_its_norm(tmp_path):
     invoke(*SMALL_RUN, "--impl", "peft,fused", "--trace", file := tmp_path / "trace.json")
-    spans = [event for event in json.loads(file.read_text())["traceEvents"] if event.get("ph") == "X"]
+    events = json.loads(file.read_text())["traceEvents"]
+    spans, arrows = [e for e in events if e["ph"] == "X"], [e["id"] for e in events if e["ph"] == "s"]
+    assert len(set(arrows)) == len(arrows) > 0  # or Perfetto reports lost data
     for name in ("peft", "fused"):
         (whole,) = [span for span in spans if span["name"] == name]
         inside = {span["name"] for span in spans if 0 <= span["ts"] - whole["ts"] <= whole["dur"]}

@@ -54,7 +54,8 @@ def test_a_stage_is_stopped_at_its_limit(monkeypatch, capsys):
 def test_the_script_and_the_gpu_tests_load_on_a_bare_node():
     program = (
         f"import sys; sys.modules.update(dict.fromkeys({NOT_ON_A_GPU_NODE})); import pytest;"
-        "from scripts.gpu_check import TESTS; sys.exit(pytest.main([*TESTS[1:], '--co', '--assert=plain']))"
+        "from scripts.gpu_check import TESTS;"
+        "sys.exit(pytest.main([*TESTS[1:], '--co', '--disable-plugin-autoload']))"
     )
     result = subprocess.run([sys.executable, "-c", program], cwd=paths.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

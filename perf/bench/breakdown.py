@@ -4,15 +4,12 @@ An operator belongs to the innermost named span around it. A backward node takes
 operator that made it.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -21,9 +18,9 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from perf.bench.contenders import Contender
 from perf.bench.subject import Subject, overridden
+from perf.bench.trace import Trace
 from perf.dora.hook import dora_layers
 from perf.dora.profiling import NORM_SPAN, PREFIX, PRODUCT_SPAN, span
-from perf.errors import InputError
 from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
 # The position of the first of the two factors among each product's inputs.
@@ -41,26 +38,6 @@ BACKWARD_NODE = "autograd::engine::evaluate_function"
 class _Context:
     part: str = REST
     layer: tuple[int, ...] = ()  # (in, out), inside an adapted layer
-
-
-class Trace:
-    """Several profiles as one Chrome trace, one after the other."""
-
-    def __init__(self) -> None:
-        self._document: dict[str, Any] = {"traceEvents": []}
-
-    def add(self, profiler: profile) -> None:
-        with TemporaryDirectory() as folder:
-            profiler.export_chrome_trace(str(file := Path(folder) / "trace.json"))
-            added = json.loads(file.read_bytes())
-        self._document = added | {"traceEvents": self._document["traceEvents"] + added["traceEvents"]}
-        self._document.pop("traceName", None)  # the temporary file's
-
-    def write(self, file: Path) -> None:
-        try:
-            file.write_text(json.dumps(self._document), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"The trace could not be written to {file}: {error.strerror}.") from error
 
 
 def parts_ms(subject: Subject, contender: Contender, title: str, trace: Trace | None) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor
 from torch.nn.functional import linear
 
-from perf.bench.matmuls import products_only
+from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms, unfuse
-from perf.dora.backends import TORCH
+from perf.dora.backends import TORCH, best_backend
 from perf.dora.norm import norms_from
 from perf.dora.profiling import NORM_SPAN, span
-from perf.dora.torch_backend import row_squares
+from perf.dora.support import base_weight
+from perf.dora.torch_backend import TorchBackend, row_squares
 from perf.spec.implementations import IMPLEMENTATIONS
 
 Clock = Callable[[Callable[[], None]], float]
@@ -70,12 +72,6 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
         case "matmuls":
             return _matmuls(subject, backend)
     raise KeyError(name)
-
-
-@contextmanager
-def _matmuls(subject: Subject, backend: str) -> Iterator[Contender]:
-    with products_only(subject, backend) as name:
-        yield Contender(subject.model, lambda: name)
 
 
 @contextmanager
@@ -154,3 +150,44 @@ class FactoredVariant(DoraLinearVariant):
         else:
             base = result if module.base_layer.bias is None else result - module.base_layer.bias
         return result + (gain - 1) * base + (gain * scaling) * b(a(dropped))
+
+
+@contextmanager
+def _matmuls(subject: Subject, requested_backend: str) -> Iterator[Contender]:
+    """The floor: a LoRA layer's eight matrix products on `fused`'s back end, with no elementwise pass."""
+    dtype = DTYPES[subject.workload.precision]
+    on_cpu = subject.device.type == "cpu"
+    backend = best_backend(subject.device, dtype, dtype) if on_cpu and requested_backend == "auto" else TORCH
+
+    def forward_of(layer: Any) -> Any:
+        a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+        casts = (a.detach().to(dtype), b.detach().to(dtype))  # before the clock starts
+        return partial(_Products.apply, a, b, casts, layer, backend)
+
+    with overridden(subject.layers, "forward", forward_of):
+        yield Contender(subject.model, lambda: backend.name)
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, _a: Tensor, _b: Tensor, casts: Any, layer: Any, backend: TorchBackend, x: Tensor
+    ) -> Tensor:
+        (a, b), weight, scaling = casts, base_weight(layer), layer.scaling[ADAPTER]
+        rows = x.flatten(0, -2).to(a.dtype)
+        hidden = backend.product(rows, a.T)
+        y = backend.add_product_(backend.product(hidden, b.T, scaling), rows, weight.T)
+        ctx.save_for_backward(rows, hidden)
+        ctx.rest = (a, b, weight, scaling, backend)
+        if layer.base_layer.bias is not None:
+            y += layer.base_layer.bias
+        return y.view(*x.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, hidden), (a, b, weight, scaling, backend) = ctx.saved_tensors, ctx.rest
+        shape, dy, dx = dy.shape[:-1], dy.flatten(0, -2), None
+        dhidden = backend.product(dy, b, scaling)
+        if ctx.needs_input_grad[-1]:
+            dx = backend.add_product_(backend.product(dhidden, a), dy, weight).view(*shape, -1)
+        return backend.product(dhidden.T, rows), backend.product(dy.T, hidden, scaling), None, None, None, dx

@@ -10,12 +10,11 @@ import pyarrow as pa
 import torch
 
 from perf.bench import check, machine, memory
-from perf.bench.breakdown import Trace
 from perf.bench.models import Blueprint, find_blueprint
 from perf.bench.progress import Progress
 from perf.bench.subject import Subject
-from perf.bench.trial import Trial
-from perf.bench.verdicts import judge
+from perf.bench.trace import Trace
+from perf.bench.trial import Trial, judge
 from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.spec.implementations import IMPLEMENTATIONS

@@ -1,8 +1,9 @@
-"""One implementation's passes over the subject, and what came of them."""
+"""One implementation's passes over the subject, and the verdict that lets it be timed."""
 
 import gc
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,12 +13,16 @@ import torch
 
 from perf.bench import breakdown, check, contenders, memory, timing
 from perf.bench.models import DTYPES
+from perf.bench.progress import Progress
 from perf.bench.subject import Subject
+from perf.bench.trace import Trace
 from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.models import linear_features
 
 # By the second micro-batch gradients exist beside activations; later ones peak no higher.
 MICRO_BATCHES_TO_PEAK = 2
+# Rounding falls differently on every batch, so a complaint is settled by the best of five.
+MAJORITY = 3
 
 
 @dataclass
@@ -72,7 +77,7 @@ class Trial:
 
         self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum, clock))
 
-    def explain(self, subject: Subject, trace: breakdown.Trace | None = None) -> None:
+    def explain(self, subject: Subject, trace: Trace | None = None) -> None:
         """After the samples, so that a profiler which cannot run here costs no measurement."""
         try:
             dtype = DTYPES[subject.workload.precision]
@@ -130,3 +135,60 @@ def _one_line(error: Exception) -> str:
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
+
+
+def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
+    progress.stage("Computing the reference", 1)
+    passed: Counter[str] = Counter()
+    failed: Counter[str] = Counter()
+    undecided, batch = trials, 0
+    while undecided:
+        _compare(subject, undecided, progress, first=batch == 0)
+        batch += 1
+        for trial in undecided:
+            (failed if trial.complaint else passed)[trial.implementation] += 1
+            if failed[trial.implementation] == MAJORITY and trial.status == "ok":
+                trial.status, trial.message = "mismatch", trial.complaint
+        undecided = [
+            trial
+            for trial in undecided
+            if trial.status == "ok"
+            and failed[trial.implementation]
+            and passed[trial.implementation] < MAJORITY
+        ]
+        if undecided:
+            subject.draw_batch(seed=batch)
+
+
+def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: bool) -> None:
+    """Sets each trial's errors and complaint on the current batch. Without a reference they stand."""
+    groups = {
+        "peft": [trial for trial in trials if IMPLEMENTATIONS[trial.implementation].is_dora],
+        "lora": [trial for trial in trials if not IMPLEMENTATIONS[trial.implementation].is_dora],
+    }
+    for stock, group in groups.items():
+        if not group:
+            continue
+        reference = Trial("reference")
+        with reference.recording_failure():
+            exact = check.observe_reference(subject, dora=stock == "peft")
+        subject.clear_gradients()
+        if reference.status != "ok":
+            _leave_unchecked(group, reference)
+            continue
+
+        # Stock PEFT's own error is the yardstick, whether or not it is to be timed.
+        yardstick = next((trial for trial in group if trial.implementation == stock), Trial(stock))
+        for trial in [yardstick, *(trial for trial in group if trial is not yardstick)]:
+            progress.stage(f"Checking {trial.implementation}", int(first and trial in group))
+            with trial.recording_failure():
+                trial.compare(subject, exact)
+            trial.complaint = check.complaint(trial.errors, yardstick.errors, subject.workload.precision)
+
+
+def _leave_unchecked(trials: list[Trial], reference: Trial) -> None:
+    for trial in trials:
+        if trial.status == "ok":
+            # The reference needs the most memory, so the others may still fit.
+            trial.status = "ok" if reference.status == "oom" else "error"
+            trial.message = f"Not checked, because the reference failed: {reference.message}"

@@ -20,7 +20,6 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.formats import Format, print_rows
 from perf.jobs import queue
-from perf.jobs.job import PROGRESS
 from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.models import own_config
 from perf.spec.request import SETTINGS, Request, plan_for
@@ -71,10 +70,10 @@ def run(
     if job:
         queue.wait_for_turn(job)
 
-    with Progress(job and job / PROGRESS) as progress:
+    with Progress(job and job / queue.PROGRESS) as progress:
         progress.stage("Loading PyTorch")
         from perf.bench import machine, runner
-        from perf.bench.breakdown import Trace
+        from perf.bench.trace import Trace
 
         plan, profiles = plan_for(request, machine.find_device(device)), Trace() if trace else None
         # Two runs on one device would spoil each other's times. A sweep holds the lock for its cell.

@@ -13,7 +13,6 @@ from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption
 from perf.formats import Format, print_rows
 from perf.jobs import grid, queue
-from perf.jobs.job import PROGRESS
 
 
 def sweep(
@@ -48,7 +47,7 @@ def sweep(
         require_writable(paths.results_dir())
         if job:
             queue.wait_for_turn(job)
-        with Progress(job and job / PROGRESS) as progress:
+        with Progress(job and job / queue.PROGRESS) as progress:
             lines = sweeping.run(cells, runner, progress)
     print_rows(list(lines[0]), lines, form)
     if any(line["outcome"] == sweeping.FAILED for line in lines):

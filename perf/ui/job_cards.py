@@ -4,7 +4,7 @@ import polars as pl
 import streamlit as st
 
 from perf.jobs import queue
-from perf.jobs.job import Job, State
+from perf.jobs.queue import Job, State
 from perf.ui import access, link, panels, report
 from perf.ui.comparisons import Selection, comparisons
 from perf.ui.data import store

@@ -20,7 +20,7 @@ FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())
 WIDE_FIELDS = ("model", "preset", "impl")
 # About half a minute of SmolLM2 on two cores. The loss is cut with the layers, so that it keeps its share.
-QUICK_LOOK = {"layers": 2, "seq_len": 512, "batch": 1, "grad_accum": 2, "loss_tokens": 32}
+QUICK_LOOK = {"layers": 2, "seq_len": 512, "batch": 1, "grad_accum": 1, "loss_tokens": 32}
 
 
 def prefilled(selection: Selection) -> dict[str, list[str]]:

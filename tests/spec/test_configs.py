@@ -114,6 +114,7 @@ def test_what_a_file_leaves_out_is_its_tools_default(text, defaults):
         (AXOLOTL + "lora_dropout: 5e-2", "dropout", 0.05),
         (AXOLOTL + "lora_r: '64'", "rank", 64),
         (AXOLOTL + "bf16: false\nfp16: true", "precision", "fp16"),
+        ("base_model: Qwen3-8B\nadapter: QLoRA", "quantization", "nf4"),
         (AXOLOTL + "bf16: false", "precision", "fp32"),
         (AXOLOTL + "load_in_4bit: true", "quantization", "none"),
         (AXOLOTL + "gradient_checkpointing: offload", "checkpointing", True),

@@ -41,6 +41,10 @@ class ConfigFile:
         self.unread.discard(key)
         return default if self.values.get(key) is None else self.values[key]
 
+    def word(self, key: str, default: str = "") -> str:
+        """For a key that takes one of a few words."""
+        return str(self.get(key, default)).strip().lower()
+
     def is_on(self, key: str) -> bool:
         return is_on(self.get(key))
 
@@ -102,7 +106,7 @@ class ConfigFile:
     def take_four_bits(self, key: str, kind: str, double: str, double_by_default: bool) -> None:
         """`kind` and `double` are the keys of bitsandbytes' data type and of its double quantization."""
         self.state("quantization", NF4, key)
-        if self.get(kind, NF4) != NF4:
+        if self.word(kind, NF4) != NF4:
             self.leave_out(kind, "NF4 is measured, which has the same size")
         if is_on(self.get(double, double_by_default)):
             self.leave_out(double, "double quantization is on; without it a weight takes 0.4 bits more")

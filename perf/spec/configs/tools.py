@@ -29,15 +29,15 @@ def _trainer_batches(file: ConfigFile) -> None:
 
 
 def _peft(file: ConfigFile) -> None:
-    if (kind := str(file.get("peft_type", "LORA"))).upper() != "LORA":
+    if (kind := file.word("peft_type", "lora")) != "lora":
         raise InputError(
-            f"{file.name} describes an adapter of type {kind[:40]}, which is neither LoRA nor DoRA."
+            f"{file.name} describes an adapter of type {kind[:40]!r}, which is neither LoRA nor DoRA."
         )
     file.take_model("base_model_name_or_path")
     file.take("rank", "r", default=8)
     file.take("dropout", "lora_dropout", default=0.0)
     _peft_targets(file, "target_modules")
-    if file.get("task_type", "CAUSAL_LM") != "CAUSAL_LM":
+    if file.word("task_type", "causal_lm") != "causal_lm":
         file.leave_out("task_type", "a causal language model's loss is measured")
     file.note_method("use_dora")
 
@@ -56,12 +56,12 @@ def _axolotl(file: ConfigFile) -> None:
     file.take("batch", "micro_batch_size", default=1)
     file.take("grad_accum", "gradient_accumulation_steps", default=1)
     file.take("checkpointing", "gradient_checkpointing", default=False)
-    if re.search("offload|unsloth", str(file.get("gradient_checkpointing"))[:40]):
+    if re.search("offload|unsloth", file.word("gradient_checkpointing")):
         file.state("checkpointing", True, "gradient_checkpointing")
         file.leave_out("gradient_checkpointing", "activations stay on the device")
 
     # bf16 is auto by default, which is what the typical preset does too.
-    automatic = file.get("bf16", "auto") == "auto"
+    automatic = file.word("bf16", "auto") == "auto"
     file.take_precision(
         bf16=("bfloat16", *["bf16"] * (not automatic)), fp16=("fp16", "float16"), fp32=("float32",)
     )
@@ -70,7 +70,7 @@ def _axolotl(file: ConfigFile) -> None:
     if file.get("peft_autocast_adapter_dtype") is False:
         file.state("adapter_precision", SAME_AS_BASE, "peft_autocast_adapter_dtype")
 
-    adapter = file.get("adapter")
+    adapter = file.word("adapter")
     if adapter == "qlora":
         file.get("load_in_4bit")
         kind, double = (f"bnb_config_kwargs.bnb_4bit_{key}" for key in ("quant_type", "use_double_quant"))
@@ -105,16 +105,16 @@ def _llama_factory(file: ConfigFile) -> None:
     if file.is_on("pure_bf16"):
         file.state("adapter_precision", SAME_AS_BASE, "pure_bf16")
 
-    by_bitsandbytes = file.get("quantization_method", "bnb") in ("bnb", "bitsandbytes")
-    if file.get("quantization_bit") in (4, "4") and by_bitsandbytes:
+    by_bitsandbytes = file.word("quantization_method", "bnb") in ("bnb", "bitsandbytes")
+    if file.word("quantization_bit") == "4" and by_bitsandbytes:
         file.take_four_bits(
             "quantization_bit", "quantization_type", "double_quantization", double_by_default=True
         )
     elif file.is_on("quantization_bit"):
         file.leave_out("quantization_bit", NOT_NF4)
-    if file.get("stage", "sft") not in ("sft", "pt"):
+    if file.word("stage", "sft") not in ("sft", "pt"):
         file.leave_out("stage", ONLY_SUPERVISED)
-    file.note_method("use_dora", has_adapter=file.get("finetuning_type", "lora") == "lora")
+    file.note_method("use_dora", has_adapter=file.word("finetuning_type", "lora") == "lora")
 
 
 def _trl(file: ConfigFile) -> None:
@@ -127,7 +127,7 @@ def _trl(file: ConfigFile) -> None:
     file.take("checkpointing", "activation_checkpointing", "gradient_checkpointing", default=True)
 
     dtype_key = file.first("dtype", "torch_dtype") or "dtype"
-    stored = DTYPES.get(str(file.get(dtype_key, "float32")))
+    stored = DTYPES.get(file.word(dtype_key, "float32"))
     file.take_precision(bf16=("bf16",), fp16=("fp16",))
     if "precision" not in file.stated and file.get("bf16") is None:
         file.assume("precision", "bf16")
