@@ -38,7 +38,7 @@ st.radio(
 
 try:
     if mode == "sweep":
-        sweep = sweep_form.draw()
+        sweep = sweep_form.draw(devices())
         if pressed("Run sweep", sweep is not None) and sweep:
             sweep_form.submit(sweep)
     else:

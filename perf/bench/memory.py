@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from perf.bench.hardware import host_bytes
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # glibc's malloc.h
 
 
 def keep_freed_memory(device: torch.device) -> str:
@@ -27,6 +27,7 @@ def keep_freed_memory(device: torch.device) -> str:
         return f"CUDA caching allocator, {settings or 'default settings'}"
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MXFAST, 0)  # or small free blocks keep the large ones between them from joining
         if mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1):
             return "glibc, freed memory kept"
     return "system default"

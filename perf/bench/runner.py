@@ -2,7 +2,8 @@
 
 import gc
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
@@ -37,33 +38,42 @@ def run(
     for note in plan.notes:
         progress.say(note)
     device = torch.device(plan.device.name)
-    environment = machine.environment(plan.device) | {"allocator": memory.keep_freed_memory(device)}
     trials = [Trial(name, plan.backend) for name in plan.implementations]
     progress.total = 3 + len(trials) * (3 + plan.repeats)
 
-    with (
-        torch.cuda.device(device if device.type == "cuda" else -1),
-        memory.allocations_fail_when_full(device),
-    ):
-        started = datetime.now(UTC).replace(tzinfo=None)
+    @contextmanager
+    def on_device() -> Iterator[None]:
+        """Rows are made outside it, where they cannot run into the limit on memory."""
+        with (
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            memory.allocations_fail_when_full(device),
+        ):
+            yield
+
+    started = datetime.now(UTC).replace(tzinfo=None)
+    with on_device():
         subject = _checked_subject(blueprint, plan, trials, progress)
         if blueprint.why_random:
             progress.say(blueprint.why_random)
+        # Only now, or the check's and the build's temporaries would leave the heap full of holes.
+        allocator = memory.keep_freed_memory(device)
         if subject:
             _time(subject, trials, plan.repeats, progress)
-        shared = {
-            "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
-            "created_at": started,
-            "stored_at": datetime.now(UTC).replace(tzinfo=None),
-            "source": "measured",
-            "command": plan.command(),
-            "num_gpus": 1,
-            "tags": {"weights": blueprint.weights},
-            "shape": config and shape_text(config),
-            **asdict(plan.workload),
-            **environment,
-        }
-        on_times(to_table(shared | trial.outcome() for trial in trials))
+    shared = {
+        "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+        "created_at": started,
+        "stored_at": datetime.now(UTC).replace(tzinfo=None),
+        "source": "measured",
+        "command": plan.command(),
+        "num_gpus": 1,
+        "tags": {"weights": blueprint.weights},
+        "shape": config and shape_text(config),
+        "allocator": allocator,
+        **asdict(plan.workload),
+        **machine.environment(plan.device),
+    }
+    on_times(to_table(shared | trial.outcome() for trial in trials))
+    with on_device():
         for trial in trials:
             progress.stage(f"Profiling {trial.implementation}", 1)
             if subject and trial.status == "ok":

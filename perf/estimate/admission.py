@@ -16,7 +16,8 @@ from perf.spec.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_o
 from perf.spec.workload import NF4, Workload, model_label
 
 # The estimate counts tensors only, so a suggestion leaves room for the process and for fragmentation.
-SUGGESTED_SHARE = 0.75
+# On a CPU, glibc's heap grows to several times the size of PEFT's short-lived tensors.
+SUGGESTED_SHARE_OF_GPU, SUGGESTED_SHARE_OF_HOST = 0.85, 0.6
 LONG_ON_A_CPU = 2e13  # FLOPs: about five minutes on two cores
 
 
@@ -119,7 +120,8 @@ def _peaks(plan: Plan, workload: Workload, shape: Shape) -> dict[str, float]:
 
 def _advice(plan: Plan, shape: Shape) -> str:
     """The most layers with which every implementation fits, after whatever else must shrink for one to."""
-    room = SUGGESTED_SHARE * plan.device.memory_mib
+    share = SUGGESTED_SHARE_OF_HOST if plan.device.name == "cpu" else SUGGESTED_SHARE_OF_GPU
+    room = share * plan.device.memory_mib
 
     def need(workload: Workload) -> float:
         return max(_peaks(plan, workload, shape).values())

@@ -76,7 +76,9 @@ class PlanOptions:
     price: Annotated[
         float, Setting("Price of a GPU-hour", "Of one GPU for an hour, in any currency.", prominent=True)
     ]
-    mfu: Annotated[float, Setting("MFU", "A fraction, such as 0.4, in place of a stored measurement.")]
+    mfu: Annotated[
+        float, Setting("MFU", "A fraction, such as 0.4, in place of a stored measurement.", prominent=True)
+    ]
     num_gpus: Annotated[int, NUM_GPUS]
     tp: Annotated[int, Setting("Tensor parallel", "Tensor-parallel size, with sequence parallelism.")]
     pp: Annotated[int, Setting("Pipeline stages", "Pipeline stages, one-forward-one-backward.")]

@@ -97,8 +97,9 @@ def _facts(row: Mapping[str, Any], varying: Sequence[str]) -> list[str]:
         facts.append(f"{row['backend']} back end")
     if row["source"] == "measured" and not row["shipped"]:
         facts.append("local run")
-    if (row["tags"] or {}).get("weights") == "pretrained":
-        facts.append("real weights")
+    # Only a hub id or a folder can have real ones.
+    if (weights := (row["tags"] or {}).get("weights")) and (weights != "random" or "/" in row["model"]):
+        facts.append(f"{weights} weights")
     if "threads" in varying and row["threads"]:
         facts.append(threads_label(row["threads"]))
     if "machine_id" in varying and row["machine_id"]:

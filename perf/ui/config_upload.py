@@ -13,7 +13,7 @@ from perf.ui.fields import Form
 from perf.ui.text import small_print
 
 SHOWN = (configs.TAKEN, configs.ASSUMED, configs.NOT_MODELLED)
-LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0; overflow-wrap: anywhere"
+LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0 0 0 1.1rem; overflow-wrap: anywhere"
 
 
 def draw(form: Form) -> None:

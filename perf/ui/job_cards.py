@@ -102,7 +102,7 @@ def _draw_result(job: Job) -> None:
 def _draw_title(job: Job) -> None:
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         st.markdown(BADGES[job.state()], width="content")
-        st.text(job.title)
+        st.text(job.title, width="stretch")
 
 
 def _draw_log(job: Job) -> None:

@@ -14,7 +14,7 @@ from perf.spec.setting import Row
 from perf.spec.workload import WORKLOAD_SETTINGS, model_label
 from perf.ui import access, config_upload, fields, link
 from perf.ui.comparisons import Selection
-from perf.ui.text import code, glossary
+from perf.ui.text import caution, code, glossary
 
 FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())
@@ -97,9 +97,7 @@ def draw(devices: Sequence[Device]) -> Plan | None:
             "This is the typical fine-tune, cut down for a quick look. Clear a field for its full size."
         )
     for note in plan.notes if plan else ():
-        with st.container(border=True, horizontal=True, wrap=False):
-            st.markdown(":orange[:material/warning:]", width="content")
-            st.text(note)
+        caution(note)
     if device.name == "cpu" and settled.get("loss_tokens") and (plan is None or plan.notes):
         shorter = FORM.as_parameters(_quick_look(device))
         st.button(

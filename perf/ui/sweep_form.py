@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,13 @@ import streamlit as st
 
 from perf import paths
 from perf.errors import InputError
+from perf.estimate.admission import admit
 from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
-from perf.spec.request import SETTINGS
+from perf.spec.request import SETTINGS, Device, plan_for
 from perf.spec.setting import Setting
 from perf.ui import config_upload, fields, link, report
+from perf.ui.text import caution
 
 FORM = fields.Form("sweep_", SETTINGS)
 PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())
@@ -31,7 +34,7 @@ class Sweep:
     cells: list[grid.Cell]
 
 
-def draw() -> Sweep | None:
+def draw(devices: Sequence[Device]) -> Sweep | None:
     """The sweep that the form describes, with its size. If there is none, the page says why."""
     left, right = st.columns(2)
     with left:
@@ -44,11 +47,14 @@ def draw() -> Sweep | None:
     toml = _own_grid() if file == OWN else grid.shipped()[file].read_text(encoding="utf-8")
     try:
         cells = grid.parse(toml, name, name)
+        refusal = _first_refusal(cells, devices[0])
     except InputError as error:
         st.error("This sweep cannot run.", icon=":material/error:")
         st.text(str(error))
         return None
     report.answer(sweep.size(cells))
+    if refusal:
+        caution(f"Not every cell can run here, and the others will go on. {refusal}")
     with st.expander("The cells, and the same sweep as a file"):
         report.table(pl.DataFrame(sweep.listing(cells)).select("cell", "outcome"))
         st.code(toml, language="toml")
@@ -57,6 +63,22 @@ def draw() -> Sweep | None:
             language=None,
         )
     return Sweep(name, toml, cells)
+
+
+def _first_refusal(cells: Sequence[grid.Cell], device: Device) -> str | None:
+    """Raises it if no cell can run."""
+
+    def refusal(cell: grid.Cell) -> str | None:
+        try:
+            admit(plan_for(cell.request, device))
+        except InputError as error:
+            return str(error)
+        return None
+
+    first = next(filter(None, map(refusal, cells)), None)
+    if first and all(map(refusal, cells)):
+        raise InputError(first)
+    return first
 
 
 def _own_grid() -> str:

@@ -26,6 +26,13 @@ def small_print(*sentences: str) -> None:
         st.html(f'<p style="font-size: 0.875rem; opacity: 0.7; margin: 0">{escape(" ".join(sentences))}</p>')
 
 
+def caution(text: str) -> None:
+    """A warning that is not Markdown."""
+    with st.container(border=True, horizontal=True, wrap=False):
+        st.markdown(":orange[:material/warning:]", width="content")
+        st.text(text, width="stretch")
+
+
 def listed(words: Iterable[str]) -> str:
     *others, last = dict.fromkeys(words)
     return f"{', '.join(others)} and {last}" if others else last

@@ -25,12 +25,12 @@ def suggestion(**flags):
 
 
 def test_what_cannot_fit_is_refused_with_the_layers_that_can():
-    flags = {"model": "Qwen3-VL-32B", "preset": "paper"}
+    flags = {"model": "Qwen3-VL-32B", "preset": "paper", "device": Device("cuda:0", "A10G", 24_000, "bf16")}
     message, command = suggestion(**flags)
     layers = int(re.search(r"(\d+) of its 64 layers would fit", message)[1])
     assert (command["--layers"], command["--seq-len"]) == (str(layers), "4096")
     workload = admitted(**flags, layers=layers).workload
-    assert 0.6 < peak_mib(Scenario(known_shape("Qwen3-VL-32B"), workload, "peft")) / CPU.memory_mib <= 0.75
+    assert 0.75 < peak_mib(Scenario(known_shape("Qwen3-VL-32B"), workload, "peft")) / 24_000 <= 0.85
 
 
 def test_where_no_layer_fits_the_suggestion_is_a_smaller_size():

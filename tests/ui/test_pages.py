@@ -128,3 +128,10 @@ def test_ten_visitors_at_once_each_get_their_own_answer(server):
 
     with ThreadPoolExecutor(10) as pool:
         assert list(pool.map(headline, range(10))) == [f"{2 + index}.00" for index in range(10)]
+
+
+def test_a_sweep_says_which_cells_cannot_fit_and_is_refused_if_none_can(visitor):
+    huge = "/run?mode=sweep&sweep_model=linear-4000000x4000000"
+    some, none = visitor.open(f"{huge}&sweep_model=linear-8x8").text(), visitor.open(huge).text()
+    assert "Not every cell can run here" in some and "cannot fit" in some and "8 cells" in some
+    assert "This sweep cannot run" in none and "cannot fit" in none
