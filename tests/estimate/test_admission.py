@@ -41,7 +41,7 @@ def test_where_no_layer_fits_the_suggestion_is_a_smaller_size():
 def test_a_job_runs_as_long_as_one_implementation_fits():
     flags = {"model": "linear-16384x16384", "device": Device("cpu", "CPU (Test)", 2048, "fp32")}
     assert admitted(**flags, impl="peft,fused").implementations == ("peft", "fused")
-    assert suggestion(**flags, impl="peft")[1]["--model"] == "linear-8192x8192"
+    assert suggestion(**flags, impl="peft")[1]["--model"] == "linear-4096x4096"
 
 
 @pytest.mark.parametrize("config", [None, {"model_type": "mamba", "num_hidden_layers": 30}])
