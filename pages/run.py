@@ -42,8 +42,8 @@ try:
         if pressed("Run sweep", sweep is not None) and sweep:
             sweep_form.submit(sweep)
     else:
-        plan = run_form.draw(devices())
-        if pressed("Run benchmark", plan is not None) and plan:
+        plan, can_run = run_form.draw(devices())
+        if pressed("Run benchmark", can_run) and plan:
             queue.submit(plan)
         if plan:
             st.code(plan.command(), language=None, wrap_lines=True)

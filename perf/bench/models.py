@@ -64,8 +64,9 @@ class Blueprint(ABC):
         """For a model whose name does not give its shape."""
         return None
 
-    def layer_names(self) -> set[str] | None:
-        return None
+    def layer_names(self) -> dict[str, int]:
+        """Each with the number of blocks that it takes to reach a linear layer of that name."""
+        return {}
 
 
 class LinearBlueprint(Blueprint):
@@ -86,10 +87,11 @@ class TransformerBlueprint(Blueprint):
     def random_model(self, config: Any, dtype: torch.dtype) -> LanguageModel:
         """On the default device."""
 
-    def layer_names(self) -> set[str]:
+    def layer_names(self) -> dict[str, int]:
         with torch.device("meta"):
             model = self.random_model(copy.deepcopy(self.config), torch.float32)
-        return {name.rpartition(".")[2] for name in adaptable(model)}
+        paths = [name.split(".") for name in reversed(adaptable(model))]
+        return {path[-1]: 1 + int(next(filter(str.isdecimal, path), 0)) for path in paths}
 
     def build(self, workload: Workload, device: torch.device) -> nn.Module:
         config = copy.deepcopy(self.config)

@@ -20,7 +20,7 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.request import Plan
-from perf.spec.shape import shape_text
+from perf.spec.shape import shape_text, target_names
 from perf.spec.workload import Workload
 from perf.store.schema import to_table
 
@@ -34,7 +34,7 @@ def run(
     """`on_times` gets the rows before they are profiled, which may take minutes, or crash."""
     blueprint = find_blueprint(plan.workload)
     config = blueprint.own_config()
-    plan = admit(plan, config, blueprint.layer_names() if config else None)
+    plan = admit(plan, config, blueprint.layer_names().keys() if config else None)
     for note in plan.notes:
         progress.say(note)
     device = torch.device(plan.device.name)
@@ -98,8 +98,9 @@ def _checked_subject(
                 trial.status, trial.message = "oom", "Out of memory while building the model."
         return None
 
-    deep = (plan.workload.layers or blueprint.depth) > check.CHECKED_LAYERS
-    shallow = replace(plan.workload, layers=check.CHECKED_LAYERS) if deep else plan.workload
+    checked = _layers_to_check(blueprint, plan.workload)
+    deep = (plan.workload.layers or blueprint.depth) > checked
+    shallow = replace(plan.workload, layers=checked) if deep else plan.workload
     subject = build(shallow, "Building the model's first layers" if deep else "Building the model")
     if subject:
         judge(subject, trials, progress)
@@ -110,6 +111,13 @@ def _checked_subject(
         torch.compiler.reset()
     gc.collect()
     return build(plan.workload, "Building the model")
+
+
+def _layers_to_check(blueprint: Blueprint, workload: Workload) -> int:
+    """A hybrid model's first blocks may lack some kinds of layer, even all that are adapted."""
+    targets = target_names(workload.target_modules)
+    depths = [depth for name, depth in blueprint.layer_names().items() if not targets or name in targets]
+    return max([check.CHECKED_LAYERS, *depths])
 
 
 def _time(subject: Subject, trials: list[Trial], repeats: int, progress: Progress) -> None:

@@ -25,9 +25,12 @@ ANY_GPU = Device("cuda", "any", 80_000, "bf16")
 @dataclass(frozen=True)
 class Cell:
     sweep: str
-    request: Request = field(hash=False)
+    request: Request
     gpu: str | None = None  # None takes a machine's default device
     reading: str | None = field(default=None, compare=False)  # what its training configs gave
+
+    def __hash__(self) -> int:
+        return hash((self.sweep, self.gpu, frozenset(self.request.items())))
 
     def arguments(self) -> list[str]:
         return flags_of(self.request)

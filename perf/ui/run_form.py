@@ -50,8 +50,8 @@ def url_for(row: Row, implementations: Iterable[str]) -> str:
     return link.url("run", form | {"run_impl": runnable})
 
 
-def draw(devices: Sequence[Device]) -> Plan | None:
-    """The plan that the form describes. If there is none, the page says why."""
+def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
+    """The plan that the form describes, and whether it can run here. If not, the page says why."""
     by_name = {device.name: device for device in devices}
     gpu = link.one("run_gpu", str)
     suited = [device for device in devices if device.gpu == gpu]
@@ -63,15 +63,15 @@ def draw(devices: Sequence[Device]) -> Plan | None:
     if opening:
         link.open_on({parameter: [] for parameter in PARAMETERS} | FORM.as_parameters(_opening_flags(device)))
     given = FORM.read()
-    settled: dict[str, Any] = {}
+    plan, problem, settled = None, None, dict[str, Any]()
     try:
         plan = plan_for(Request(**given), device)
-        settled, problem = plan.flags() | {"model": model_label(vars(plan.workload)), "preset": None}, None
+        settled = plan.flags() | {"model": model_label(vars(plan.workload)), "preset": None}
         FORM.spell_out(plan.flags() | {"quantization": given.get("quantization")})  # a model may have its own
         plan = _admitted(plan)
         settled |= {"quantization": plan.workload.quantization}
-    except InputError as error:
-        plan, problem = None, str(error)
+    except InputError as error:  # a plan that is too large for this machine stays, as a command for another
+        problem = str(error)
 
     left, middle, right = st.columns([3, 3, 2])
     left.selectbox(
@@ -90,7 +90,10 @@ def draw(devices: Sequence[Device]) -> Plan | None:
     with st.expander("More settings", expanded=any(name in given for name in more)):
         FORM.draw(more, given, settled)
     if problem:
-        st.error("These settings cannot run.", icon=":material/error:")
+        st.error(
+            "These settings cannot run here." if plan else "These settings cannot run.",
+            icon=":material/error:",
+        )
         st.text(problem)
     if opening:
         st.caption(
@@ -98,12 +101,12 @@ def draw(devices: Sequence[Device]) -> Plan | None:
         )
     for note in plan.notes if plan else ():
         caution(note)
-    if device.name == "cpu" and settled.get("loss_tokens") and (plan is None or plan.notes):
+    if device.name == "cpu" and plan and plan.workload.loss_tokens and (problem or plan.notes):
         shorter = FORM.as_parameters(_quick_look(device))
         st.button(
             "Cut it down for this CPU", icon=":material/content_cut:", on_click=link.change, args=(shorter,)
         )
-    return plan
+    return plan, problem is None
 
 
 def _quick_look(device: Device) -> dict[str, Any]:

@@ -64,11 +64,11 @@ def test_of_a_vision_language_model_the_language_half_runs(tmp_path):
 
 @pytest.mark.parametrize("name", catalog.models())
 def test_the_arithmetic_knows_each_catalog_models_layers_by_name(name):
-    assert known_shape(name).layer_names == CatalogBlueprint(name).layer_names()
+    assert known_shape(name).layer_names == CatalogBlueprint(name).layer_names().keys()
 
 
 @pytest.mark.parametrize("family", OTHER_NAMES)
 def test_the_arithmetic_knows_other_families_names(family):
     config = AutoConfig.for_model(family, num_hidden_layers=1)
     blueprint = HubBlueprint(small_plan(model="some/model").workload, config)
-    assert shape_of(config.to_dict()).layer_names == blueprint.layer_names()
+    assert shape_of(config.to_dict()).layer_names == blueprint.layer_names().keys()

@@ -168,3 +168,11 @@ def test_the_check_does_not_depend_on_how_dropout_draws_for_a_dtype(monkeypatch)
 
     monkeypatch.setattr(torch.nn.functional, "dropout", as_on_cuda)
     assert failures(measure(dropout=0.3)) == {}
+
+
+def test_the_check_reaches_a_hybrid_models_first_attention_layer(monkeypatch):
+    narrow("Qwen3.5-27B", monkeypatch)
+    row = measure(model="Qwen3.5-27B", layers=5, targets="q_proj", impl="fused", repeats=1, seq_len=4)[
+        "fused"
+    ]
+    assert row["status"] == "ok" and row["gradient_error"] < 1e-4

@@ -135,3 +135,9 @@ def test_a_sweep_says_which_cells_cannot_fit_and_is_refused_if_none_can(visitor)
     some, none = visitor.open(f"{huge}&sweep_model=linear-8x8").text(), visitor.open(huge).text()
     assert "Not every cell can run here" in some and "cannot fit" in some and "8 cells" in some
     assert "This sweep cannot run" in none and "cannot fit" in none
+
+
+def test_a_job_that_is_too_large_here_still_gets_its_command(visitor):
+    drawn = visitor.open("/run?run_gpu=H200&run_model=linear-4000000x4000000")
+    assert "cannot fit" in drawn.text() and [button.disabled for button in drawn.of_kind("button")] == [True]
+    assert any("--model linear-4000000x4000000" in part.code_text for part in drawn.of_kind("code"))
