@@ -14,7 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from perf.bench.hardware import host_bytes
 
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # glibc's malloc.h
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4  # glibc's malloc.h
+MAPPED_FROM_BYTES, MAX_MAPPED_BLOCKS = 2**20, 2**16
 
 
 def keep_freed_memory(device: torch.device) -> str:
@@ -25,12 +26,25 @@ def keep_freed_memory(device: torch.device) -> str:
     if device.type == "cuda":
         settings = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")
         return f"CUDA caching allocator, {settings or 'default settings'}"
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MXFAST, 0)  # or small free blocks keep the large ones between them from joining
-        if mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1):
-            return "glibc, freed memory kept"
+    _set_malloc(M_MXFAST, 0)  # or small free blocks keep the large ones between them from joining
+    if _set_malloc(M_MMAP_MAX, 0) and _set_malloc(M_TRIM_THRESHOLD, -1):
+        return "glibc, freed memory kept"
     return "system default"
+
+
+def stop_growing_heap(device: torch.device) -> None:
+    """From here on, a large block that finds no room in the kept memory goes back to the system when freed.
+
+    The profiler's small records settle in freed blocks, which then no longer fit a tensor of their size.
+    A heap that only grows would reach ten times the live tensors.
+    """
+    if device.type == "cpu":
+        _set_malloc(M_MMAP_THRESHOLD, MAPPED_FROM_BYTES)
+        _set_malloc(M_MMAP_MAX, MAX_MAPPED_BLOCKS)
+
+
+def _set_malloc(option: int, value: int) -> bool:
+    return platform.libc_ver()[0] == "glibc" and bool(ctypes.CDLL(None).mallopt(option, value))
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def run(
         **machine.environment(plan.device),
     }
     on_times(to_table(shared | trial.outcome() for trial in trials))
+    memory.stop_growing_heap(device)
     with on_device():
         for trial in trials:
             progress.stage(f"Profiling {trial.implementation}", 1)
