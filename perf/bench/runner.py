@@ -101,8 +101,13 @@ def _checked_subject(
 
     checked = _layers_to_check(blueprint, plan.workload)
     deep = (plan.workload.layers or blueprint.depth) > checked
-    shallow = replace(plan.workload, layers=checked) if deep else plan.workload
-    subject = build(shallow, "Building the model's first layers" if deep else "Building the model")
+    if deep:
+        try:
+            subject = build(replace(plan.workload, layers=checked), "Building the model's first layers")
+        except InputError:  # some models, such as Gemma 3n, have weights whose shape depends on the depth
+            deep = False
+    if not deep:
+        subject = build(plan.workload, "Building the model")
     if subject:
         judge(subject, trials, progress)
     if not (subject and deep):

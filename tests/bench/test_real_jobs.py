@@ -4,14 +4,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from perf import catalog
 from perf.bench import check, contenders, models
 from perf.bench.subject import Subject
 from perf.dora.torch_backend import TorchBackend
 from perf.errors import InputError
-from tests.bench.helpers import failures, measure, narrow, saved_llama, small_plan
+from tests.bench.helpers import NARROW, failures, measure, narrow, saved_llama, small_plan
 from tests.dora.helpers import DEVICES
 
 
@@ -175,4 +175,15 @@ def test_the_check_reaches_a_hybrid_models_first_attention_layer(monkeypatch):
     row = measure(model="Qwen3.5-27B", layers=5, targets="q_proj", impl="fused", repeats=1, seq_len=4)[
         "fused"
     ]
+    assert row["status"] == "ok" and row["gradient_error"] < 1e-4
+
+
+def test_a_model_that_cannot_be_cut_short_is_checked_whole(tmp_path):
+    sizes = NARROW | {"hidden_size": 32, "head_dim": 8, "num_hidden_layers": 6, "num_kv_shared_layers": 2}
+    sizes |= {"vocab_size_per_layer_input": 200, "hidden_size_per_layer_input": 8, "laurel_rank": 4}
+    config = AutoConfig.for_model(
+        "gemma3n_text", layer_types=["sliding_attention", "full_attention"] * 3, **sizes
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    row = measure(model=str(tmp_path), impl="fused", repeats=1, seq_len=4)["fused"]
     assert row["status"] == "ok" and row["gradient_error"] < 1e-4
