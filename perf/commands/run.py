@@ -98,8 +98,9 @@ def run(
 def _quieten_libraries() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")  # torch 2.11; we use one cycle
-    # PEFT imports it for every run, and it warns of optional kernels. One that is needed raises when called.
-    logging.getLogger("bitsandbytes").setLevel(logging.CRITICAL)
+    # PEFT imports them for every run, and they warn of optional kernels. A needed one raises when called.
+    for library in ("bitsandbytes", "kernels"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
