@@ -19,8 +19,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from perf.bench.contenders import Contender
 from perf.bench.subject import Subject, overridden
 from perf.bench.trace import Trace
-from perf.dora.hook import dora_layers
 from perf.dora.profiling import NORM_SPAN, PREFIX, PRODUCT_SPAN, span
+from perf.dora.report import dora_layers
 from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
 # The position of the first of the two factors among each product's inputs.

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from perf.bench import contenders
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
-from perf.dora import reference
+from perf.dora.ops import dropout, reference
+from perf.dora.ops.backends import backend_for
+from perf.spec.implementations import IMPLEMENTATIONS, Implementation
 
 # Every further layer amplifies rounding, until a whole bf16 model's error would hide a fault.
 CHECKED_LAYERS = 2
@@ -30,12 +33,15 @@ ERROR_CEILING = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.1}
 
 Observation = dict[str, Tensor]
 Errors = dict[str, float]
+# From a layer and its input, the next factors that dropout multiplies that input by.
+Masks = Callable[[Any, Tensor], Tensor]
 
 
 def observe(subject: Subject, forward: Forward) -> Observation:
     """Samples of one micro-batch's output and gradients, always at the same positions."""
     subject.clear_gradients()
-    with subject.autocast(), _same_masks(subject):
+    torch.manual_seed(0)  # for dropout
+    with subject.autocast():
         output, input_gradient = subject.micro_batch(forward)
 
     pieces = defaultdict(list, output=[_sample(output)])
@@ -54,24 +60,28 @@ def _sample(tensor: Tensor) -> Tensor:
     return flat.cpu().double()
 
 
-def observe_reference(subject: Subject, dora: bool) -> Observation:
-    precision = subject.workload.precision
+def observe_reference(subject: Subject, name: str, requested_backend: str) -> Observation:
+    """By the formula of the implementation `name`, and under the dropout masks that it draws."""
+    method, precision = IMPLEMENTATIONS[name], subject.workload.precision
+    masks = _masks(subject, method, requested_backend) if subject.workload.dropout else None
     with overridden(
-        subject.layers, "forward", lambda layer: partial(_reference_forward, layer, dora, precision)
+        subject.layers, "forward", lambda layer: partial(_reference_forward, layer, method, masks, precision)
     ):
         return observe(subject, subject.model)
 
 
-def _reference_forward(layer: Any, dora: bool, precision: str, x: Tensor) -> Tensor:
+def _reference_forward(
+    layer: Any, method: Implementation, masks: Masks | None, precision: str, x: Tensor
+) -> Tensor:
     wide = torch.float64 if precision == "fp32" else torch.float32
     a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
-    magnitude = layer.lora_magnitude_vector[ADAPTER].weight if dora else None
-    dropout = layer.lora_dropout[ADAPTER]
-    dropped = None if isinstance(dropout, nn.Identity) else dropout(x.to(wide))
+    magnitude = layer.lora_magnitude_vector[ADAPTER].weight if method.is_dora else None
+    dropped = x.to(wide) * masks(layer, x).to(wide) if masks else None
 
     def in_wide_dtype(*tensors: Tensor | None) -> Tensor:
         x, *rest, dropped = (None if tensor is None else tensor.to(wide) for tensor in tensors)
         operands: list[Any] = [x, dense_weight(layer).to(wide), *rest, layer.scaling[ADAPTER], dropped]
+        operands.append(method.dropout)
         with torch.autocast(a.device.type, enabled=False):
             return reference.dora_linear(*operands).to(DTYPES[precision])
 
@@ -79,29 +89,36 @@ def _reference_forward(layer: Any, dora: bool, precision: str, x: Tensor) -> Ten
     return checkpoint(in_wide_dtype, x, layer.base_layer.bias, a, b, magnitude, dropped, use_reentrant=False)
 
 
-class _SameMaskInEveryDtype(nn.Module):
-    """On CUDA, which inputs a seed drops depends on their dtype, and implementations differ in that."""
+def _masks(subject: Subject, method: Implementation, requested_backend: str) -> Masks:
+    p = subject.workload.dropout
+    if method.own_backend and method.dropout == "adapter":
+        dtype = DTYPES[subject.workload.precision]
+        backend = backend_for(requested_backend == "torch", subject.inputs.device, dtype, dtype)
 
-    def __init__(self, p: float) -> None:
-        super().__init__()
-        self.p = p
+        def our_own(_: Any, x: Tensor) -> Tensor:
+            drawn = dropout.draw(backend, x, p, "adapter", dtype)
+            return backend.drop(drawn.mask, drawn.p, torch.ones_like(x)).double() * drawn.scale
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x * (torch.rand(x.shape, device=x.device) >= self.p) / (1 - self.p)
+        return our_own
 
+    # On CUDA, which inputs a seed drops depends on their dtype, and implementations differ in that.
+    dtypes: dict[nn.Module, torch.dtype] = {}
+    with ExitStack() as watching, torch.no_grad(), subject.autocast():
+        contender = watching.enter_context(contenders.install(method.name, subject, requested_backend))
+        watching.enter_context(contender.window())
+        for layer in subject.layers:
+            watching.enter_context(
+                layer.lora_dropout[ADAPTER].register_forward_pre_hook(
+                    lambda module, inputs: dtypes.update({module: inputs[0].dtype})
+                )
+            )
+        contender.forward(subject.inputs)
 
-@contextmanager
-def _same_masks(subject: Subject) -> Iterator[None]:
-    tables = [layer.lora_dropout for layer in subject.layers] if subject.workload.dropout else []
-    originals = [table[ADAPTER] for table in tables]
-    try:
-        for table in tables:
-            table[ADAPTER] = _SameMaskInEveryDtype(subject.workload.dropout)
-        torch.manual_seed(0)
-        yield
-    finally:
-        for table, original in zip(tables, originals, strict=True):
-            table[ADAPTER] = original
+    def the_modules(layer: Any, x: Tensor) -> Tensor:
+        module = layer.lora_dropout[ADAPTER]
+        return (module(torch.ones_like(x, dtype=dtypes[module])) != 0).double() / (1 - p)
+
+    return the_modules
 
 
 def relative_errors(actual: Observation, exact: Observation) -> Errors:

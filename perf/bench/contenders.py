@@ -15,12 +15,11 @@ from torch.nn.functional import linear
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms, unfuse
-from perf.dora.backends import TORCH, best_backend
-from perf.dora.norm import norms_from
+from perf.dora.ops.backends import TORCH, best_backend
+from perf.dora.ops.norm import norms_from
+from perf.dora.ops.torch_backend import TorchBackend, row_squares
 from perf.dora.profiling import NORM_SPAN, span
-from perf.dora.support import base_weight
-from perf.dora.torch_backend import TorchBackend, row_squares
-from perf.spec.implementations import IMPLEMENTATIONS
+from perf.spec.implementations import IMPLEMENTATIONS, Implementation
 
 Clock = Callable[[Callable[[], None]], float]
 
@@ -67,8 +66,10 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
             return _with_variant(subject, None, "peft")
         case "factored":
             return _with_variant(subject, FactoredVariant(), TORCH.name)
-        case "fused" | "fused_reuse":
-            return _fused(subject, backend, reuse=IMPLEMENTATIONS[name].reuses_norms)
+        case "axolotl":
+            return _axolotl(subject)
+        case "fused" | "fused_reuse" | "fused_adapter_dropout":
+            return _fused(subject, backend, IMPLEMENTATIONS[name])
         case "matmuls":
             return _matmuls(subject, backend)
     raise KeyError(name)
@@ -113,16 +114,36 @@ def _with_variant(subject: Subject, variant: DoraLinearVariant | None, backend: 
 
 
 @contextmanager
-def _fused(subject: Subject, backend: Any, reuse: bool) -> Iterator[Contender]:
+def _axolotl(subject: Subject) -> Iterator[Contender]:
+    """Its function for one layer. Those for a whole MLP or attention block need a GPU."""
+    from axolotl.kernels.lora import apply_lora_linear
+
+    @contextmanager
+    def one_norm_a_window() -> Iterator[None]:
+        """It keeps a norm until the weights change, as they do after each window of real training."""
+        try:
+            yield
+        finally:
+            for holder in subject.magnitudes():
+                vars(holder.weight).pop("_dora_cache", None)
+
+    with overridden(subject.layers, "forward", lambda layer: partial(apply_lora_linear, layer)):
+        yield Contender(subject.model, lambda: "axolotl", one_norm_a_window)
+
+
+@contextmanager
+def _fused(subject: Subject, backend: Any, method: Implementation) -> Iterator[Contender]:
     model = subject.model
 
     def paths_taken() -> str:
         taken = {getattr(layer, "last_backend", "peft") for layer in subject.layers}
         return "+".join(sorted(path for path in taken if path))
 
-    fuse(model, backend=backend)
+    fuse(model, backend=backend, dropout=method.dropout)
     try:
-        yield Contender(model, paths_taken, (lambda: reuse_norms(model)) if reuse else nullcontext)
+        yield Contender(
+            model, paths_taken, (lambda: reuse_norms(model)) if method.reuses_norms else nullcontext
+        )
     finally:
         unfuse(model)
 
@@ -173,7 +194,7 @@ class _Products(torch.autograd.Function):
     def forward(
         ctx: Any, _a: Tensor, _b: Tensor, casts: Any, layer: Any, backend: TorchBackend, x: Tensor
     ) -> Tensor:
-        (a, b), weight, scaling = casts, base_weight(layer), layer.scaling[ADAPTER]
+        (a, b), weight, scaling = casts, dense_weight(layer), layer.scaling[ADAPTER]
         rows = x.flatten(0, -2).to(a.dtype)
         hidden = backend.product(rows, a.T)
         y = backend.add_product_(backend.product(hidden, b.T, scaling), rows, weight.T)

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from perf.bench import four_bit
 from perf.bench.models import DTYPES, Blueprint, adaptable
-from perf.dora.hook import dora_layers
+from perf.dora.report import dora_layers
 from perf.errors import InputError
 from perf.spec.models import linear_features
 from perf.spec.shape import target_names

@@ -11,7 +11,7 @@ from functools import cache
 import psutil
 import torch
 
-from perf.dora.backends import TORCH, WIDENED
+from perf.dora.ops.backends import TORCH, WIDENED
 
 # A process's CPU time advances in ticks of 10 ms.
 MIN_SECONDS = 0.2

@@ -162,28 +162,34 @@ def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
 
 def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: bool) -> None:
     """Sets each trial's errors and complaint on the current batch. Without a reference they stand."""
-    groups = {
-        "peft": [trial for trial in trials if IMPLEMENTATIONS[trial.implementation].is_dora],
-        "lora": [trial for trial in trials if not IMPLEMENTATIONS[trial.implementation].is_dora],
-    }
-    for stock, group in groups.items():
-        if not group:
-            continue
+    # Stock PEFT's own error is the yardstick, whether or not it is to be timed.
+    stock = {name: Trial(name) for name in map(_yardstick_of, trials)}
+    stock |= {trial.implementation: trial for trial in trials if trial.implementation in stock}
+    groups = {name: [trial] for name, trial in stock.items()}
+    for trial in trials:
+        if trial.implementation not in stock:
+            # Another formula comes with masks of its own, and so needs a reference of its own.
+            apart = subject.workload.dropout and IMPLEMENTATIONS[trial.implementation].dropout != "peft"
+            groups.setdefault(trial.implementation if apart else _yardstick_of(trial), []).append(trial)
+
+    for name, group in groups.items():
         reference = Trial("reference")
         with reference.recording_failure():
-            exact = check.observe_reference(subject, dora=stock == "peft")
+            exact = check.observe_reference(subject, name, group[0].requested_backend)
         subject.clear_gradients()
         if reference.status != "ok":
             _leave_unchecked(group, reference)
             continue
-
-        # Stock PEFT's own error is the yardstick, whether or not it is to be timed.
-        yardstick = next((trial for trial in group if trial.implementation == stock), Trial(stock))
-        for trial in [yardstick, *(trial for trial in group if trial is not yardstick)]:
-            progress.stage(f"Checking {trial.implementation}", int(first and trial in group))
+        for trial in group:
+            progress.stage(f"Checking {trial.implementation}", int(first and trial in trials))
             with trial.recording_failure():
                 trial.compare(subject, exact)
+            yardstick = stock[_yardstick_of(trial)]
             trial.complaint = check.complaint(trial.errors, yardstick.errors, subject.workload.precision)
+
+
+def _yardstick_of(trial: Trial) -> str:
+    return "peft" if IMPLEMENTATIONS[trial.implementation].is_dora else "lora"
 
 
 def _leave_unchecked(trials: list[Trial], reference: Trial) -> None:

@@ -137,6 +137,10 @@ def _notes(rows: Sequence[Row]) -> list[str]:
         lines.append("Fused layers fell back to PEFT's own forward; docs/fused-dora.md lists when they do.")
     if "widened" in backends:
         lines.append(WIDENED_NOTE)
-    if any(row["status"] == "ok" and IMPLEMENTATIONS[row["implementation"]].fused for row in ours):
-        lines.append("To turn it on: from perf.dora import fuse; fuse(peft_model)")
+    fused = [row for row in ours if row["status"] == "ok" and IMPLEMENTATIONS[row["implementation"]].fused]
+    if fused:
+        fastest = min(fused, key=lambda row: row["time_ms"])
+        formula = IMPLEMENTATIONS[fastest["implementation"]].dropout
+        argument = f'dropout="{formula}"' if fastest["dropout"] and formula != "peft" else ""
+        lines.append(f"To turn it on: Trainer(..., callbacks=[perf.dora.FuseCallback({argument})])")
     return lines

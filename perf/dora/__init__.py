@@ -1,7 +1,17 @@
 """Fused DoRA for PEFT models. See docs/fused-dora.md."""
 
-from perf.dora.hook import FuseReport, fuse, unfuse
+from perf.dora.fusing import fuse, unfuse
+from perf.dora.integrations.trainer import FuseCallback, ReuseNormsCallback
+from perf.dora.report import FuseReport, RunReport, what_ran
 from perf.dora.reuse import reuse_norms
-from perf.dora.trainer import ReuseNormsCallback
 
-__all__ = ["FuseReport", "ReuseNormsCallback", "fuse", "reuse_norms", "unfuse"]
+__all__ = [
+    "FuseCallback",
+    "FuseReport",
+    "ReuseNormsCallback",
+    "RunReport",
+    "fuse",
+    "reuse_norms",
+    "unfuse",
+    "what_ran",
+]

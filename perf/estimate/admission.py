@@ -10,6 +10,7 @@ from perf.errors import InputError
 from perf.estimate.fit import largest
 from perf.estimate.flops import flops_per_token
 from perf.estimate.memory import TIGHT_SHARE, Scenario, peak_mib
+from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.models import linear_features, own_quantization
 from perf.spec.request import Plan, require_runnable
 from perf.spec.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_of, target_names
@@ -45,6 +46,9 @@ def admit(plan: Plan, config: Mapping[str, Any] | None = None, layer_names: Set[
     plan = _as_stored(replace(plan, workload=workload, notes=()), own_quantization(config))
     if plan.workload.quantization == NF4 and not find_spec("bitsandbytes"):
         raise InputError("A 4-bit base needs bitsandbytes, the nf4 extra: pip install bitsandbytes")
+    for name in plan.implementations:
+        if (package := IMPLEMENTATIONS[name].package) and not find_spec(package):
+            raise InputError(f"{name} is imported from its own package: pip install --no-deps {package}")
     notes = [*_memory_notes(plan, shape), *_cpu_notes(plan, shape)] if shape else []
     return replace(plan, notes=(*plan.notes, *notes))
 

@@ -34,6 +34,8 @@ class Implementation:
     own_backend: bool = False  # it runs on a back end of perf.dora, and not on PEFT's forward
     reuses_norms: bool = False
     compiled: bool = False
+    dropout: Literal["peft", "adapter"] = "peft"  # the formula, as `fuse` names it
+    package: str | None = None  # an optional one that it is imported from
     # How many [tokens, out] tensors a layer keeps for the backward pass. None cannot be planned for.
     saved_outputs: int | None = 2
 
@@ -80,6 +82,17 @@ _DECLARED = (
         norm="identity",
     ),
     Implementation(
+        "axolotl",
+        "axolotl's DoRA",
+        "axolotl's own DoRA layer, which drops only the adapter's inputs; needs axolotl installed",
+        color="#b0776a",
+        norm="dense",
+        reuses_norms=True,
+        dropout="adapter",
+        package="axolotl",
+        saved_outputs=1,
+    ),
+    Implementation(
         "lora",
         "plain LoRA",
         "PEFT's plain LoRA at the same rank: the price to beat",
@@ -119,6 +132,18 @@ _DECLARED = (
         fused=True,
         own_backend=True,
         reuses_norms=True,
+        saved_outputs=1,
+    ),
+    Implementation(
+        "fused_adapter_dropout",
+        "dorabench's fused DoRA with adapter-only dropout",
+        "fused_reuse with dropout on the adapter's inputs only: PEFT's formula in expectation",
+        color="#d4577f",
+        idea="Dropout acts on the adapter's inputs only, which halves the base products.",
+        fused=True,
+        own_backend=True,
+        reuses_norms=True,
+        dropout="adapter",
         saved_outputs=1,
     ),
     Implementation(

@@ -22,7 +22,7 @@ TYPICAL = {
     "grad_accum": 4,
     "loss_tokens": EVERY_TOKEN,
     "checkpointing": True,
-    "impl": "peft,lora,fused_reuse",
+    "impl": "peft,lora,fused_reuse,fused_adapter_dropout",
     "repeats": 5,
 }
 PRESETS = {

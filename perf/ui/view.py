@@ -15,7 +15,7 @@ PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
 SOURCES = ("measured", "published", "imported")
 PHASE_HELP = WORKLOAD_SETTINGS["phase"].help
 # Defaults never depend on the data: a link that leaves one out must keep its meaning.
-DEFAULT_IMPLEMENTATIONS = ("fused", "fused_reuse", "paper_fused")
+DEFAULT_IMPLEMENTATIONS = ("fused", "fused_reuse", "fused_adapter_dropout", "paper_fused")
 LEADERBOARD_RANK = 384
 RANK_LABELS = {"default": f"Any; paper's {LEADERBOARD_RANK}", "all": "Any"}
 MAX_RANK_DIGITS = 9

@@ -7,7 +7,7 @@ from peft.tuners.lora.dora import DoraLinearLayer
 from torch.autograd import DeviceType
 
 from perf.bench import breakdown
-from perf.dora.backends import WIDENED
+from perf.dora.ops.backends import WIDENED
 from perf.spec.implementations import PARTS
 from tests.bench.helpers import failures, measure, small_plan
 from tests.dora.helpers import DEVICES
@@ -100,8 +100,8 @@ def test_widened_and_four_bit_products_count_as_products(monkeypatch, bitsandbyt
             yield event, part, outer
 
     monkeypatch.setattr(breakdown, "_classified", counting)
-    monkeypatch.setattr("perf.dora.layer.best_backend", lambda *_: WIDENED)
-    monkeypatch.setattr("perf.dora.widened_backend.TILE", 48)
+    monkeypatch.setattr("perf.dora.ops.backends.best_backend", lambda *_: WIDENED)
+    monkeypatch.setattr("perf.dora.ops.widened_backend.TILE", 48)
     measure(impl="fused", precision="bf16", quantization="nf4")
     assert counted["aten::addmm_", "base products"] == 4  # two tiles in each direction
     assert {part for name, part in counted if name.startswith("bitsandbytes::")} == {"base products"}

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from perf import catalog
 from perf.bench import check, contenders, models
 from perf.bench.subject import Subject
-from perf.dora.torch_backend import TorchBackend
+from perf.dora.ops.torch_backend import TorchBackend
 from perf.errors import InputError
 from tests.bench.helpers import NARROW, failures, measure, narrow, saved_llama, small_plan
 from tests.dora.helpers import DEVICES
@@ -156,7 +156,7 @@ def test_on_a_deep_bf16_model_a_gradient_that_is_8_percent_off_is_caught(
     if factor > 1 and device == "cpu":
         whole = subject_of(**flags)
         errors = check.relative_errors(
-            check.observe(whole, whole.model), check.observe_reference(whole, True)
+            check.observe(whole, whole.model), check.observe_reference(whole, "peft", "torch")
         )
         assert 2 * errors["magnitude gradient"] > factor - 1
 

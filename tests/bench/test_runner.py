@@ -6,8 +6,8 @@ import torch
 from perf.bench import check, contenders, hardware, memory, timing
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
-from perf.dora import layer
-from perf.dora.torch_backend import TorchBackend
+from perf.dora.layers import base
+from perf.dora.ops.torch_backend import TorchBackend
 from perf.store.published import published_results
 from tests.bench.helpers import failures, measure
 from tests.dora.helpers import DEVICES
@@ -70,8 +70,8 @@ def test_rounds_interleave_and_rotate(monkeypatch):
 
 
 def test_a_reused_norm_is_computed_once_inside_each_timed_window(monkeypatch):
-    calls, prepare = [], layer.prepare
-    monkeypatch.setattr(layer, "prepare", lambda *args: calls.append(1) or prepare(*args))
+    calls, prepare = [], base.prepare
+    monkeypatch.setattr(base, "prepare", lambda *args: calls.append(1) or prepare(*args))
 
     def timed(work, _):
         calls.clear()

@@ -2,10 +2,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from perf.dora import reference
+from perf.dora.ops import backends, dropout, norm, reference
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -33,7 +34,7 @@ def precision_id(precision):
 def perturb(model, strength=0.05):
     """A fresh adapter has B = 0 and a gain of 1, which hides nearly every fault."""
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "lora_embedding_A" in name:
             parameter.normal_(std=strength)
         elif "magnitude" in name:
             parameter.mul_(torch.empty_like(parameter).uniform_(0.7, 1.3))
@@ -104,28 +105,73 @@ def outputs(model, x, dy, autocast=None, reentrant=None):
     return _collect(y, dy, x, weights_of(model))
 
 
-def float64_outputs(model, x, dy, **replaced):
+def dropout_factors(model, x, formula):
+    """What dropout multiplies the input by in `outputs`."""
     torch.manual_seed(1)
-    kept = (
-        layer_of(model).lora_dropout["default"](torch.ones_like(x, dtype=weights_of(model)["a"].dtype)) != 0
-    )
-    p = getattr(layer_of(model).lora_dropout["default"], "p", 0)
+    module, dtype = layer_of(model).lora_dropout["default"], weights_of(model)["a"].dtype
+    if not (module.training and getattr(module, "p", 0)):
+        return None
+    if formula == "peft":
+        return (module(torch.ones_like(x, dtype=dtype)) != 0).double() / (1 - module.p)
+    backend = backends.best_backend(x.device, x.dtype, dtype)
+    mask, p, _ = dropout.draw(backend, x, module.p, formula, dtype)
+    return backend.drop(mask, p, torch.ones_like(x)).double() / (1 - p)
+
+
+def float64_outputs(model, x, dy, formula="peft", **replaced):
+    factors, scaling = dropout_factors(model, x, formula), layer_of(model).scaling["default"]
     weights = {
         name: None if w is None else w.detach().double().requires_grad_(w.requires_grad)
         for name, w in (weights_of(model) | replaced).items()
     }
     x = x.detach().double().requires_grad_()
-    dropped = x * kept / (1 - p) if p else None
-    y = reference.dora_linear(x, **weights, scaling=layer_of(model).scaling["default"], dropped=dropped)
+    dropped = None if factors is None else x * factors
+    y = reference.dora_linear(x, **weights, scaling=scaling, dropped=dropped, formula=formula)
     return _collect(y, dy, x, weights)
+
+
+def yardstick(model, x, dy, formula, autocast, reentrant=None, **replaced):
+    """Stock PEFT's result, and the exact one. The "adapter" formula has PEFT's products without dropout."""
+    model.train(formula == "peft")
+    results = outputs(model, x, dy, autocast, reentrant), float64_outputs(model, x, dy, **replaced)
+    model.train()
+    return results
 
 
 def error(actual, exact):
     return ((actual.double() - exact).norm() / exact.norm()).item()
 
 
-def assert_within_twice_pefts_error(fused, stock, exact):
+def assert_within_twice_pefts_error(fused, stock, exact, pefts_exact=None):
+    """Under another dropout formula than PEFT's, each has its own exact result."""
     assert fused.keys() == stock.keys() == exact.keys()
     for name in exact:
         assert fused[name].dtype == stock[name].dtype, name
-        assert error(fused[name], exact[name]) <= 2 * error(stock[name], exact[name]), name
+        assert error(fused[name], exact[name]) <= 2 * error(stock[name], (pefts_exact or exact)[name]), name
+
+
+def counted(monkeypatch, owner, name):
+    """A list that grows with each call of the function."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **more: calls.append(1) or function(*args, **more))
+    return calls
+
+
+def count_norms(monkeypatch):
+    return counted(monkeypatch, norm, "row_norms")
+
+
+class Operations(TorchDispatchMode):
+    """Records what would launch a kernel on a GPU: neither views nor allocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.product_dtypes = [], set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        if not (operator.is_view or "empty" in name or name in ("_unsafe_view", "_local_scalar_dense")):
+            self.names.append(name)
+        if name.rstrip("_") in ("mm", "addmm"):
+            self.product_dtypes.add(args[-1].dtype)
+        return operator(*args, **kwargs or {})

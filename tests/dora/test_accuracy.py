@@ -2,9 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from torch import nn
 
-from perf.dora import fuse, layer, torch_backend, widened_backend
-from perf.dora.backends import WIDENED
+from perf.dora import fuse
+from perf.dora.ops import backends, torch_backend, widened_backend
+from perf.dora.ops.backends import WIDENED
 from tests.dora.helpers import (
     BF16,
     DEVICES,
@@ -19,19 +22,21 @@ from tests.dora.helpers import (
     outputs,
     precision_id,
     weights_of,
+    yardstick,
 )
 
 
-def compare(model, precision, backend="auto", reentrant=None, tokens=(3, 29)):
+def compare(model, precision, backend="auto", reentrant=None, formula="peft", tokens=(3, 29)):
     base, _, autocast = precision
     weight = weights_of(model)["weight"]
     x = torch.randn(*tokens, weight.shape[1]).to(weight.device, base)
     dy = torch.randn(*tokens, weight.shape[0]).to(weight.device, autocast or base)
-    stock = outputs(model, x, dy, autocast, reentrant)
-    assert fuse(model, backend=backend).fused
+    stock, pefts_exact = yardstick(model, x, dy, formula, autocast, reentrant)
+    assert fuse(model, backend=backend, dropout=formula).fused
     fused = outputs(model, x, dy, autocast, reentrant)
     assert layer_of(model).last_backend != "peft"
-    assert_within_twice_pefts_error(fused, stock, float64_outputs(model, x, dy))
+    exact = float64_outputs(model, x, dy, formula)
+    assert_within_twice_pefts_error(fused, stock, exact, pefts_exact)
 
     torch.manual_seed(1)
     with torch.no_grad(), torch.autocast(x.device.type, dtype=autocast, enabled=autocast is not None):
@@ -49,13 +54,14 @@ def test_error_is_at_most_twice_pefts(precision, bias, reentrant, backend, devic
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("formula", ["peft", "adapter"])
 @pytest.mark.parametrize(("dropout", "reentrant"), [(0.05, None), (0.1, False), (0.1, True), (0.8, None)])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
-def test_dropout_drops_what_peft_drops(precision, bias, dropout, reentrant, device):
+def test_dropout_follows_its_formula(precision, bias, dropout, reentrant, formula, device):
     base, adapter, _ = precision
     model = dora_linear(bias=bias, base=base, adapter=adapter, lora_dropout=dropout, device=device)
-    compare(model.train(), precision, reentrant=reentrant)
+    compare(model.train(), precision, reentrant=reentrant, formula=formula)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -77,16 +83,9 @@ def test_a_rank_so_high_that_the_norm_is_not_factored(precision):
     compare(dora_linear(rank=64, base=precision[0], adapter=precision[1]), precision)
 
 
-def test_dropout_rests_in_eval_mode():
-    model, x = dora_linear(lora_dropout=0.5).eval(), torch.randn(4, 72)
-    expected = model(x)
-    fuse(model)
-    torch.testing.assert_close(model(x), expected)
-
-
 @pytest.mark.parametrize("precision", PRECISIONS, ids=precision_id)
 def test_widened_products_and_blocks_with_ragged_edges(precision, monkeypatch):
-    monkeypatch.setattr(layer, "best_backend", lambda *_: WIDENED)
+    monkeypatch.setattr(backends, "best_backend", lambda *_: WIDENED)
     monkeypatch.setattr(widened_backend, "TILE", 32)
     monkeypatch.setattr(torch_backend, "CACHE_BLOCK_ELEMENTS", 1000)
     compare(dora_linear(base=precision[0], adapter=precision[1]), precision)
@@ -139,3 +138,13 @@ def test_zero_and_cancelled_rows_stay_finite(rank, dtype, device):
     results = outputs(model, x, dy)
     assert all(tensor.isfinite().all() for tensor in results.values())
     assert (results["y"][:, 0] == w["bias"][0]).all()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_a_fresh_adapter_changes_nothing(dtype):
+    torch.manual_seed(0)
+    base, x = nn.Sequential(nn.Linear(72, 104, bias=False)).to(dtype), torch.randn(40, 72).to(dtype)
+    expected, config = base(x), LoraConfig(target_modules=["0"], use_dora=True)
+    model = get_peft_model(base, config, autocast_adapter_dtype=False)
+    fuse(model, backend="torch")  # widened products sum in another order
+    assert torch.equal(model(x), expected)

@@ -2,19 +2,25 @@ from functools import partial
 
 import pytest
 import torch
+from torch.library import opcheck
 from torch.utils.checkpoint import checkpoint
 
-from perf.dora import fuse, reuse_norms
+from perf.dora import fuse, reuse_norms, what_ran
+from perf.dora.ops import compiled as operators
+from perf.dora.ops.torch_backend import TorchBackend
 from tests.dora.helpers import (
     BF16,
     DEVICES,
     F32,
     PRECISIONS,
+    Operations,
     assert_within_twice_pefts_error,
+    count_norms,
     dora_linear,
     dora_llama,
     float64_outputs,
     gradients,
+    layer_of,
     outputs,
     precision_id,
     weights_of,
@@ -76,3 +82,67 @@ def test_a_compiled_model_is_never_stale_and_never_recompiled_by_a_window():
     expected = model(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(compiled(x), expected)
+
+
+def test_a_compiled_model_reuses_norms_and_says_what_ran(monkeypatch):
+    model, norms = dora_llama().train(), count_norms(monkeypatch)
+    fuse(model)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with reuse_norms(compiled):
+        for tokens in torch.randint(64, (3, 2, 5)):
+            gradients(compiled, tokens)
+    assert len(norms) == 14
+    assert str(what_ran(model)) == "14 of 14 DoRA layers ran fused: 14 on torch."
+
+
+def test_equal_layers_share_one_compilation_and_keep_their_own_norms():
+    models, x = [dora_linear(seed=seed) for seed in (0, 1)], torch.randn(4, 72)
+    for model, stance in zip(models, ["default", "fail_on_recompile"], strict=True):
+        expected = model(x)
+        fuse(model)
+        layer_of(model).compile(fullgraph=True, backend="aot_eager")
+        with torch.compiler.set_stance(stance), reuse_norms(model):
+            torch.testing.assert_close(model(x), expected)
+
+
+def test_compiled_adapter_dropout_follows_its_formula(monkeypatch):
+    model, x, dy = dora_linear(lora_dropout=0.25).train(), torch.randn(9, 72), torch.randn(9, 104)
+    fuse(model, dropout="adapter")
+    actual = outputs(torch.compile(model, fullgraph=True, backend="aot_eager"), x, dy)
+    monkeypatch.setattr(TorchBackend, "draw_mask", lambda _, x, p: torch.rand(x.shape) >= p)
+    torch.testing.assert_close(actual, outputs(model, x, dy))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("formula", ["", "peft", "adapter"])
+def test_the_operators_pass_opcheck(formula, device):
+    model = dora_linear(device=device)
+    fuse(model)
+    weight, bias, a, b, magnitude = weights_of(model).values()
+    sources = [tensor.detach() for tensor in (weight, a, b, magnitude)]
+    opcheck(operators.row_norms, (weight, sources, 2.0, F32, False, layer_of(model).fused_state.handle))
+
+    x = torch.randn(2, 5, 72, device=device, requires_grad=True)
+    shared = magnitude, torch.rand_like(x) > 0.1 if formula else None, 2.0, 0.1, formula, F32, False
+    opcheck(operators.linear, (x, weight, bias, a, b, *shared))
+    with torch.no_grad():
+        y, hidden, z = operators.linear(x, weight, bias, a, b, *shared)
+    _, a, b, magnitude = sources
+    for each in (weight, None):
+        opcheck(operators.linear_backward, (y, x.detach(), each, hidden, z, a, b, magnitude, *shared[1:]))
+
+
+def test_eager_calls_do_not_go_through_the_operators():
+    model = dora_linear()
+    fuse(model)
+    with Operations() as seen:
+        outputs(model, torch.randn(4, 72), torch.randn(4, 104))
+    assert "addmm_" in seen.names and not {"linear", "linear_backward", "row_norms"} & set(seen.names)
+
+
+def test_an_exported_model_needs_nothing_of_ours():
+    model, x = dora_linear().eval(), torch.randn(4, 72)
+    fuse(model)
+    exported = torch.export.export(model.base_model.model, (x,))
+    assert "dorabench" not in str(exported.graph)
+    torch.testing.assert_close(exported.module()(x), model(x))

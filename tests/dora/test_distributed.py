@@ -5,14 +5,15 @@ from contextlib import nullcontext
 from datetime import timedelta
 
 import psutil
+import pytest
 import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from perf.dora import fuse, reuse_norms
-from perf.dora.hook import dora_layers
-from tests.dora.helpers import dora_llama
+from perf.dora.report import dora_layers
+from tests.dora.helpers import count_norms, dora_llama
 
 RANKS = 2
 
@@ -42,7 +43,7 @@ def rank_main(rank, rendezvous):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=120), RANKS, rank)
     batches = torch.randint(64, (2, 2, RANKS, 7), generator=torch.Generator().manual_seed(0))
-    expected = train(dora_llama(), batches, nullcontext)
+    expected, norms = train(dora_llama(), batches, nullcontext), count_norms(pytest.MonkeyPatch())
 
     for wrap in (DistributedDataParallel, sharded):
         for fused_first, checkpointing, window in [(True, False, nullcontext), (False, True, reuse_norms)]:
@@ -53,9 +54,11 @@ def rank_main(rank, rendezvous):
                 fuse(model)
             model = wrap(model)
             if not fused_first:
-                assert len(fuse(model).fused) == (0 if wrap is sharded else 14)
+                assert len(fuse(model).fused) == 14
+            norms.clear()
             torch.testing.assert_close(train(model, batches[:, :, rank : rank + 1], window), expected)
             assert {layer.last_backend for layer in dora_layers(model).values()} == {"torch"}
+            assert len(norms) == 14 * (2 if window is reuse_norms else 4)
     distributed.destroy_process_group()
 
 

@@ -9,7 +9,12 @@ from peft import LoraConfig
 from torch import nn
 
 from perf.dora import fuse, unfuse
-from tests.dora.helpers import adapted, dora_linear, dora_llama, layer_of, perturb, weights_of
+from tests.dora.helpers import adapted, dora_linear, layer_of, perturb, weights_of
+
+
+def fuse_nothing(model):
+    with pytest.warns(UserWarning, match="Fused 0 of 1"):
+        return fuse(model)
 
 
 def add_second(model):
@@ -42,7 +47,8 @@ def output_and_gradients(model, x):
             lambda m: layer_of(m).lora_A["default"].register_forward_pre_hook(lambda _, x: 2 * x[0]),
             "hooks",
         ),
-        ({"adapter": torch.bfloat16}, lambda m: m.train(), "dtype"),
+        ({}, lambda m: layer_of(m.train()).lora_dropout.update({"default": nn.Tanh()}), "nn.Dropout"),
+        ({}, lambda m: layer_of(m).lora_B.bfloat16() and layer_of(m).lora_A.bfloat16(), "dtype"),
     ],
 )
 def test_a_change_after_fuse_returns_the_layer_to_peft(options, change, reason):
@@ -52,7 +58,7 @@ def test_a_change_after_fuse_returns_the_layer_to_peft(options, change, reason):
     actual = output_and_gradients(model, x)
     assert layer_of(model).last_backend == "peft"
 
-    report = fuse(model)
+    report = fuse_nothing(model)
     assert not report.fused
     assert reason in report.skipped["base_model.model.0"]
     assert reason in str(report)
@@ -107,25 +113,24 @@ def test_hooks_on_the_layer_itself_still_run():
     torch.testing.assert_close(model(x), expected)
 
 
-def test_an_embedding_is_reported():
-    model, tokens = dora_llama(["embed_tokens", "q_proj"]), torch.randint(64, (1, 5))
-    expected, report = model(tokens).logits, fuse(model)
-    assert len(report.fused) == 2
-    assert report.skipped == {"base_model.model.model.embed_tokens": "Embedding layers are not supported"}
-    torch.testing.assert_close(model(tokens).logits, expected)
-
-
-def test_a_convolution_is_reported():
-    model, x = adapted(nn.Conv2d(3, 5, 2)), torch.randn(1, 3, 4, 4)
-    expected = model(x)
-    assert list(fuse(model).skipped.values()) == ["Conv2d layers are not supported"]
-    assert torch.equal(model(x), expected)
+@pytest.mark.parametrize(
+    ("layer", "x", "reason"),
+    [
+        (nn.Conv2d(4, 4, 2, groups=2), torch.ones(1, 4, 3, 3), "grouped"),
+        (nn.Embedding(9, 6, max_norm=1.0), torch.arange(9), "max_norm"),
+    ],
+)
+def test_other_unusual_layers_are_reported(layer, x, reason):
+    model = adapted(layer)
+    stock = copy.deepcopy(model)
+    assert reason in str(fuse_nothing(model))
+    assert torch.equal(model(x), stock(x))
 
 
 def test_weights_on_the_meta_device_are_reported_and_fused_once_they_arrive():
     loaded, x = dora_linear(), torch.randn(4, 72)
     model = copy.deepcopy(loaded).to("meta")
-    assert "meta device" in str(fuse(model))
+    assert "meta device" in str(fuse_nothing(model))
     model.load_state_dict(loaded.state_dict(), assign=True)
     torch.testing.assert_close(model(x), loaded(x))
     assert layer_of(model).last_backend == "torch"
@@ -138,5 +143,5 @@ def test_offloaded_weights(fused_first):
     if fused_first:
         fuse(model)
     cpu_offload(model, torch.device("cpu"), preload_module_classes=["Linear", "FusedLinear"])
-    assert not fuse(model).fused
+    assert not fuse_nothing(model).fused
     torch.testing.assert_close(model(x), expected)

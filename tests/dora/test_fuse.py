@@ -1,5 +1,6 @@
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def test_a_transformer_trains_as_with_stock_peft(checkpointing, device):
             assert len(fuse(model).fused) == 14
         losses = []
         for window in torch.randint(64, (2, 2, 3, 9)).repeat(3, 1, 1, 1).to(device):
-            with reuse_norms(model):
+            with reuse_norms(model) if fused else nullcontext():
                 for tokens in window:
                     loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
                     loss.backward()

@@ -1,14 +1,19 @@
 """The kernels' numbers: on a GPU, or in Triton's interpreter, which test_without_gpu.py starts."""
 
 import os
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from perf.dora import backends, fuse, layer, norm, reference
-from perf.dora.backends import TORCH
-from tests.dora.helpers import BF16, F16, F32, dora_linear, error, layer_of
+from perf.dora import fuse
+from perf.dora.ops import backends, norm, reference
+from perf.dora.ops.backends import TORCH
+from tests.dora.helpers import BF16, F16, F32, counted, dora_linear, error, layer_of, outputs
 from tests.dora.test_accuracy import compare
+from tests.dora.test_dropout import assert_independent
 
 pytest.importorskip("triton")
 
@@ -21,10 +26,16 @@ DTYPE_PAIRS = [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F16, F32)]
 
 @pytest.fixture
 def triton():
-    from perf.dora.triton_backend import TritonBackend
+    from perf.dora.ops.triton_backend import TritonBackend
 
     torch.manual_seed(0)
     return TritonBackend()
+
+
+@pytest.fixture
+def chosen(triton, monkeypatch):
+    monkeypatch.setattr(backends, "best_backend", lambda *_: triton)
+    return triton
 
 
 def random(dtype, *size):
@@ -73,12 +84,53 @@ def test_the_self_check_passes(base, adapter):
 
 # bf16 through a whole layer is left to the GPU cases of test_accuracy.py: the interpreter rounds it wrongly.
 @pytest.mark.parametrize("precision", [(F32, F32, None), (F16, F32, F16), (F16, F32, None), (F16, F16, None)])
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_a_whole_layer(triton, dropout, precision, monkeypatch):
-    monkeypatch.setattr(layer, "best_backend", lambda *_: triton)
-    compare(
-        dora_linear(base=precision[0], adapter=precision[1], lora_dropout=dropout, device=DEVICE), precision
-    )
+@pytest.mark.parametrize(("dropout", "formula"), [(0.0, "peft"), (0.1, "peft"), (0.1, "adapter")])
+def test_a_whole_layer(chosen, dropout, formula, precision):
+    model = dora_linear(base=precision[0], adapter=precision[1], lora_dropout=dropout, device=DEVICE)
+    compare(model, precision, formula=formula)
+
+
+def test_the_dropout_kernel_draws_independent_masks_again_from_their_seeds(triton):
+    x, p = random(F32, 61, 1031), 0.25
+    seeds = [triton.draw_mask(x, p) for _ in range(2)]
+    kept, other = (triton.drop(seed, p, x) != 0 for seed in seeds)
+    assert_independent(kept.cpu(), other.cpu(), p)
+    gradient = x.half()
+    assert torch.equal(triton.drop(seeds[0], p, x, gradient), x * kept)
+    assert torch.equal(gradient, x.half() * kept)
+
+
+def test_a_norm_beside_wider_adapters_runs_in_the_kernel(triton, monkeypatch):
+    launches = counted(monkeypatch, pytest.importorskip("perf.dora.ops.kernels.norm"), "norm_terms")
+    triton.norm_terms(random(F16, 40, 32), random(F32, 4, 32), random(F32, 40, 4), 1.0)
+    assert len(launches) == 1
+
+
+def test_compiled_code_keeps_the_kernels(chosen, monkeypatch):
+    model, x, dy = dora_linear(device=DEVICE), random(F32, 4, 72), random(F32, 4, 104)
+    expected = outputs(model, x, dy)
+    launches = [counted(monkeypatch, chosen, name) for name in ("norm_terms", "compose", "compose_backward")]
+    fuse(model)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(outputs(compiled, x, dy), expected)
+    assert launches == [[1]] * 3
+
+
+class Tf32(TorchDispatchMode):
+    """PyTorch's fp32 products keep 10 bits of each operand, as under `tf32=True`."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket.__name__.rstrip("_") in ("mm", "addmm") and args[-1].dtype == F32:
+            args = (*args[:-2], *((each.view(torch.int32) & -(1 << 13)).view(F32) for each in args[-2:]))
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("base", [F32, BF16])
+def test_the_self_check_passes_under_tf32(base, request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high")
+    with Tf32() if INTERPRETED else nullcontext():
+        assert backends.checked_triton(DEVICE, base, F32).name == "triton"
 
 
 @pytest.mark.gpu

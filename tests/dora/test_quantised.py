@@ -4,14 +4,17 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from perf.dora import fuse, unfuse
+from perf.dora import fuse, reuse_norms, unfuse
 from tests.dora.helpers import (
     BF16,
     DEVICES,
     F32,
+    Operations,
     assert_within_twice_pefts_error,
+    counted,
     float64_outputs,
     gradients,
     layer_of,
@@ -19,6 +22,7 @@ from tests.dora.helpers import (
     outputs,
     perturb,
     precision_id,
+    yardstick,
 )
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -30,7 +34,7 @@ def nf4(dtype=F32, compute=F32, device="cpu", nested=False, **config):
     layer.weight.data, layer.bias.data = layer.weight.data.to(dtype), layer.bias.data.to(compute)
     base = nn.Sequential(layer).to(device)
     base.is_loaded_in_4bit = True
-    return perturb(get_peft_model(base, LoraConfig(r=8, target_modules=["0"], use_dora=True, **config)))
+    return perturb(get_peft_model(base, LoraConfig(r=8, target_modules=["0"], **{"use_dora": True} | config)))
 
 
 def dequantised(model):
@@ -39,21 +43,64 @@ def dequantised(model):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("dropout", "nested"), [(0.0, False), (0.1, True)])
+@pytest.mark.parametrize(
+    ("dropout", "nested", "formula"), [(0.0, False, "peft"), (0.1, True, "peft"), (0.1, False, "adapter")]
+)
 @pytest.mark.parametrize(  # (input, compute, autocast)
     "precision",
-    [(F32, F32, None), (BF16, BF16, None), (BF16, BF16, BF16), (F32, BF16, BF16)],
+    [(F32, F32, None), (BF16, BF16, None), (BF16, BF16, BF16), (F32, BF16, BF16), (BF16, F32, BF16)],
     ids=precision_id,
 )
-def test_nf4_has_at_most_twice_pefts_error(precision, dropout, nested, device):
+def test_nf4_has_at_most_twice_pefts_error(precision, dropout, nested, formula, device):
     dtype, compute, autocast = precision
     model = nf4(compute, compute, device, nested, lora_dropout=dropout)
     x, dy = torch.randn(3, 29, 128).to(device, dtype), torch.randn(3, 29, 96).to(device, compute)
-    stock = outputs(model, x, dy, autocast)
-    assert fuse(model).fused
+    stock, pefts_exact = yardstick(model, x, dy, formula, autocast, weight=dequantised(model))
+    assert fuse(model, dropout=formula).fused
     fused = outputs(model, x, dy, autocast)
     assert layer_of(model).last_backend != "peft"
-    assert_within_twice_pefts_error(fused, stock, float64_outputs(model, x, dy, weight=dequantised(model)))
+    exact = float64_outputs(model, x, dy, formula, weight=dequantised(model))
+    assert_within_twice_pefts_error(fused, stock, exact, pefts_exact)
+
+
+@pytest.mark.parametrize("formula", ["peft", "adapter"])
+def test_autocast_overrides_the_default_fp32_compute_dtype(formula):
+    model = nf4(BF16, F32, lora_dropout=0.1)
+    fuse(model, backend="torch", dropout=formula)
+    with Operations() as seen:
+        outputs(model, torch.randn(9, 128).to(BF16), torch.randn(9, 96), BF16)
+    assert seen.product_dtypes == {BF16}
+
+
+@pytest.mark.parametrize("formula", ["peft", "adapter"])
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_nf4_is_dequantised_no_more_often_than_under_lora(formula, reentrant):
+    def count(model):
+        with Operations() as seen:
+            model.zero_grad()
+            x = torch.randn(9, 128, requires_grad=True)
+            (model(x) if reentrant is None else checkpoint(model, x, use_reentrant=False)).sum().backward()
+        # bitsandbytes' product dequantises inside, unless it has a kernel for so few tokens.
+        return sum("4bit" in name for name in seen.names)
+
+    model = nf4(lora_dropout=0.1)
+    fuse(model, dropout=formula)
+    assert 2 <= count(model) <= count(nf4(lora_dropout=0.1, use_dora=False))
+
+
+@torch.no_grad()
+def test_decoding_goes_through_bitsandbytes_own_product(monkeypatch):
+    from perf.dora.layers import four_bit
+
+    model, x = nf4(), torch.randn(1, 1, 128)
+    expected = model(x)  # in training mode, where a CPU does not repack the weight
+    fuse(model.eval())
+    with reuse_norms(model):
+        model(x)
+        products = counted(monkeypatch, four_bit, "matmul_4bit")
+        monkeypatch.setattr(four_bit, "functional", None)
+        torch.testing.assert_close(model(x), expected)
+    assert len(products) == 1
 
 
 def test_nf4_returns_pefts_dtype_when_it_sees_cudas_autocast():
@@ -68,11 +115,14 @@ def test_nf4_returns_pefts_dtype_when_it_sees_cudas_autocast():
         torch.set_autocast_enabled("cuda", False)
 
 
-def test_no_dequantised_weight_waits_for_the_backward_pass():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_dequantised_weight_waits_for_the_backward_pass(compiled):
     model, saved = nf4(), []
     fuse(model)
+    forward = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    forward(x := torch.randn(2, 128, requires_grad=True))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        model(torch.randn(2, 128, requires_grad=True))
+        forward(x)
     assert max(saved) == 128 * 96 // 2
 
 
@@ -120,5 +170,6 @@ def test_int8_is_reported(tmp_path):
     # Two models, because on a CPU stock PEFT's int8 DoRA crashes on its second call.
     stock, model = (loaded_by_transformers(tmp_path, load_in_8bit=True) for _ in range(2))
     tokens = torch.randint(64, (1, 5))
-    assert set(fuse(model).skipped.values()) == {"Linear8bitLt layers are not supported"}
+    with pytest.warns(UserWarning, match="Fused 0 of 14"):
+        assert set(fuse(model).skipped.values()) == {"Linear8bitLt layers are not supported"}
     assert torch.equal(model(tokens).logits, stock(tokens).logits)

@@ -1,10 +1,23 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
+from peft import LoraConfig
+from torch.func import functional_call
 
-from perf.dora import fuse, norm, reuse, reuse_norms, unfuse
-from tests.dora.helpers import BF16, dora_linear, dora_llama, layer_of, outputs, weights_of
+from perf.dora import fuse, reuse_norms, unfuse
+from perf.dora.report import dora_layers
+from tests.dora.helpers import (
+    BF16,
+    count_norms,
+    dora_linear,
+    dora_llama,
+    layer_of,
+    outputs,
+    perturb,
+    weights_of,
+)
 
 
 @pytest.fixture
@@ -16,9 +29,7 @@ def model():
 
 @pytest.fixture
 def norms_computed(monkeypatch):
-    calls, row_norms = [], norm.row_norms
-    monkeypatch.setattr(norm, "row_norms", lambda *args: calls.append(1) or row_norms(*args))
-    return calls
+    return count_norms(monkeypatch)
 
 
 def assert_fresh(model):
@@ -54,9 +65,9 @@ def test_generation_inside_a_window_keeps_nothing_weight_sized(norms_computed):
     fuse(model)
     with reuse_norms(model):
         assert torch.equal(model.generate(input_ids=prompt, max_new_tokens=6, min_new_tokens=6), expected)
-        for layer, window in reuse._windows.items():
-            (kept,) = window.kept.values()
-            assert sum(tensor.numel() for tensor in kept) < layer.base_layer.weight.numel() / 2
+        for layer in dora_layers(model).values():
+            (kept,) = (k for key, k in layer.fused_state.window.kept.items() if key[0] is layer.fused_state)
+            assert sum(tensor.numel() for tensor in kept.prepared) < layer.base_layer.weight.numel() / 2
     assert len(norms_computed) == 14
 
 
@@ -78,3 +89,61 @@ def test_scale_autocast_and_inference_mode_may_change_inside_a_window(model):
         assert_fresh(model)
         layer_of(model).set_scale("default", 0.5)
         assert_fresh(model)
+
+
+def test_lbfgs_moves_the_weights_between_calls_of_its_closure(model):
+    def trained(model, window):
+        optimizer = torch.optim.LBFGS([p for p in model.parameters() if p.requires_grad], 0.1, max_iter=4)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            return loss
+
+        with window:
+            model(x)
+            optimizer.step(closure)
+            return model(x)
+
+    x = torch.randn(4, 72).double()
+    expected = trained(dora_linear().double(), nullcontext())
+    torch.testing.assert_close(trained(model.double(), reuse_norms(model)), expected)
+
+
+def load_over_it(model, folder):
+    dora_linear(seed=5).save_pretrained(folder)
+    model.load_adapter(folder, "default")
+
+
+def replace_it(model, _):
+    model.delete_adapter("default")
+    model.add_adapter("default", LoraConfig(r=12, lora_alpha=24, target_modules=["0"], use_dora=True))
+    perturb(model).set_adapter("default")
+
+
+def assign_parameters(model, _):
+    model.load_state_dict(dora_linear(seed=5).state_dict(), assign=True)
+
+
+@pytest.mark.parametrize("change", [load_over_it, replace_it, assign_parameters])
+def test_weights_that_are_loaded_inside_a_window_are_noticed(model, change, tmp_path):
+    with reuse_norms(model):
+        model(torch.randn(4, 72))
+        change(model, tmp_path)
+        assert_fresh(model)
+    assert layer_of(model).last_backend == "torch"
+
+
+def test_functional_call_inside_a_window_uses_the_parameters_that_it_is_given(model):
+    x, stock = torch.randn(4, 72), dora_linear()
+    with reuse_norms(model):
+        for factor in (1.0, 1.5, 0.5):  # each set may well take the address of the last
+            given = {name: factor * p for name, p in model.named_parameters() if p.requires_grad}
+            torch.testing.assert_close(functional_call(model, given, x), functional_call(stock, given, x))
+            assert layer_of(model).last_backend == "torch"
+        assert_fresh(model)
+
+
+def test_reusing_norms_where_no_layer_is_fused_warns():
+    with pytest.warns(UserWarning, match="No layer of this model is fused"), reuse_norms(dora_linear()):
+        pass

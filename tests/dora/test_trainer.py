@@ -1,9 +1,10 @@
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from perf.dora import ReuseNormsCallback, fuse, norm, unfuse
-from tests.dora.helpers import dora_llama
+from perf.dora import FuseCallback, ReuseNormsCallback, fuse, unfuse
+from tests.dora.helpers import count_norms, dora_llama, llama
 
 STEPS, MICRO_BATCHES, LAYERS = 4, 3, 14
 
@@ -29,8 +30,7 @@ def train(model, folder, *callbacks):
 
 def test_the_same_losses_from_one_norm_a_step(tmp_path, monkeypatch):
     stock = train(dora_llama(lora_dropout=0.1), tmp_path)
-    calls, row_norms = [], norm.row_norms
-    monkeypatch.setattr(norm, "row_norms", lambda *args: calls.append(1) or row_norms(*args))
+    calls = count_norms(monkeypatch)
     fuse(model := dora_llama(lora_dropout=0.1))
     assert train(model, tmp_path, ReuseNormsCallback()) == pytest.approx(stock, abs=1e-5)
     assert len(stock) == STEPS and len(calls) == STEPS * LAYERS
@@ -51,3 +51,30 @@ def test_nothing_is_stale_after_an_interrupt(tmp_path):
     actual = model(tokens).logits
     unfuse(model)
     torch.testing.assert_close(actual, model(tokens).logits)
+
+
+def test_the_fuse_callback_fuses_reuses_and_reports(tmp_path, monkeypatch, caplog):
+    stock, calls = train(dora_llama(lora_dropout=0.1), tmp_path), count_norms(monkeypatch)
+    assert train(dora_llama(lora_dropout=0.1), tmp_path, FuseCallback()) == pytest.approx(stock, abs=1e-5)
+    assert len(calls) == STEPS * LAYERS
+    before, after = (record.getMessage() for record in caplog.records if record.name == "perf.dora")
+    assert (
+        before.startswith("dorabench: Fused 14 of 14 DoRA layers.")
+        and 'dropout="adapter" is faster' in before
+    )
+    assert after == "dorabench: 14 of 14 DoRA layers ran fused: 14 on torch."
+
+
+def test_the_reuse_callback_alone_warns_that_nothing_is_fused(tmp_path):
+    with pytest.warns(UserWarning, match="give the Trainer a FuseCallback"):
+        train(dora_llama(), tmp_path, ReuseNormsCallback())
+
+
+def test_the_fuse_callback_lets_plain_lora_train_and_warns(tmp_path):
+    with pytest.warns(UserWarning, match="no DoRA layer"):
+        assert len(train(get_peft_model(llama(), LoraConfig()), tmp_path, FuseCallback())) == STEPS
+
+
+def test_a_misspelt_option_is_refused_before_training():
+    with pytest.raises(ValueError, match="dropout must be 'peft' or 'adapter', not 'adapters'"):
+        FuseCallback(dropout="adapters")

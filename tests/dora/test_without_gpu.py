@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from perf.dora import backends
-from perf.dora.backends import TORCH
+from perf.dora.ops import backends
+from perf.dora.ops.backends import TORCH
 from tests.dora.helpers import BF16, F16, F32
 
 triton = pytest.importorskip("triton")
 
 POINTERS = {F32: "*fp32", BF16: "*bf16", F16: "*fp16"}
-# The most shared memory that a block gets on the smallest supported cards (sm_86, sm_89, sm_120).
-SHARED_MEMORY_BYTES = 99 * 1024
+# The most shared memory that a block gets, by compute capability: CUDA's programming guide.
+SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def test_kernels_in_the_interpreter():
@@ -48,7 +48,7 @@ def build(kernel, capability, pointers, constants, **options):
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(kernel.arg_names)
-        if name not in {*constants, "tokens", "scaling"}
+        if name not in {*constants, "tokens", "scaling", "dropped_levels"}
     }
     source = ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
@@ -61,43 +61,55 @@ def assert_no_spills(built, folder):
 
 
 def test_a_new_sequence_length_compiles_and_tunes_nothing():
-    from perf.dora.kernels import compose, norm
+    from perf.dora.ops.kernels import compose, norm
 
     for kernel in (compose.compose_kernel, compose.compose_backward_kernel):
         assert type(kernel) is triton.JITFunction and "tokens" in kernel.do_not_specialize
     assert "tokens" not in norm.norm_kernel.arg_names
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
-@pytest.mark.parametrize(("base", "adapter"), [(BF16, BF16), (F16, F16), (F32, F32), (BF16, F32)])
+@pytest.mark.parametrize(
+    ("capability", "base", "adapter"),
+    [
+        (capability, base, adapter)
+        for capability in SHARED_MEMORY_KIB
+        for base, adapter in [(BF16, BF16), (F16, F16), (F32, F32), (BF16, F32)]
+        if capability >= 80 or base != BF16  # which Turing lacks
+    ],
+    ids=str,
+)
 def test_kernels_compile_with_16_byte_loads_and_no_spills(capability, base, adapter, tmp_path):
-    from perf.dora.kernels import compose, norm
+    from perf.dora.ops.kernels import compose, dropout, norm
 
     narrow, wide = POINTERS[base], POINTERS[adapter]
     pointers = {
-        **dict.fromkeys(["weight_ptr", "bias_ptr", "y_ptr", "dy_ptr"], narrow),
-        **dict.fromkeys(["a_ptr", "b_ptr", "gram_ptr", "z_ptr", "dz_ptr"], wide),
+        **dict.fromkeys(["weight_ptr", "bias_ptr", "y_ptr", "dy_ptr", "x_ptr", "dropped_ptr"], narrow),
+        **dict.fromkeys(["a_ptr", "b_ptr", "gram_ptr", "z_ptr", "dz_ptr", "gradient_ptr"], wide),
         **dict.fromkeys(["terms_ptr", "gain_ptr", "partials_ptr"], "*fp32"),
+        "seed_ptr": "*i64",
     }
     blocks = {"BLOCK_TOKENS": compose.BLOCK_TOKENS, "BLOCK_OUT": compose.BLOCK_OUT}
     elementwise = [
         (compose.compose_kernel, blocks),
         (compose.compose_kernel, {**blocks, "bias_ptr": None}),
         (compose.compose_backward_kernel, {**blocks, "TOKENS_PER_PARTIAL": compose.TOKENS_PER_PARTIAL}),
+        (dropout.drop_kernel, {"BLOCK": dropout.BLOCK}),
     ]
     for kernel, constants in elementwise:
         built = build(kernel, capability, pointers, constants, num_warps=compose.NUM_WARPS)
         assert_no_spills(built, tmp_path)
         assert "ld.global.v4" in built.asm["ptx"]
+        assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
 
-    for rank in (8, 384) if base == adapter else ():
+    for rank in (16, 384) if base == adapter else ():
         constants = {**norm.norm_constants(4096, rank, adapter), "stride_in": 1}
         options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
         built = build(norm.norm_kernel, capability, pointers, constants, **options)
         assert_no_spills(built, tmp_path)
         assert re.search(r"cp\.async\.cg\.shared\.global.*(0x10|16)\b|ld\.global\.v4", built.asm["ptx"])
-        assert built.metadata.shared <= SHARED_MEMORY_BYTES
-        assert ("mma" in built.asm["ptx"]) == (adapter != F32), "only half precision may use the matrix units"
+        assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
+        if capability >= 80:  # Triton no longer uses Turing's matrix units
+            assert ("mma" in built.asm["ptx"]) == (adapter != F32), "only half precision may use them"
 
 
 class WrongGradient(backends.TorchBackend):
@@ -114,7 +126,7 @@ class CannotLaunch(backends.TorchBackend):
     ("broken", "cause"), [(WrongGradient, "magnitude gradient"), (CannotLaunch, "compiler")]
 )
 def test_a_failed_self_check_warns_and_falls_back(broken, cause, monkeypatch):
-    monkeypatch.setattr("perf.dora.triton_backend.TritonBackend", broken)
+    monkeypatch.setattr("perf.dora.ops.triton_backend.TritonBackend", broken)
     random_state = torch.get_rng_state()
     with pytest.warns(RuntimeWarning, match=cause):
         assert backends.checked_triton(torch.device("cpu"), BF16, BF16) is TORCH

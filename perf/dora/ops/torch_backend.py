@@ -1,7 +1,10 @@
 """The operations that the autograd function is built from, in PyTorch."""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +14,16 @@ CACHE_BLOCK_ELEMENTS = 1 << 18
 DEVICE_BLOCK_ELEMENTS = 1 << 25
 # Factoring adds two products with A·Aᵀ. Beyond this share of W·Aᵀ's work, forming B·A in blocks is cheaper.
 MAX_GRAM_SHARE = 0.5
+# Fewer rows of a transposed matrix would use only a part of each cache line that they load.
+MIN_BLOCK_ROWS = 32
+# Our own dropout masks take 16 random bits an element.
+MASK_LEVELS = 1 << 16
+SEEDS = 1 << 62
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -24,12 +37,25 @@ def spans(length: int, step: int) -> Iterator[slice]:
 
 def row_blocks(matrix: Tensor) -> Iterator[slice]:
     elements = CACHE_BLOCK_ELEMENTS if matrix.is_cpu else DEVICE_BLOCK_ELEMENTS
-    return spans(matrix.shape[0], max(1, elements // matrix.shape[1]))
+    return spans(matrix.shape[0], max(MIN_BLOCK_ROWS, elements // matrix.shape[1]))
 
 
 def row_squares(weight: Tensor, dtype: torch.dtype) -> Tensor:
     norms = [torch.linalg.vector_norm(weight[rows], dim=1, dtype=dtype) for rows in row_blocks(weight)]
     return torch.cat(norms).square_()
+
+
+@cache
+def _unit_statistics(features: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """With a mean of 0 and a variance of 1, batch norm is `compose`.
+
+    On a CPU it is the one operation that takes an fp32 gain beside half precision without copying.
+    """
+    return torch.zeros(features, dtype=dtype, device="cpu"), torch.ones(features, dtype=dtype, device="cpu")
+
+
+def _suits_batch_norm(z: Tensor, other: Tensor) -> bool:
+    return z.is_cpu and z.dtype == other.dtype and z.numel() > 0
 
 
 class TorchBackend:
@@ -44,11 +70,11 @@ class TorchBackend:
     def product(self, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
         return self.addmm_(left.new_empty(left.shape[0], right.shape[1]), left, right, beta=0.0, alpha=alpha)
 
-    def add_product_(self, out: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """out += left·right, where `out` may be wider than the operands."""
+    def add_product_(self, out: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
+        """out += alpha·left·right, where `out` may have another dtype than the operands."""
         if out.dtype == left.dtype:
-            return self.addmm_(out, left, right, beta=1.0, alpha=1.0)
-        return out.add_(self.product(left, right))
+            return self.addmm_(out, left, right, beta=1.0, alpha=alpha)
+        return out.add_(self.product(left, right, alpha))
 
     def norm_terms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
         """Per row, ΣW² and what the adapter adds to it."""
@@ -78,6 +104,11 @@ class TorchBackend:
 
     def compose(self, z: Tensor, gain: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         """out = gain ⊙ z + bias, rounded once. `out` may be `z`."""
+        if _suits_batch_norm(z, out):
+            bias = None if bias is None else cast(bias, gain.dtype)
+            outputs: Any = out, gain.new_empty(0), gain.new_empty(0)
+            statistics = _unit_statistics(len(gain), gain.dtype)
+            return torch.native_batch_norm(z, gain, bias, *statistics, False, 0.0, 0.0, out=outputs)[0]
         for rows in row_blocks(z):
             if bias is None:
                 torch.mul(z[rows], gain, out=out[rows])
@@ -87,9 +118,30 @@ class TorchBackend:
 
     def compose_backward(self, dy: Tensor, z: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of `compose` for z and for the gain, from one pass over dy."""
+        if _suits_batch_norm(z, dy):
+            statistics, wanted = _unit_statistics(len(gain), gain.dtype), [True, True, False]
+            return torch.ops.aten.native_batch_norm_backward.default(
+                dy.contiguous(), z, gain, *statistics, None, None, False, 0.0, wanted
+            )[:2]
         dz, dgain = torch.empty_like(z), torch.zeros_like(gain)
         for rows in row_blocks(z):
             block = dy[rows].to(gain.dtype)
             torch.mul(block, gain, out=dz[rows])
             dgain += (block * z[rows]).sum(0)
         return dz, dgain
+
+    def draw_mask(self, x: Tensor, p: float) -> Tensor:
+        """For `drop`, from PyTorch's random stream, which checkpointing replays. p is a whole level."""
+        if not x.is_cpu:
+            return x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - p)
+        # PyTorch's own generator takes ten times as long, which is a third of a LoRA step.
+        generator = np.random.SFC64(int(torch.randint(SEEDS, (), device="cpu")))
+        levels = generator.random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
+        return torch.from_numpy(levels > round(p * MASK_LEVELS) - 1).view(x.shape)
+
+    def drop(self, mask: Tensor, p: float, x: Tensor, gradient: Tensor | None = None) -> Tensor:
+        """A copy of x that is zero where the mask drops. `gradient` gets the same zeros in place."""
+        kept = mask.reshape(x.shape).view(torch.uint8)  # a CPU converts bytes far faster than booleans
+        if gradient is not None:
+            gradient.mul_(kept)
+        return x * kept

@@ -8,8 +8,8 @@ nothing to do with DoRA, which is why this back end has its own name in reports 
 import torch
 from torch import Tensor
 
+from perf.dora.ops.torch_backend import TorchBackend, spans
 from perf.dora.profiling import PRODUCT_SPAN, span
-from perf.dora.torch_backend import TorchBackend, spans
 
 TILE = 1024
 # Thinner products are bound by memory traffic, which widening would multiply.

@@ -21,11 +21,14 @@ def dora_linear(
     magnitude: Tensor | None,
     scaling: float,
     dropped: Tensor | None = None,
+    formula: str = "peft",
 ) -> Tensor:
     """`dropped` is dropout(x), if there is dropout. Without a magnitude this is plain LoRA."""
     gain = 1.0 if magnitude is None else magnitude / row_norms(weight, a, b, scaling)
     seen = x if dropped is None else dropped
-    y = gain * (linear(seen, weight) + scaling * linear(linear(seen, a), b))
-    if dropped is not None:
-        y = y + linear(x - dropped, weight)
+    low_rank = scaling * linear(linear(seen, a), b)
+    if formula == "adapter" or dropped is None:
+        y = gain * (linear(x, weight) + low_rank)
+    else:
+        y = gain * (linear(dropped, weight) + low_rank) + linear(x - dropped, weight)
     return y if bias is None else y + bias

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from perf.dora.ops.torch_backend import TorchBackend
 from perf.dora.profiling import NORM_SPAN, span
-from perf.dora.torch_backend import TorchBackend
 
 
 class Prepared(NamedTuple):
@@ -39,7 +39,11 @@ def prepare(
     scaling: float,
     dtype: torch.dtype,
 ) -> Prepared:
-    with span(NORM_SPAN):
-        a, b = a.detach().to(dtype), b.detach().to(dtype)
+    """A convolution's A, B and magnitude may come in their own shapes."""
+    with span(NORM_SPAN), torch.autocast(weight.device.type, enabled=False):
+        a, b = a.detach().flatten(1).to(dtype), b.detach().flatten(1).to(dtype)
         norms = row_norms(backend, weight, a, b, scaling)
-        return Prepared(a, b, norms, magnitude.to(norms.dtype) / norms)
+        if magnitude.dtype.itemsize < norms.dtype.itemsize:
+            # Rounded as the magnitude was when it started as this norm, so that a fresh gain is exactly 1.
+            norms = norms.to(magnitude.dtype).to(norms.dtype)
+        return Prepared(a, b, norms, magnitude.flatten().to(norms.dtype) / norms)

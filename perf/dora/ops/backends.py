@@ -7,16 +7,23 @@ import torch
 from torch import Tensor
 
 from perf.cpu import cpu_emulates
-from perf.dora.torch_backend import TorchBackend
-from perf.dora.widened_backend import WidenedBackend
+from perf.dora.ops.torch_backend import TorchBackend, sum_dtype
+from perf.dora.ops.widened_backend import WidenedBackend
 
 TORCH = TorchBackend()
 WIDENED = WidenedBackend()
 
 # (tokens, in, out, rank). Triton compiles one kernel for multiples of 16 and another for other sizes.
 SELF_CHECK_SHAPES = ((70, 256, 272, 144), (37, 100, 67, 5))
-# Both paths round a few times and sum in another order; a real fault is off by far more.
+# The kernels round a few times; a real fault is off by far more.
 SELF_CHECK_ROUNDINGS = {torch.float32: 64, torch.bfloat16: 2, torch.float16: 2}
+SELF_CHECK_DROPOUT = 0.25
+
+
+def backend_for(
+    torch_only: bool, device: torch.device, base: torch.dtype, adapter: torch.dtype
+) -> TorchBackend:
+    return TORCH if torch_only else best_backend(device, base, adapter)
 
 
 @cache
@@ -31,7 +38,7 @@ def best_backend(device: torch.device, base: torch.dtype, adapter: torch.dtype) 
 
 def checked_triton(device: torch.device, base: torch.dtype, adapter: torch.dtype) -> TorchBackend:
     try:
-        from perf.dora.triton_backend import TritonBackend
+        from perf.dora.ops.triton_backend import TritonBackend
 
         backend = TritonBackend()
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -50,16 +57,25 @@ def checked_triton(device: torch.device, base: torch.dtype, adapter: torch.dtype
 
 
 def self_check(backend: TorchBackend, device: torch.device, base: torch.dtype, adapter: torch.dtype) -> None:
+    """Against float64 on the CPU, which no setting such as TF32 can blur."""
     for shape in SELF_CHECK_SHAPES:
-        expected = _exercise(TORCH, shape, device, base, adapter)
+        expected = _exercise(TORCH, shape, torch.device("cpu"), torch.float64, torch.float64)
         for name, actual in _exercise(backend, shape, device, base, adapter).items():
             dtype = base if name.startswith("output") else adapter
-            error = (actual.float() - expected[name].float()).norm() / expected[name].float().norm()
+            error = (actual.cpu() - expected[name]).norm() / expected[name].norm()
             limit = SELF_CHECK_ROUNDINGS[dtype] * torch.finfo(dtype).eps
             if not error <= limit:
-                raise ArithmeticError(
-                    f"{name}: relative error {error:.1e} against PyTorch, above {limit:.1e}"
-                )
+                raise ArithmeticError(f"{name}: relative error {error:.1e}, above {limit:.1e}")
+        _check_dropout(backend, torch.ones(shape[:2], device=device, dtype=base), adapter)
+
+
+def _check_dropout(backend: TorchBackend, ones: Tensor, adapter: torch.dtype) -> None:
+    seed, gradient = torch.ones(1, dtype=torch.int64, device=ones.device), ones.to(adapter, copy=True)
+    kept = backend.drop(seed, SELF_CHECK_DROPOUT, ones)
+    again = backend.drop(seed, SELF_CHECK_DROPOUT, ones, gradient)
+    share = 1 - kept.float().mean().item()
+    if not (torch.equal(kept, again) and (gradient == kept).all() and abs(share - SELF_CHECK_DROPOUT) < 0.03):
+        raise ArithmeticError(f"dropout: {share:.0%} was dropped, or not the same inputs on each pass")
 
 
 def _exercise(
@@ -73,13 +89,15 @@ def _exercise(
     generator = torch.Generator().manual_seed(0)
 
     def random(dtype: torch.dtype, *size: int) -> Tensor:
-        return torch.randn(size, generator=generator, device="cpu").to(device, dtype)
+        # Few enough bits that every dtype, and TF32, holds them exactly.
+        steps = torch.randint(-64, 65, size, generator=generator, device="cpu")
+        return steps.to(device, dtype) / 32
 
     tokens, in_features, out_features, rank = shape
     weight = random(base, out_features, in_features)
-    a, b = random(adapter, rank, in_features), random(adapter, out_features, rank) / rank
+    a, b = random(adapter, rank, in_features), random(adapter, out_features, rank) / 16
     z, dy = random(adapter, tokens, out_features), random(base, tokens, out_features)
-    gain, bias = random(torch.float32, out_features), random(base, out_features)
+    gain, bias = random(sum_dtype(adapter), out_features), random(base, out_features)
 
     squares, added = backend.norm_terms(weight, a, b, 2.0)
     dz, dgain = backend.compose_backward(dy, z, gain)

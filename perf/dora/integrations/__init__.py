@@ -1,0 +1,1 @@
+"""Turning fused DoRA on from the tools that people train with."""

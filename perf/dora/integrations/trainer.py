@@ -1,0 +1,90 @@
+"""Callbacks for transformers' Trainer, and so for TRL, LLaMA-Factory, ms-swift and axolotl."""
+
+import logging
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import transformers
+from transformers import TrainerCallback
+
+from perf.dora.fusing import NO_DORA, fuse
+from perf.dora.ops.dropout import Formula
+from perf.dora.report import FuseReport, dora_layers, what_ran
+from perf.dora.reuse import window
+from perf.dora.state import BackendChoice, Options
+
+logger = logging.getLogger("perf.dora")
+
+
+class ReuseNormsCallback(TrainerCallback):
+    """Computes each fused layer's norm once per accumulation window."""
+
+    def __init__(self) -> None:
+        self._window = ExitStack()
+
+    def on_step_begin(self, *_: Any, **kwargs: Any) -> None:
+        self._window.close()
+        self._window.enter_context(window(kwargs["model"], is_open=_while_the_trainer_runs()))
+
+    def _close(self, *_: Any, **__: Any) -> None:
+        self._window.close()
+
+    on_pre_optimizer_step = on_step_end = on_epoch_end = on_train_begin = on_train_end = _close
+
+
+class FuseCallback(ReuseNormsCallback):
+    """Fuses when training begins, reuses norms, and logs the report. The arguments are those of `fuse`."""
+
+    def __init__(self, *, backend: BackendChoice = "auto", dropout: Formula = "peft") -> None:
+        super().__init__()
+        self._options = Options(backend, dropout)
+        self._first_step = True
+        # What `fuse` foresaw, and from the end of the first step on what really ran.
+        self.report: FuseReport | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()
+        self._first_step, self.report = True, None
+        if not dora_layers(kwargs["model"]):  # the same script may well train a LoRA for comparison
+            warnings.warn(NO_DORA, stacklevel=2)
+            return
+        self.report = fuse(kwargs["model"], backend=self._options.backend, dropout=self._options.dropout)
+        _log(state, self.report)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self.report:
+            super().on_step_begin(*args, **kwargs)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()
+        if self.report and self._first_step:
+            self._first_step, self.report = False, what_ran(kwargs["model"])
+            _log(state, replace(self.report, dropout=None))  # that has just been said
+
+
+def _log(state: Any, report: FuseReport) -> None:
+    if state.is_world_process_zero:
+        # The lowest level that Python shows when logging has not been configured.
+        logger.warning("dorabench: %s", report)
+
+
+def _while_the_trainer_runs() -> Callable[[], bool]:
+    """No callback hears of an exception, and after an interrupt a notebook may go on to change weights."""
+    thread = threading.get_ident()
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    loop = next(frame for frame in frames if isinstance(frame.f_locals.get("self"), transformers.Trainer))
+
+    def is_running() -> bool:
+        # Checkpointing recomputes on another thread, so it is the Trainer's thread that is looked at.
+        frame = sys._current_frames().get(thread)
+        while frame is not None and frame is not loop:
+            frame = frame.f_back
+        return frame is loop
+
+    return is_running

@@ -1,0 +1,101 @@
+"""The adapter that a layer would apply right now. Asked on every call, so it stays cheap."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from perf.dora.layers.hooks import is_hooked
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# DataParallel's replicas and `functional_call` put plain tensors where the parameters were.
+PLAIN_TENSORS = (nn.Parameter, Tensor)
+SHARDED = "a weight is sharded or quantised"
+HOOKED = "an inner module has hooks, which the fast path would skip"
+
+
+class Unsupported(Exception):
+    """PEFT's own forward must run. The message completes "because ..."."""
+
+
+class Adapter(NamedTuple):
+    name: str
+    a: Tensor
+    b: Tensor
+    magnitude: Tensor
+    scaling: float
+    dropout: float  # the probability at work now: 0 in eval mode
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """As getattr, whose detour through Module.__getattr__ would be most of a decoded token's overhead."""
+    found = module._parameters
+    return found[name] if name in found else getattr(module, name)
+
+
+def sole_name(layer: Any, variant: type, known: Any) -> str:
+    """The one active adapter among those `known` to this layer."""
+    if layer.disable_adapters:
+        raise Unsupported("adapters are disabled")
+    if layer.merged:
+        raise Unsupported("an adapter is merged into the base weight")
+    names = [name for name in layer.active_adapters if name in known]
+    if len(names) != 1:
+        raise Unsupported("several adapters are active" if names else "no adapter is active")
+    if type(layer.lora_variant.get(names[0])) is not variant:
+        raise Unsupported("the active adapter is not DoRA")
+    return names[0]
+
+
+def adapter_of_modules(layer: Any, variant: type, kind: type[nn.Module]) -> Adapter:
+    """For a layer whose A and B are modules of one `kind`."""
+    parts = layer._modules
+    all_a = parts["lora_A"]._modules
+    name = sole_name(layer, variant, all_a)
+    a, b = all_a[name], parts["lora_B"]._modules[name]
+    if type(a) is not kind or type(b) is not kind:
+        raise Unsupported("the adapter's modules are wrapped or sharded")
+    if parameter(b, "bias") is not None:
+        raise Unsupported("lora_bias is not supported")
+    if is_hooked(parts["base_layer"]) or is_hooked(a) or is_hooked(b):
+        raise Unsupported(HOOKED)
+    dropout = _probability(parts["lora_dropout"]._modules[name]) if layer.training else 0.0
+    return checked_adapter(layer, name, parameter(a, "weight"), parameter(b, "weight"), dropout)
+
+
+def _probability(dropout: nn.Module) -> float:
+    if type(dropout) is nn.Identity:
+        return 0.0
+    if type(dropout) is not nn.Dropout or dropout.inplace or is_hooked(dropout):
+        raise Unsupported("the adapter's dropout is not a plain nn.Dropout")
+    return dropout.p if dropout.training else 0.0
+
+
+def checked_adapter(layer: Any, name: str, a: Tensor, b: Tensor, dropout: float) -> Adapter:
+    holder = layer._modules["lora_magnitude_vector"]._modules[name]
+    if is_hooked(holder):
+        raise Unsupported(HOOKED)
+    magnitude, device = parameter(holder, "weight"), a.device
+    for weight in (a, b, magnitude):
+        require_resident(weight, device)
+    if a.ndim < 2:  # FSDP1 leaves flat slices between calls
+        raise Unsupported(SHARDED)
+    if a.dtype != b.dtype:
+        raise Unsupported("A and B differ in dtype")
+    return Adapter(name, a, b, magnitude, layer.scaling[name], dropout)
+
+
+def require_resident(weight: Tensor, device: torch.device) -> None:
+    if type(weight) not in PLAIN_TENSORS or weight.dtype not in FLOAT_DTYPES or weight.numel() == 0:
+        raise Unsupported(SHARDED)
+    if weight.is_meta or weight.device != device:
+        raise Unsupported("a weight is offloaded or on the meta device")
+
+
+def require_frozen(weight: Tensor, adapter: Adapter) -> None:
+    """For a base weight that is not quantised."""
+    require_resident(weight, adapter.a.device)
+    if weight.requires_grad:
+        raise Unsupported("the base weight is trainable")
+    if weight.dtype != adapter.a.dtype and weight.dtype.itemsize >= adapter.a.dtype.itemsize:
+        raise Unsupported("the adapter's dtype cannot hold the base's")

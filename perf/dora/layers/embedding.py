@@ -1,0 +1,35 @@
+"""Embeddings get the factored, reusable norm. PEFT applies no dropout to them."""
+
+import torch
+from peft.tuners.lora import Embedding
+from peft.tuners.lora.variants import DoraEmbeddingVariant
+from torch import Tensor
+
+from perf.dora.layers.adapter import Adapter, Unsupported, checked_adapter, require_frozen, sole_name
+from perf.dora.layers.base import Dtypes, Fused
+from perf.dora.ops.linear import Frozen
+
+
+class FusedEmbedding(Fused, Embedding):
+    stock = Embedding
+
+    def fast_adapter(self) -> Adapter:
+        name = sole_name(self, DoraEmbeddingVariant, self.lora_embedding_A)
+        adapter = checked_adapter(self, name, self.lora_embedding_A[name], self.lora_embedding_B[name], 0.0)
+        if self.base().max_norm is not None:
+            raise Unsupported("max_norm changes the base weight on every call")
+        require_frozen(self.base().weight, adapter)
+        return adapter
+
+    def dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
+        table, stored = self.base().weight.dtype, adapter.a.dtype  # autocast leaves the table as it is
+        return Dtypes(table, stored, stored, table)
+
+    def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
+        # The norm is of each feature over the whole vocabulary.
+        gain = self.gain(Frozen(self.base().weight, torch.t), adapter, dtypes)
+        y = self.base()(x)
+        low_rank = (gain * adapter.scaling) * (self._embed(x, adapter.a.T) @ adapter.b.T)
+        if (scale := self._get_embed_scale()) is not None:  # Gemma's table scales its own output
+            low_rank = low_rank * scale.to(low_rank.dtype)
+        return (gain * y + low_rank).to(y.dtype)

@@ -1,0 +1,103 @@
+"""What a fused layer keeps beside PEFT's own attributes: its options, what it ran on, and reused norms."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+from weakref import WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+
+from perf.dora.ops.dropout import Formula
+from perf.dora.ops.norm import Prepared
+
+BackendChoice = Literal["auto", "torch"]
+PEFTS_FORWARD = "peft"
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: BackendChoice = "auto"
+    dropout: Formula = "peft"
+
+    def __post_init__(self) -> None:
+        for name, kind in (("backend", BackendChoice), ("dropout", Formula)):
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise ValueError(f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
+
+
+class Kept(NamedTuple):
+    prepared: Prepared
+    sources: list[ref[Tensor]]  # weak, or an offloaded weight would stay on the device
+    versions: list[int]
+
+
+@dataclass
+class Window:
+    """A stretch of time in which the caller promises that weights do not change."""
+
+    is_open: Callable[[], bool]
+    kept: dict[Hashable, Kept] = field(default_factory=dict)
+    # Optimizers in the middle of a step. LBFGS, for one, moves the weights between calls of its closure.
+    stepping: set[int] = field(default_factory=set)
+
+
+_by_handle: WeakValueDictionary[int, "LayerState"] = WeakValueDictionary()
+
+
+class LayerState:
+    """Shared with the layer's DataParallel replicas. A copy or a pickle takes only the options."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.window: Window | None = None
+        self.last_backend: str | None = None
+        self.backends: set[str] = set()
+        self.obstacles: set[str] = set()  # why calls went to PEFT's forward
+        # Names this state to an operator. As a number it would be compiled in, once for each layer.
+        with torch.inference_mode(False):
+            self.handle = torch.zeros(1, device="cpu")
+        _by_handle[self.handle.data_ptr()] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LayerState, (self.options,)
+
+    @staticmethod
+    def with_handle(handle: Tensor) -> "LayerState | None":
+        return _by_handle.get(handle.data_ptr())
+
+    def record(self, backend: str) -> None:
+        self.last_backend = backend
+        self.backends.add(backend)
+
+    def record_obstacle(self, reason: str) -> None:
+        self.last_backend = PEFTS_FORWARD
+        self.obstacles.add(reason)
+
+    def reused(
+        self,
+        sources: Sequence[Tensor],
+        scaling: float,
+        base: torch.dtype,
+        adapter: torch.dtype,
+        compute: Callable[[], Prepared],
+    ) -> Prepared:
+        """`sources` are the stored weight, A, B and the magnitude.
+
+        Another tensor, or a new version of one, proves a change. The same ones prove nothing, which is why
+        there must also be a window.
+        """
+        window = self.window
+        if window is not None and not window.is_open():
+            window.kept.clear()
+            window = self.window = None
+        if window is None or window.stepping:
+            return compute()
+        # Tensors made in inference mode have no version, and cannot be saved for a backward pass.
+        versions = [0 if source.is_inference() else source._version for source in sources]
+        key = (self, sources[0].device, scaling, base, adapter, torch.is_inference_mode_enabled())
+        kept = window.kept.get(key)
+        if kept and kept.versions == versions and [id(r()) for r in kept.sources] == list(map(id, sources)):
+            return kept.prepared
+        window.kept[key] = kept = Kept(compute(), list(map(ref, sources)), versions)
+        return kept.prepared
