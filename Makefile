@@ -29,7 +29,7 @@ test-oldest: .venv/installed-dev
 	$(BIN)/pip install uv
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip install --python $(OLDEST) --resolution lowest-direct -e ".[cluster,nf4]"
-	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis import-linter playwright pytest pytest-xdist
+	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis import-linter liger-kernel playwright pytest pytest-xdist trl
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 .venv/installed: requirements.txt pyproject.toml

@@ -7,7 +7,7 @@ import tempfile
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
-from perf.dora import ReuseNormsCallback, fuse
+from perf.dora import FuseCallback
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, MICRO_BATCHES = 100, 2
@@ -27,8 +27,6 @@ def losses(fused: bool) -> list[float]:
         r=8, lora_alpha=16, lora_dropout=0.05, use_dora=True, target_modules=["q_proj", "v_proj", "down_proj"]
     )
     model = get_peft_model(base, config)
-    if fused:
-        print(fuse(model))
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
@@ -40,9 +38,7 @@ def losses(fused: bool) -> list[float]:
             logging_steps=1,
             save_strategy="no",
         )
-        trainer = Trainer(
-            model, arguments, train_dataset=sums(), callbacks=[ReuseNormsCallback()] if fused else []
-        )
+        trainer = Trainer(model, arguments, train_dataset=sums(), callbacks=[FuseCallback()] if fused else [])
         trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

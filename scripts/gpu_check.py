@@ -19,17 +19,18 @@ from perf.spec.implementations import IMPLEMENTATIONS
 STAGE_SECONDS = 470
 LLAMA, QWEN = "--model Llama-3.1-8B", "--model Qwen2.5-7B"
 # Beside lora again, since only times from one run are compared.
-ON_TORCH = "--impl lora,fused_reuse --backend torch"
+ON_TORCH = "--backend torch --impl lora,fused_reuse"
+UNDER_DROPOUT = f"{ON_TORCH},fused_adapter_dropout"
 PAPER = "--preset paper --repeats 3"
 # The flags of each stage's runs. The tests have none.
 STAGES = {
     "smoke": ["--model SmolLM2-135M --preset typical --layers 2 --seq-len 512 --repeats 3"],
-    "typical": [f"{LLAMA} --preset typical", f"{LLAMA} --preset typical {ON_TORCH}"],
+    "typical": [f"{LLAMA} --preset typical", f"{LLAMA} --preset typical {UNDER_DROPOUT}"],
     "paper": [
         f"--model Qwen3-VL-8B {PAPER} --impl peft_paper,peft,lora,fused_reuse",
         f"--model Qwen3-VL-8B {PAPER} {ON_TORCH}",
     ],
-    "qlora": [f"{LLAMA} --preset qlora", f"{LLAMA} --preset qlora {ON_TORCH}"],
+    "qlora": [f"{LLAMA} --preset qlora", f"{LLAMA} --preset qlora {UNDER_DROPOUT}"],
     "tests": [],
     "qwen": [f"{QWEN} --preset typical", f"{QWEN} --preset qlora"],
     "paper-24b": [f"--model Mistral-Sm-24B {PAPER} --impl peft_paper,lora,fused_reuse"],

@@ -87,11 +87,8 @@ def test_each_tools_config_is_measured_against_pefts_dora_and_lora(name, tmp_pat
     short = ["--seq-len", 8, "--repeats", 1, "--device", "cpu", "--format", "json"]
     result = invoke("run", "--config", small_config(name, tmp_path), *short)
     rows = json.loads(result.stdout)
-    assert result.exit_code == 0 and [row["implementation"] for row in rows] == [
-        "peft",
-        "lora",
-        "fused_reuse",
-    ]
+    expected = ["peft", "lora", "fused_reuse", *["fused_adapter_dropout"] * (rows[0]["dropout"] > 0)]
+    assert result.exit_code == 0 and [row["implementation"] for row in rows] == expected
     assert rows[0]["model"] == str(tmp_path / "tiny") and rows[2]["backend"] != "peft"
     assert "Taken:" in result.stderr and "Assumed:" in result.stderr
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from perf.bench.models import find_blueprint
 from perf.bench.subject import Subject
 from perf.cli import app
 from perf.jobs import grid
-from perf.spec.implementations import RUNNABLE
+from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
 from perf.spec.workload import WORKLOAD_SETTINGS
 from perf.store.schema import SCHEMA
 from perf.ui import navigation
@@ -29,6 +30,8 @@ def test_every_runnable_implementation_can_be_installed():
     workload = small_plan(phase="inference").workload
     subject = Subject(find_blueprint(workload), workload, torch.device("cpu"))
     for name in RUNNABLE:
+        if (package := IMPLEMENTATIONS[name].package) and not find_spec(package):
+            continue
         with contenders.install(name, subject, "torch") as contender:
             assert callable(contender.forward)
 

@@ -111,7 +111,7 @@ def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
     tokens = work.seq_len * work.batch * work.grad_accum * plan.repeats * len(plan.implementations)
     if flops.model * tokens > LONG_ON_A_CPU:
         notes.append(
-            f"This is {flops.model * tokens / 1e12:,.0f} TFLOP or more, which takes a CPU many minutes or "
+            f"This is {flops.model * tokens / 1e12:,.0f} TFLOP or more, which takes a CPU minutes or "
             "hours. --layers and --seq-len shorten it."
         )
     return notes

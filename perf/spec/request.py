@@ -138,6 +138,8 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
 
     workload = Workload(**{setting.column: values[name] for name, setting in WORKLOAD_SETTINGS.items()})
     implementations = tuple(values["impl"].split(","))
+    if "impl" not in given and not workload.dropout:  # then both formulas are the same code
+        implementations = tuple(name for name in implementations if IMPLEMENTATIONS[name].dropout == "peft")
     require_runnable(implementations, workload)
     return Plan(workload, implementations, values["backend"], values["repeats"], device, frozenset(given))
 

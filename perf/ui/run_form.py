@@ -7,7 +7,7 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.estimate.admission import admit
-from perf.spec.implementations import RUNNABLE
+from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
 from perf.spec.models import folder_of, own_config
 from perf.spec.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
 from perf.spec.setting import Row
@@ -15,6 +15,7 @@ from perf.spec.workload import WORKLOAD_SETTINGS, model_label
 from perf.ui import access, config_upload, fields, link
 from perf.ui.comparisons import Selection
 from perf.ui.text import caution, code, glossary
+from perf.ui.view import DEFAULT_IMPLEMENTATIONS
 
 FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())
@@ -26,6 +27,8 @@ QUICK_LOOK = {"layers": 2, "seq_len": 512, "batch": 1, "grad_accum": 1, "loss_to
 def prefilled(selection: Selection) -> dict[str, list[str]]:
     """The current link, with the form set to measure what `selection` asks for."""
     wanted = [name for name in (selection.baseline, *selection.implementations) if name in RUNNABLE]
+    if tuple(selection.implementations) == DEFAULT_IMPLEMENTATIONS:  # the form then has no dropout
+        wanted = [name for name in wanted if IMPLEMENTATIONS[name].dropout == "peft"]
     form = {
         "run_model": list(selection.model[:1]),
         "run_precision": list(selection.precision[:1]),

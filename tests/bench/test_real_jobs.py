@@ -1,6 +1,7 @@
 """Four bits, target modules, the paper's baseline, and models whose weights cannot be had."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from perf import catalog
 from perf.bench import check, contenders, models
 from perf.bench.subject import Subject
+from perf.dora.ops import dropout
+from perf.dora.ops.linear import LayerCall
 from perf.dora.ops.torch_backend import TorchBackend
 from perf.errors import InputError
 from tests.bench.helpers import NARROW, failures, measure, narrow, saved_llama, small_plan
@@ -25,7 +28,7 @@ def subject_of(**flags):
     ("precision", "phase"), [("fp32", "step"), ("bf16", "gradient"), ("bf16", "inference")]
 )
 def test_every_implementation_runs_on_nf4(precision, phase, device, tmp_path, bitsandbytes):
-    names = "peft,peft_paper,lora,factored,fused,fused_reuse"
+    names = "peft,peft_paper,lora,factored,fused,fused_reuse,fused_adapter_dropout"
     rows = measure(
         device,
         model=saved_llama(tmp_path),
@@ -161,13 +164,40 @@ def test_on_a_deep_bf16_model_a_gradient_that_is_8_percent_off_is_caught(
         assert 2 * errors["magnitude gradient"] > factor - 1
 
 
-def test_the_check_does_not_depend_on_how_dropout_draws_for_a_dtype(monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_check_does_not_depend_on_how_dropout_draws_for_a_dtype(precision, monkeypatch):
     def as_on_cuda(x, p, *_):
         drawn = torch.rand(x.element_size(), *x.shape)[-1]
         return x * (drawn >= p) / (1 - p)
 
     monkeypatch.setattr(torch.nn.functional, "dropout", as_on_cuda)
-    assert failures(measure(dropout=0.3)) == {}
+    monkeypatch.setattr(
+        dropout, "_pefts_mask", lambda x, p, dtype, eager: as_on_cuda(torch.ones_like(x, dtype=dtype), p) != 0
+    )
+    assert failures(measure(dropout=0.3, precision=precision)) == {}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_adapter_dropout_is_checked_against_its_own_formula(precision, device, tmp_path, monkeypatch):
+    flags = {"model": saved_llama(tmp_path), "precision": precision, "dropout": 0.3, "checkpointing": True}
+    flags |= {"impl": "fused_reuse,fused_adapter_dropout", "repeats": 1}
+    assert failures(measure(device, **flags)) == {}
+    monkeypatch.setattr(LayerCall, "drops_from_base", True)
+    assert list(failures(measure(device, **flags))) == ["fused_adapter_dropout"]
+
+
+def test_axolotl_is_refused_where_it_is_not_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "axolotl", None)
+    with pytest.raises(InputError, match=r"pip install --no-deps axolotl"):
+        measure(impl="peft,axolotl")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_axolotl_passes_the_check_of_its_formula(precision, tmp_path):
+    pytest.importorskip("axolotl")
+    rows = measure(model=saved_llama(tmp_path), precision=precision, dropout=0.3, impl="axolotl", repeats=1)
+    assert failures(rows) == {} and rows["axolotl"]["backend"] == "axolotl"
 
 
 def test_the_check_reaches_a_hybrid_models_first_attention_layer(monkeypatch):

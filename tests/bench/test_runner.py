@@ -131,7 +131,9 @@ def test_a_row_says_when_the_reference_did_not_fit(monkeypatch):
 def test_a_mismatch_stands_when_only_loras_reference_does_not_fit(monkeypatch):
     observe, backward = check.observe_reference, TorchBackend.compose_backward
     monkeypatch.setattr(
-        check, "observe_reference", lambda s, dora: observe(s, dora) if dora else exhaust_memory()
+        check,
+        "observe_reference",
+        lambda s, name, b: exhaust_memory() if name == "lora" else observe(s, name, b),
     )
     monkeypatch.setattr(TorchBackend, "compose_backward", lambda *args: [2 * g for g in backward(*args)])
     rows = measure(impl="peft,lora,fused")

@@ -57,9 +57,9 @@ def test_the_page_opens_on_a_typical_job_refuses_a_large_one_and_measures_an_upl
     settle(page)
     run.click()
     expect(main(page)).to_contain_text("Finished")
-    expect(bars(page)).to_have_count(2)
+    expect(bars(page)).to_have_count(3)
     rows = stored("FROM results WHERE source = 'measured' AND NOT shipped ORDER BY implementation")
     assert [(row["implementation"], row["status"], row["quantization"], row["dropout"]) for row in rows] == [
-        (name, "ok", "nf4", 0.05) for name in ("fused_reuse", "lora", "peft")
+        (name, "ok", "nf4", 0.05) for name in ("fused_adapter_dropout", "fused_reuse", "lora", "peft")
     ]
     assert queue.jobs()[0].arguments == shlex.split(rows[0]["command"])[2:] and not server.has_loaded_torch()

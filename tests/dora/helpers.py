@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -10,6 +12,10 @@ from perf.dora.ops import backends, dropout, norm, reference
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Tests of Triton kernels need a GPU, or the interpreter that test_without_gpu.py starts them in.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+KERNEL_DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
+KERNEL_MARKS = [] if INTERPRETED else [pytest.mark.gpu]
 
 # (base, adapter, autocast)
 PRECISIONS = [

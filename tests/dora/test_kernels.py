@@ -1,6 +1,5 @@
 """The kernels' numbers: on a GPU, or in Triton's interpreter, which test_without_gpu.py starts."""
 
-import os
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,15 +10,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from perf.dora import fuse
 from perf.dora.ops import backends, norm, reference
 from perf.dora.ops.backends import TORCH
-from tests.dora.helpers import BF16, F16, F32, counted, dora_linear, error, layer_of, outputs
+from tests.dora.helpers import (
+    BF16,
+    F16,
+    F32,
+    INTERPRETED,
+    KERNEL_MARKS,
+    counted,
+    dora_linear,
+    error,
+    layer_of,
+    outputs,
+)
+from tests.dora.helpers import KERNEL_DEVICE as DEVICE
 from tests.dora.test_accuracy import compare
 from tests.dora.test_dropout import assert_independent
 
 pytest.importorskip("triton")
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
-pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+pytestmark = KERNEL_MARKS
 
 DTYPE_PAIRS = [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F16, F32)]
 

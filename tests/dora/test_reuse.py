@@ -67,7 +67,10 @@ def test_generation_inside_a_window_keeps_nothing_weight_sized(norms_computed):
         assert torch.equal(model.generate(input_ids=prompt, max_new_tokens=6, min_new_tokens=6), expected)
         for layer in dora_layers(model).values():
             (kept,) = (k for key, k in layer.fused_state.window.kept.items() if key[0] is layer.fused_state)
-            assert sum(tensor.numel() for tensor in kept.prepared) < layer.base_layer.weight.numel() / 2
+            assert (
+                sum(each.numel() for each in vars(kept.prepared).values() if torch.is_tensor(each))
+                < layer.weight.numel() * 0.75
+            )
     assert len(norms_computed) == 14
 
 

@@ -1,5 +1,7 @@
 """Ordinary ways to load and run a model take the fast path, and the reports say what happened."""
 
+from types import MethodType
+
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -42,6 +44,17 @@ def test_layers_whose_device_hooks_have_been_removed():
     fuse(model)
     model(x)
     assert what_ran(model).fused
+
+
+def test_ms_swifts_wrappers_around_a_and_b():
+    def keep_device_forward(module, x):
+        return module.forward_origin(x)
+
+    keep_device_forward.__module__ = "swift.tuners.peft"
+    model = dora_linear()
+    for part in (layer_of(model).lora_A["default"], layer_of(model).lora_B["default"]):
+        part.forward_origin, part.forward = part.forward, MethodType(keep_device_forward, part)
+    assert fuse(model).fused
 
 
 def test_data_parallel_replicas(monkeypatch):

@@ -9,19 +9,19 @@ from tests.dora.helpers import count_norms, dora_llama, llama
 STEPS, MICRO_BATCHES, LAYERS = 4, 3, 14
 
 
-def train(model, folder, *callbacks):
+def train(model, folder, *callbacks, **options):
     tokens = torch.randint(64, (14, 9), generator=torch.Generator().manual_seed(0))
-    arguments = TrainingArguments(
-        folder,
-        max_steps=STEPS,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=MICRO_BATCHES,
-        gradient_checkpointing=True,
-        learning_rate=1e-2,
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=True,
-    )
+    defaults = {
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": MICRO_BATCHES,
+        "gradient_checkpointing": True,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "use_cpu": True,
+    }
+    arguments = TrainingArguments(folder, **defaults | options)
     examples = [{"input_ids": row, "labels": row} for row in tokens]
     trainer = Trainer(model, arguments, train_dataset=examples, callbacks=list(callbacks))
     trainer.train()

@@ -22,15 +22,8 @@ SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99
 
 def test_kernels_in_the_interpreter():
     # Triton reads the variable on import, and a process that has it cannot compile.
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "not gpu",
-        Path(__file__).with_name("test_kernels.py"),
-    ]
+    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_liger.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *files]
     done = subprocess.run(
         command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )
@@ -102,14 +95,15 @@ def test_kernels_compile_with_16_byte_loads_and_no_spills(capability, base, adap
         assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
 
     for rank in (16, 384) if base == adapter else ():
-        constants = {**norm.norm_constants(4096, rank, adapter), "stride_in": 1}
+        constants = {**norm.norm_constants(4096, rank, adapter, capability), "stride_in": 1}
         options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
         built = build(norm.norm_kernel, capability, pointers, constants, **options)
         assert_no_spills(built, tmp_path)
         assert re.search(r"cp\.async\.cg\.shared\.global.*(0x10|16)\b|ld\.global\.v4", built.asm["ptx"])
         assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
-        if capability >= 80:  # Triton no longer uses Turing's matrix units
-            assert ("mma" in built.asm["ptx"]) == (adapter != F32), "only half precision may use them"
+        assert ("mma" in built.asm["ptx"]) == (adapter != F32 and capability >= 80), (
+            "fp32 must not become TF32"
+        )
 
 
 class WrongGradient(backends.TorchBackend):

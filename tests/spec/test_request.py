@@ -104,3 +104,12 @@ def test_a_folder_is_not_taken_for_the_catalogs_model_of_its_name(tmp_path, monk
 def test_a_hub_id_and_its_twin_have_the_catalogs_shape_and_keep_their_name(hub_id, name):
     assert catalog.find(hub_id) == name
     assert workload(model=hub_id)["model"] == catalog.model_name(hub_id) == hub_id
+
+
+@pytest.mark.parametrize(
+    ("flags", "timed"),
+    [({}, True), ({"dropout": 0.0}, False), ({"dropout": 0.0, "impl": "fused_adapter_dropout"}, True)],
+)
+def test_a_preset_times_adapter_dropout_only_where_there_is_dropout(flags, timed):
+    plan = plan_for(Request(preset="typical", **flags), Device("cpu", "CPU", 24_000, "fp32"))
+    assert ("fused_adapter_dropout" in plan.implementations) is timed

@@ -130,5 +130,5 @@ def _autocast_dtype(x: Tensor, adapter: Adapter) -> torch.dtype | None:
         raise Unsupported(UNUSUAL_INPUT)
     if (device := x.device) != adapter.a.device:
         raise Unsupported(UNUSUAL_INPUT)
-    kind = device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else device.type  # the last takes microseconds
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,6 +1,7 @@
 """What other libraries have put around a module's forward."""
 
 from functools import partial
+from types import MethodType
 
 from torch import nn
 
@@ -35,7 +36,10 @@ def change_class(module: nn.Module, new: type[nn.Module]) -> None:
 
 
 def _bound_forward_name(module: nn.Module) -> str:
-    """accelerate binds the forward to the instance: under its wrapper, and in plain once that is removed."""
+    """Two libraries wrap a forward only to move its inputs, and keep the wrapped one under another name."""
     outer = module.__dict__.get("forward")
-    wrapped = isinstance(outer, partial) and outer.func.__module__ == "accelerate.hooks"
-    return "_old_forward" if wrapped else "forward"
+    if isinstance(outer, partial) and outer.func.__module__ == "accelerate.hooks":
+        return "_old_forward"
+    if isinstance(outer, MethodType) and outer.__module__ == "swift.tuners.peft":
+        return "forward_origin" if outer.__name__ == "keep_device_forward" else "forward"
+    return "forward"  # where accelerate also leaves it once its hook is removed

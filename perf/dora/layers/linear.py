@@ -51,18 +51,17 @@ class FusedProduct(Fused):
         needs_graph, backend = torch.is_grad_enabled(), self.chosen_backend(x.device, dtypes)
         if not (needs_graph or self.training) and x.numel() <= MAX_DECODED_TOKENS * x.shape[-1]:
             prepared = self.prepared(backend, None, frozen, adapter, dtypes)
-            return cast(
-                linear.decode(cast(x, dtypes.base), frozen, bias, prepared, adapter.scaling), dtypes.output
-            )
+            return cast(linear.decode(cast(x, dtypes.base), frozen, bias, prepared), dtypes.output)
 
         weight = frozen.dense(dtypes.base)
-        a, b, norms, gain = self.prepared(backend, weight, frozen, adapter, dtypes)
-        drawn = self._draw(backend, x, adapter, dtypes)
-        call, x = LayerCall(backend, a, b, gain, adapter.scaling, drawn, dtypes.output), cast(x, dtypes.base)
+        prepared = self.prepared(backend, weight, frozen, adapter, dtypes)
+        drawn, x = self._draw(backend, x, adapter, dtypes), cast(x, dtypes.base)
+        call = LayerCall(
+            backend, prepared.a, prepared.b, prepared.gain, adapter.scaling, drawn, dtypes.output
+        )
         if needs_graph:
-            return FusedDora.apply(
-                x, bias, adapter.a, adapter.b, adapter.magnitude, call, frozen, weight, norms
-            )
+            trained = adapter.a, adapter.b, adapter.magnitude
+            return FusedDora.apply(x, bias, *trained, call, frozen, weight, prepared.norms)
         return linear.forward(x, weight, bias, call, keep_z=False)[0]
 
     def _draw(

@@ -120,12 +120,14 @@ def bias_gradient(dy: Tensor) -> Tensor:
     return _rows(dy).sum(0, dtype=sum_dtype(dy.dtype))
 
 
-def decode(x: Tensor, frozen: Frozen, bias: Tensor | None, prepared: Prepared, scaling: float) -> Tensor:
+def decode(x: Tensor, frozen: Frozen, bias: Tensor | None, prepared: Prepared) -> Tensor:
     """The forward pass for a few tokens, where operations cost more than their memory traffic."""
-    a, b, _, gain = prepared
+    a = prepared.a
     base = frozen.multiply(x) if frozen.multiply else linear(x, frozen.dense(x.dtype))
-    z = torch.add(base, linear(linear(cast(x, a.dtype), a), b), alpha=scaling)
-    return z.mul_(gain) if bias is None else torch.addcmul(bias, z, gain)
+    rest = linear(
+        linear(cast(x, a.dtype), a), prepared.scaled_b, None if bias is None else cast(bias, a.dtype)
+    )
+    return rest.addcmul_(base, prepared.gain)
 
 
 class FusedDora(torch.autograd.Function):

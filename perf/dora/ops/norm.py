@@ -1,6 +1,7 @@
 """All that a layer derives from its weights alone, and `reuse_norms` can therefore keep."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,11 +10,18 @@ from perf.dora.ops.torch_backend import TorchBackend
 from perf.dora.profiling import NORM_SPAN, span
 
 
-class Prepared(NamedTuple):
+@dataclass
+class Prepared:
     a: Tensor  # A and B in the dtype of the adapter's products
     b: Tensor
     norms: Tensor
     gain: Tensor  # magnitude / norms
+    scaling: float
+
+    @cached_property
+    def scaled_b(self) -> Tensor:
+        """g ⊙ sB, which spares each decoded token an operation."""
+        return (self.b * (self.scaling * self.gain[:, None])).to(self.b.dtype)
 
 
 def row_norms(backend: TorchBackend, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
@@ -46,4 +54,4 @@ def prepare(
         if magnitude.dtype.itemsize < norms.dtype.itemsize:
             # Rounded as the magnitude was when it started as this norm, so that a fresh gain is exactly 1.
             norms = norms.to(magnitude.dtype).to(norms.dtype)
-        return Prepared(a, b, norms, magnitude.flatten().to(norms.dtype) / norms)
+        return Prepared(a, b, norms, magnitude.flatten().to(norms.dtype) / norms, scaling)

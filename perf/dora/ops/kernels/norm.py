@@ -71,7 +71,9 @@ def norm_kernel(
     tl.store(terms_ptr + (rank_block + 1) * out_features + rows, added, rows < out_features)
 
 
-def norm_constants(in_features: int, rank: int, operand: torch.dtype) -> dict[str, object]:
+def norm_constants(in_features: int, rank: int, dtype: torch.dtype, capability: int) -> dict[str, object]:
+    # Triton uses no matrix units before Ampere, where half-precision tiles would spill out of the registers.
+    operand = dtype if capability >= 80 else torch.float32
     return {
         "in_features": in_features,
         "rank": rank,
@@ -84,8 +86,9 @@ def norm_constants(in_features: int, rank: int, operand: torch.dtype) -> dict[st
 
 def norm_terms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
     (out_features, in_features), rank = weight.shape, a.shape[0]
-    # CPU tensors mean Triton's interpreter, which cannot multiply bf16.
-    constants = norm_constants(in_features, rank, torch.float32 if a.is_cpu else a.dtype)
+    # CPU tensors mean Triton's interpreter, which cannot multiply bf16 either.
+    major, minor = (0, 0) if a.is_cpu else torch.cuda.get_device_capability(a.device)
+    constants = norm_constants(in_features, rank, a.dtype, 10 * major + minor)
     grid = (triton.cdiv(rank, constants["BLOCK_RANK"]), triton.cdiv(out_features, BLOCK_OUT))
     # Row 0 is ΣW², and each block of ranks has its own row: atomics would make the sum's order vary.
     terms = weight.new_empty((1 + grid[0], out_features), dtype=torch.float32)

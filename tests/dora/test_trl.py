@@ -1,0 +1,91 @@
+"""FuseCallback in TRL's own trainers, which build the PEFT model themselves."""
+
+import pytest
+import torch
+from peft import LoraConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from perf.dora import FuseCallback, what_ran
+from tests.dora.helpers import count_norms, llama, perturb
+
+trl = pytest.importorskip("trl")
+Dataset = pytest.importorskip("datasets").Dataset
+
+STEPS, LAYERS = 3, 14
+WORDS = ["<pad>", "<unk>", "<end>", *(f"w{number}" for number in range(61))]
+
+
+def tokenizer():
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+
+
+def texts(start):
+    return ["".join(f" w{(start + 7 * row + word**2) % 61}" for word in range(5)) for row in range(12)]
+
+
+def sft(arguments, **more):
+    return trl.SFTTrainer(
+        args=trl.SFTConfig(**arguments), train_dataset=Dataset.from_dict({"text": texts(0)}), **more
+    )
+
+
+def dpo(arguments, **more):
+    pairs = Dataset.from_dict({"prompt": texts(0), "chosen": texts(1), "rejected": texts(2)})
+    return trl.DPOTrainer(args=trl.DPOConfig(**arguments), train_dataset=pairs, **more)
+
+
+def grpo(arguments, **more):
+    def ones(completions, **_):
+        return [text.count("1") + len(text) / 10 for text in completions]
+
+    config = trl.GRPOConfig(**arguments, num_generations=2, max_completion_length=4, beta=0.1)
+    prompts = Dataset.from_dict({"prompt": texts(0)})
+    return trl.GRPOTrainer(args=config, train_dataset=prompts, reward_funcs=ones, **more)
+
+
+def trained(make_trainer, folder, *callbacks):
+    """The model, and how far training moved each adapter weight."""
+    arguments = {
+        "output_dir": str(folder),
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",  # Adam would turn a gradient's rounding noise into a whole step
+        "learning_rate": 0.5,
+        "bf16": False,
+        "use_cpu": True,
+        "save_strategy": "no",
+    }
+    llama().save_pretrained(folder)
+    config = LoraConfig(
+        r=4, lora_dropout=0.05, use_dora=True, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    trainer = make_trainer(
+        arguments,
+        model=str(folder),
+        peft_config=config,
+        processing_class=tokenizer(),
+        callbacks=list(callbacks),
+    )
+    weights = [p for p in perturb(trainer.model).parameters() if p.requires_grad]
+    before = torch.nn.utils.parameters_to_vector(weights).detach()
+    trainer.train()
+    return trainer.model, torch.nn.utils.parameters_to_vector(weights).detach() - before
+
+
+@pytest.mark.parametrize("make_trainer", [sft, dpo, grpo])
+def test_trl_trains_fused_as_it_does_on_stock_peft(make_trainer, tmp_path, monkeypatch):
+    (_, expected), norms = trained(make_trainer, tmp_path), count_norms(monkeypatch)
+    model, moved = trained(make_trainer, tmp_path, FuseCallback())
+    assert expected.norm() > 0.01 and (moved - expected).norm() < 1e-3 * expected.norm()
+    assert len(what_ran(model).fused) == LAYERS and len(norms) == STEPS * LAYERS
+
+
+def test_adapter_dropout_trains_in_the_same_direction(tmp_path):
+    _, expected = trained(sft, tmp_path)
+    _, moved = trained(sft, tmp_path, callback := FuseCallback(dropout="adapter"))
+    assert callback.report.dropout == "adapter" and len(callback.report.fused) == LAYERS
+    assert 0.9 < torch.cosine_similarity(moved, expected, 0) < 0.9999
