@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 from perf.dora import FuseCallback
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEEDS, STEPS, BATCH, TOKENS, HELD_OUT = 5, 100, 2, 256, 32
+SEEDS, STEPS, BATCH, TOKENS, HELD_OUT = 5, 100, 2, 128, 64
 
 
 def passages() -> list[dict[str, list[int]]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter, call, is_
 from typing import Any, Literal, NamedTuple, get_args
 from weakref import WeakValueDictionary, ref
 
@@ -42,6 +43,7 @@ class Window:
     stepping: set[int] = field(default_factory=set)
 
 
+_version_of = attrgetter("_version")
 _by_handle: WeakValueDictionary[int, "LayerState"] = WeakValueDictionary()
 
 
@@ -93,11 +95,14 @@ class LayerState:
             window = self.window = None
         if window is None or window.stepping:
             return compute()
-        # Tensors made in inference mode have no version, and cannot be saved for a backward pass.
-        versions = [0 if source.is_inference() else source._version for source in sources]
+        try:
+            versions = list(map(_version_of, sources))
+        except RuntimeError:  # tensors made in inference mode have none
+            versions = [0 if source.is_inference() else source._version for source in sources]
+        # Nor can what is computed in that mode be saved for a backward pass.
         key = (self, sources[0].device, scaling, base, adapter, torch.is_inference_mode_enabled())
         kept = window.kept.get(key)
-        if kept and kept.versions == versions and [id(r()) for r in kept.sources] == list(map(id, sources)):
+        if kept and kept.versions == versions and all(map(is_, map(call, kept.sources), sources)):
             return kept.prepared
         window.kept[key] = kept = Kept(compute(), list(map(ref, sources)), versions)
         return kept.prepared

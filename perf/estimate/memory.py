@@ -175,7 +175,9 @@ class _Tally:
                 per_token += size * (2 * hidden + block.ffn_width)
         for matrix in () if self.full else block.adapted(self.work.target_modules):
             per_token += size * (self.work.rank + (self.method.saved_outputs or 0) * matrix.outputs)
-            per_token += size * matrix.inputs * (self.copies_input or self.work.dropout > 0)
+            # Ours drops the shared input again in the backward pass, where others keep the dropped copy.
+            keeps_dropped = self.work.dropout > 0 and not self.method.own_backend
+            per_token += size * matrix.inputs * (self.copies_input or keeps_dropped)
             per_token += matrix.inputs * (self.work.dropout > 0)  # the mask
         return self.tokens * per_token
 

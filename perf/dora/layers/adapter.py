@@ -11,6 +11,7 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # DataParallel's replicas and `functional_call` put plain tensors where the parameters were.
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 SHARDED = "a weight is sharded or quantised"
+OFFLOADED = "a weight is offloaded or on the meta device"
 HOOKED = "an inner module has hooks, which the fast path would skip"
 
 
@@ -25,6 +26,8 @@ class Adapter(NamedTuple):
     magnitude: Tensor
     scaling: float
     dropout: float  # the probability at work now: 0 in eval mode
+    device: torch.device
+    dtype: torch.dtype  # in which A and B are stored
 
 
 def parameter(module: nn.Module, name: str) -> Any:
@@ -75,27 +78,27 @@ def checked_adapter(layer: Any, name: str, a: Tensor, b: Tensor, dropout: float)
     holder = layer._modules["lora_magnitude_vector"]._modules[name]
     if is_hooked(holder):
         raise Unsupported(HOOKED)
-    magnitude, device = parameter(holder, "weight"), a.device
-    for weight in (a, b, magnitude):
-        require_resident(weight, device)
-    if a.ndim < 2:  # FSDP1 leaves flat slices between calls
+    # Each look at a tensor takes a decoded token about a microsecond, so nothing is asked twice.
+    magnitude, device, dtype = parameter(holder, "weight"), a.device, a.dtype
+    if not (type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS and type(magnitude) in PLAIN_TENSORS):
         raise Unsupported(SHARDED)
-    if a.dtype != b.dtype:
+    # FSDP1 leaves flat slices between calls, and ZeRO-3 empty tensors.
+    if a.ndim < 2 or b.ndim < 2 or not magnitude.numel() or dtype not in FLOAT_DTYPES:
+        raise Unsupported(SHARDED)
+    if a.is_meta or b.device != device or magnitude.device != device:
+        raise Unsupported(OFFLOADED)
+    if b.dtype is not dtype:
         raise Unsupported("A and B differ in dtype")
-    return Adapter(name, a, b, magnitude, layer.scaling[name], dropout)
-
-
-def require_resident(weight: Tensor, device: torch.device) -> None:
-    if type(weight) not in PLAIN_TENSORS or weight.dtype not in FLOAT_DTYPES or weight.numel() == 0:
-        raise Unsupported(SHARDED)
-    if weight.is_meta or weight.device != device:
-        raise Unsupported("a weight is offloaded or on the meta device")
+    return Adapter(name, a, b, magnitude, layer.scaling[name], dropout, device, dtype)
 
 
 def require_frozen(weight: Tensor, adapter: Adapter) -> None:
     """For a base weight that is not quantised."""
-    require_resident(weight, adapter.a.device)
+    if type(weight) not in PLAIN_TENSORS or weight.ndim < 2 or (dtype := weight.dtype) not in FLOAT_DTYPES:
+        raise Unsupported(SHARDED)
+    if weight.device != adapter.device:
+        raise Unsupported(OFFLOADED)
     if weight.requires_grad:
         raise Unsupported("the base weight is trainable")
-    if weight.dtype != adapter.a.dtype and weight.dtype.itemsize >= adapter.a.dtype.itemsize:
+    if dtype is not adapter.dtype and dtype.itemsize >= adapter.dtype.itemsize:
         raise Unsupported("the adapter's dtype cannot hold the base's")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from perf.dora.layers.adapter import PLAIN_TENSORS, Adapter, Unsupported, parameter
+from perf.dora.layers.adapter import FLOAT_DTYPES, PLAIN_TENSORS, Adapter, Unsupported, parameter
 from perf.dora.ops import compiled
 from perf.dora.ops.backends import backend_for
 from perf.dora.ops.linear import Frozen, transforms_active
@@ -45,10 +45,10 @@ class Fused(nn.Module):
 
     def dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
         """Raises `Unsupported` for an input that PEFT would reject."""
-        stored, given = adapter.a.dtype, x.dtype
+        stored, given = adapter.dtype, x.dtype
         if autocast is None and given == parameter(self.base(), "weight").dtype:
             return Dtypes(given, stored, stored, given)
-        if autocast is None or not x.is_floating_point() or torch.float64 in (given, stored):
+        if autocast is None or given not in FLOAT_DTYPES or torch.float64 in (given, stored):
             raise Unsupported(UNUSUAL_INPUT)  # autocast leaves float64 alone
         return Dtypes(autocast, autocast, stored if self.cast_input_dtype_enabled else given, autocast)
 
@@ -78,7 +78,7 @@ class Fused(nn.Module):
         self, backend: TorchBackend, weight: Tensor | None, frozen: Frozen, adapter: Adapter, dtypes: Dtypes
     ) -> Prepared:
         """`weight` is the dense form of `frozen`, if the caller needs that anyway."""
-        _, a, b, magnitude, scaling, _ = adapter
+        a, b, magnitude, scaling = adapter.a, adapter.b, adapter.magnitude, adapter.scaling
 
         def compute() -> Prepared:
             dense = frozen.dense(dtypes.base) if weight is None else weight
@@ -88,8 +88,9 @@ class Fused(nn.Module):
         return self.fused_state.reused(sources, scaling, dtypes.base, dtypes.adapter, compute)
 
     def compiled_norms(self, weight: Tensor, frozen: Frozen, adapter: Adapter, dtypes: Dtypes) -> Tensor:
-        state, (_, a, b, magnitude, scaling, _) = self.fused_state, adapter
-        sources, torch_only = [frozen.stored, a, b, magnitude], state.options.backend == "torch"
+        state, scaling = self.fused_state, adapter.scaling
+        sources = [frozen.stored, adapter.a, adapter.b, adapter.magnitude]
+        torch_only = state.options.backend == "torch"
         with torch.no_grad():
             return compiled.row_norms(weight, sources, scaling, dtypes.adapter, torch_only, state.handle)
 
@@ -98,7 +99,7 @@ class Fused(nn.Module):
         if torch.compiler.is_compiling():
             norms = self.compiled_norms(frozen.dense(dtypes.base), frozen, adapter, dtypes)
         else:
-            backend = self.chosen_backend(adapter.a.device, dtypes)
+            backend = self.chosen_backend(adapter.device, dtypes)
             norms = self.prepared(backend, None, frozen, adapter, dtypes).norms
         return adapter.magnitude / norms.view_as(adapter.magnitude)
 
@@ -128,7 +129,7 @@ def _autocast_dtype(x: Tensor, adapter: Adapter) -> torch.dtype | None:
         raise Unsupported("a torch.func transform or forward-mode differentiation is at work")
     if type(x) not in PLAIN_TENSORS or x.is_nested or x.layout != torch.strided:
         raise Unsupported(UNUSUAL_INPUT)
-    if (device := x.device) != adapter.a.device:
+    if (device := x.device) != adapter.device:
         raise Unsupported(UNUSUAL_INPUT)
     kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else device.type  # the last takes microseconds
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -22,7 +22,7 @@ class FusedEmbedding(Fused, Embedding):
         return adapter
 
     def dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
-        table, stored = self.base().weight.dtype, adapter.a.dtype  # autocast leaves the table as it is
+        table, stored = self.base().weight.dtype, adapter.dtype  # autocast leaves the table as it is
         return Dtypes(table, stored, stored, table)
 
     def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:

@@ -20,13 +20,13 @@ class FusedLinear4bit(FusedProduct, Linear4bit):
         if type(base) not in (nn.Linear4bit, nn.LinearNF4, nn.LinearFP4):
             raise Unsupported(f"a base layer of type {type(base).__name__} is not supported")
         weight = parameter(base, "weight")
-        if getattr(weight, "quant_state", None) is None or weight.device != adapter.a.device:
+        if getattr(weight, "quant_state", None) is None or weight.device != adapter.device:
             raise Unsupported("the 4-bit weight is sharded, offloaded or not quantised yet")
         if 2 * weight.nbytes < base.in_features * base.out_features:
             raise Unsupported("the 4-bit weight is sharded")
 
     def product_dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
-        given, stored = x.dtype, adapter.a.dtype
+        given, stored = x.dtype, adapter.dtype
         # Autocast overrides bitsandbytes' compute dtype. With neither, bitsandbytes follows its input.
         compute = autocast or self.base().compute_dtype or given
         products = autocast or torch.promote_types(compute, stored)

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from perf.dora.layers.adapter import Adapter, Unsupported, adapter_of_modules, parameter, require_frozen
+from perf.dora.layers.adapter import (
+    FLOAT_DTYPES,
+    Adapter,
+    Unsupported,
+    adapter_of_modules,
+    parameter,
+    require_frozen,
+)
 from perf.dora.layers.base import UNUSUAL_INPUT, Dtypes, Fused
 from perf.dora.ops import compiled, dropout, linear
 from perf.dora.ops.dropout import Dropout
@@ -38,7 +45,7 @@ class FusedProduct(Fused):
         return adapter
 
     def dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
-        if x.ndim == 0 or x.shape[-1] != adapter.a.shape[1] or not x.is_floating_point():
+        if not (shape := x.shape) or shape[-1] != adapter.a.shape[1] or x.dtype not in FLOAT_DTYPES:
             raise Unsupported(UNUSUAL_INPUT)
         return self.product_dtypes(x, autocast, adapter)
 
@@ -48,7 +55,7 @@ class FusedProduct(Fused):
         if torch.compiler.is_compiling():
             return self._compiled_forward(x, frozen, bias, adapter, dtypes)
 
-        needs_graph, backend = torch.is_grad_enabled(), self.chosen_backend(x.device, dtypes)
+        needs_graph, backend = torch.is_grad_enabled(), self.chosen_backend(adapter.device, dtypes)
         if not (needs_graph or self.training) and x.numel() <= MAX_DECODED_TOKENS * x.shape[-1]:
             prepared = self.prepared(backend, None, frozen, adapter, dtypes)
             return cast(linear.decode(cast(x, dtypes.base), frozen, bias, prepared), dtypes.output)
