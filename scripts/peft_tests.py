@@ -53,6 +53,7 @@ def main(arguments: list[str]) -> int:
     if not arguments or not Path(arguments[0], "tests").is_dir():
         sys.exit(__doc__)
     source, more = Path(arguments[0]).resolve(), arguments[1:]
+    (source / "tests" / "__init__.py").touch()  # they import each other, and the archive leaves this out
     stock, fused = outcomes(source, more), outcomes(source, [*more, "-p", "scripts.peft_tests"])
     print(f"Stock: {dict(Counter(stock.values()))}\nFused: {dict(Counter(fused.values()))}")
     differing = sorted(name for name in stock | fused if stock.get(name) != fused.get(name))

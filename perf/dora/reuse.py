@@ -39,11 +39,11 @@ def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
 
     def begin_step(optimizer: Optimizer, *_: object) -> None:
         own.stepping.add(id(optimizer))
-        own.kept.clear()
+        own.forget()
 
     def end_step(optimizer: Optimizer, *_: object) -> None:
         own.stepping.discard(id(optimizer))
-        own.kept.clear()
+        own.forget()
 
     for state in states:
         if state.window is None or not state.window.is_open():
@@ -52,7 +52,7 @@ def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
         with register_optimizer_step_pre_hook(begin_step), register_optimizer_step_post_hook(end_step):
             yield
     finally:
-        own.kept.clear()
+        own.forget()
         for state in states:
             if state.window is own:
                 state.window = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter, call, is_
+from operator import call, is_
 from typing import Any, Literal, NamedTuple, get_args
 from weakref import WeakValueDictionary, ref
 
@@ -41,9 +41,13 @@ class Window:
     kept: dict[Hashable, Kept] = field(default_factory=dict)
     # Optimizers in the middle of a step. LBFGS, for one, moves the weights between calls of its closure.
     stepping: set[int] = field(default_factory=set)
+    decisions: dict["LayerState", Any] = field(default_factory=dict)  # see layers/decoding.py
+
+    def forget(self) -> None:
+        self.kept.clear()
+        self.decisions.clear()
 
 
-_version_of = attrgetter("_version")
 _by_handle: WeakValueDictionary[int, "LayerState"] = WeakValueDictionary()
 
 
@@ -76,6 +80,13 @@ class LayerState:
         self.last_backend = PEFTS_FORWARD
         self.obstacles.add(reason)
 
+    def open_window(self) -> Window | None:
+        window = self.window
+        if window is not None and not window.is_open():
+            window.forget()
+            window = self.window = None
+        return None if window is None or window.stepping else window
+
     def reused(
         self,
         sources: Sequence[Tensor],
@@ -89,17 +100,10 @@ class LayerState:
         Another tensor, or a new version of one, proves a change. The same ones prove nothing, which is why
         there must also be a window.
         """
-        window = self.window
-        if window is not None and not window.is_open():
-            window.kept.clear()
-            window = self.window = None
-        if window is None or window.stepping:
+        if (window := self.open_window()) is None:
             return compute()
-        try:
-            versions = list(map(_version_of, sources))
-        except RuntimeError:  # tensors made in inference mode have none
-            versions = [0 if source.is_inference() else source._version for source in sources]
-        # Nor can what is computed in that mode be saved for a backward pass.
+        # Tensors made in inference mode have no version, and cannot be saved for a backward pass.
+        versions = [0 if source.is_inference() else source._version for source in sources]
         key = (self, sources[0].device, scaling, base, adapter, torch.is_inference_mode_enabled())
         kept = window.kept.get(key)
         if kept and kept.versions == versions and all(map(is_, map(call, kept.sources), sources)):

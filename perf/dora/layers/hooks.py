@@ -2,15 +2,23 @@
 
 from functools import partial
 from types import MethodType
+from typing import Any
 
 from torch import nn
 
 
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling the module does anything that its class's forward does not."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
-    if module._backward_hooks or module._backward_pre_hooks:
+    if any(hook_tables(module)):
         return True
     if "forward" not in module.__dict__:
         return False

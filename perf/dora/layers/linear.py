@@ -19,9 +19,11 @@ from perf.dora.layers.adapter import (
     require_frozen,
 )
 from perf.dora.layers.base import UNUSUAL_INPUT, Dtypes, Fused
+from perf.dora.layers.decoding import Decision
 from perf.dora.ops import compiled, dropout, linear
 from perf.dora.ops.dropout import Dropout
 from perf.dora.ops.linear import Frozen, FusedDora, LayerCall
+from perf.dora.ops.norm import Prepared
 from perf.dora.ops.torch_backend import TorchBackend, cast
 
 MAX_DECODED_TOKENS = 7
@@ -49,6 +51,20 @@ class FusedProduct(Fused):
             raise Unsupported(UNUSUAL_INPUT)
         return self.product_dtypes(x, autocast, adapter)
 
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or args or kwargs):
+            state = self.fused_state
+            decision = (window := state.open_window()) and window.decisions.get(state)
+            if decision and decision.holds_for(self, x):
+                state.last_backend = decision.backend
+                return self._decode(x, decision.prepared, decision.dtypes)
+        return super().forward(x, *args, **kwargs)
+
+    def _decode(self, x: Tensor, prepared: Prepared, dtypes: Dtypes) -> Tensor:
+        base = self.base()
+        y = linear.decode(cast(x, dtypes.base), self.frozen(base), parameter(base, "bias"), prepared)
+        return cast(y, dtypes.output)
+
     def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
         base = self.base()
         frozen, bias = self.frozen(base), parameter(base, "bias")
@@ -58,7 +74,10 @@ class FusedProduct(Fused):
         needs_graph, backend = torch.is_grad_enabled(), self.chosen_backend(adapter.device, dtypes)
         if not (needs_graph or self.training) and x.numel() <= MAX_DECODED_TOKENS * x.shape[-1]:
             prepared = self.prepared(backend, None, frozen, adapter, dtypes)
-            return cast(linear.decode(cast(x, dtypes.base), frozen, bias, prepared), dtypes.output)
+            if window := self.fused_state.open_window():
+                decision = Decision(self, adapter.name, x, prepared, dtypes, backend.name)
+                window.decisions[self.fused_state] = decision if decision.can_be_checked else None
+            return self._decode(x, prepared, dtypes)
 
         weight = frozen.dense(dtypes.base)
         prepared = self.prepared(backend, weight, frozen, adapter, dtypes)
