@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 from perf.dora import FuseCallback
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEEDS, STEPS, BATCH, TOKENS, HELD_OUT = 5, 100, 2, 128, 64
+SEEDS, STEPS, BATCH, TOKENS, HELD_OUT = 5, 80, 1, 96, 48
+# At the rate of A and B, g would move by only 0.2% in so few steps.
+LEARNING_RATE, MAGNITUDES_RATE = 1e-3, 3e-2
 
 
 def passages() -> list[dict[str, list[int]]]:
@@ -44,12 +46,17 @@ def held_out_loss(seed: int, formula: Any, text: list[dict[str, list[int]]]) -> 
     set_seed(seed)
     config = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, use_dora=True, target_modules="all-linear")
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16"), config)
+    groups = [
+        {"params": [parameter], "lr": MAGNITUDES_RATE if "magnitude" in name else LEARNING_RATE}
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
             max_steps=STEPS,
             per_device_train_batch_size=BATCH,
-            learning_rate=1e-3,
             warmup_steps=10,
             bf16=True,
             use_cpu=not torch.cuda.is_available(),
@@ -59,7 +66,9 @@ def held_out_loss(seed: int, formula: Any, text: list[dict[str, list[int]]]) -> 
             disable_tqdm=True,
         )
         data: dict[str, Any] = {"train_dataset": text[:-HELD_OUT], "eval_dataset": text[-HELD_OUT:]}
-        trainer = Trainer(model, arguments, callbacks=[FuseCallback(dropout=formula)], **data)
+        trainer = Trainer(
+            model, arguments, callbacks=[FuseCallback(dropout=formula)], optimizers=(optimizer, None), **data
+        )
         if seed == 0:
             print(f"Before training: held-out loss {trainer.evaluate()['eval_loss']:.4f}")
         trainer.train()

@@ -60,6 +60,7 @@ class LayerState:
         self.last_backend: str | None = None
         self.backends: set[str] = set()
         self.obstacles: set[str] = set()  # why calls went to PEFT's forward
+        self.filled_pefts_cache = False
         # Names this state to an operator. As a number it would be compiled in, once for each layer.
         with torch.inference_mode(False):
             self.handle = torch.zeros(1, device="cpu")

@@ -112,7 +112,7 @@ def _speedup_design(baseline: str, step: int) -> alt.TopLevelMixin:
             scale=alt.Scale(domain=slot("domain"), nice=False),
             axis=alt.Axis(tickCount=5),
         ),
-        color=colored("implementation"),
+        color=colored("implementation").legend(title=None, orient="top", offset=4, columns=1),
         opacity=alt.when(alt.datum.widened).then(alt.value(0.45)).otherwise(alt.value(1)),
     )
     interval = base.mark_rule(color=INK, strokeWidth=1.5, strokeCap="round").encode(

@@ -88,7 +88,7 @@ def parts_chart(frame: pl.DataFrame) -> Plot:
 
 def _by_implementation() -> alt.Chart:
     return alt.Chart().encode(
-        y=alt.Y("implementation:N", sort=None, title=None, axis=alt.Axis(labelColor=INK))
+        y=alt.Y("implementation:N", sort=None, title=None, axis=alt.Axis(labelColor=INK, labelLimit=200))
     )
 
 

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from peft import LoraConfig
+from peft.helpers import DoraCaching
 from torch.func import functional_call
 
 from perf.dora import fuse, reuse_norms, unfuse
@@ -150,3 +151,16 @@ def test_functional_call_inside_a_window_uses_the_parameters_that_it_is_given(mo
 def test_reusing_norms_where_no_layer_is_fused_warns():
     with pytest.warns(UserWarning, match="No layer of this model is fused"), reuse_norms(dora_linear()):
         pass
+
+
+def test_pefts_own_cache_is_used_where_it_is_on_and_ours_is_not(model):
+    with DoraCaching():
+        model.eval()(x := torch.randn(4, 72))
+        assert layer_of(model).last_backend == "peft"
+        with reuse_norms(model):
+            model(x)
+        assert layer_of(model).last_backend == "torch"
+    weights_of(model)["b"].data.mul_(2)
+    expected = model(x)
+    with DoraCaching():
+        torch.testing.assert_close(model(x), expected)

@@ -7,6 +7,7 @@ accumulate into it. Merging, saving and every other method remain PEFT's.
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from peft.tuners.lora import dora
 from torch import Tensor, nn
 
 from perf.dora.layers.adapter import FLOAT_DTYPES, PLAIN_TENSORS, Adapter, Unsupported, parameter
@@ -60,6 +61,8 @@ class Fused(nn.Module):
             adapter = self.fast_adapter()
             if args or kwargs:
                 raise Unsupported("the call has further arguments, as a mixed-adapter batch does")
+            if self._is_left_to_pefts_cache():
+                raise Unsupported("PEFT's DoraCaching is on, outside reuse_norms")
             dtypes = self.dtypes(x, _autocast_dtype(x, adapter), adapter)
         except Unsupported as obstacle:
             if not torch.compiler.is_compiling():
@@ -67,6 +70,20 @@ class Fused(nn.Module):
         else:
             return self.fast_forward(x, adapter, dtypes)
         return super().forward(x, *args, **kwargs)
+
+    def _is_left_to_pefts_cache(self) -> bool:
+        """A cached norm beats a fast one. Older releases of PEFT have no cache."""
+        if torch.compiler.is_compiling():
+            return False
+        state = self.fused_state
+        if not self.training and getattr(dora, "ENABLE_DORA_CACHING", False) and not state.open_window():
+            state.filled_pefts_cache = True
+        elif state.filled_pefts_cache:  # PEFT empties it on any other call, which now will not reach it
+            state.filled_pefts_cache = False
+            magnitudes: Any = self.lora_magnitude_vector
+            for magnitude in magnitudes.values():
+                magnitude._cache_clear()
+        return state.filled_pefts_cache
 
     def chosen_backend(self, device: torch.device, dtypes: Dtypes) -> TorchBackend:
         state = self.fused_state
