@@ -4,6 +4,7 @@ import warnings
 from functools import cache
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -55,6 +56,9 @@ def _fuse_layer(layer: nn.Module, options: Options) -> None:
 @cache
 def _watch_for_new_layers() -> None:
     def on_new_child(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+        # Slicing a ModuleList comes here too, and torch.compile would then depend on every watched module.
+        if torch.compiler.is_compiling():
+            return
         if child is not None and not isinstance(child, Fused) and (options := _watched.get(parent)):
             _fuse_layer(child, options)
 

@@ -69,6 +69,8 @@ def test_a_transformer_is_one_graph_without_pefts_identity_matrix():
     fuse(model)
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     torch.testing.assert_close(gradients(compiled, tokens), expected)
+    fuse(dora_linear())  # which is no reason to compile again
+    gradients(compiled, tokens)
     assert len(graphs) == 1 and "eye" not in graphs[0].print_readable(print_output=False)
 
 
