@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 
 import streamlit as st
 
-from perf.ui import access, data, filters, link, navigation, report, share
+from perf.ui import navigation
+from perf.ui.kit import access, data, filters, link, report, share
 
 STYLE = """<style>
 .stMainBlockContainer { padding-inline: min(2.5rem, 4vw) }

@@ -7,9 +7,10 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.store import changes
-from perf.ui import charts, filters, link, report, runs, sample_charts, tables
-from perf.ui.data import snapshot
-from perf.ui.text import listed
+from perf.ui.kit import charts, filters, link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.kit.text import listed
+from perf.ui.views import runs, sample_charts, tables
 
 NEWEST_REPEAT = f"""
     SELECT arg_max(run_id, created_at) AS run_id FROM results WHERE {filters.MATCH}

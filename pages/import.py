@@ -5,9 +5,9 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.importers import recognise, staging
-from perf.ui import access, report
-from perf.ui.data import store
-from perf.ui.text import small_print
+from perf.ui.kit import access, report
+from perf.ui.kit.data import store
+from perf.ui.kit.text import small_print
 
 MAX_PREVIEWED = 1000
 DECIMALS = {"As the file shows": None, "Point": ".", "Comma": ","}

@@ -6,8 +6,9 @@ import streamlit as st
 from perf.estimate import answer
 from perf.spec.request import SETTINGS
 from perf.store.evidence import StoredEvidence
-from perf.ui import plan_charts, plan_form, report
-from perf.ui.data import snapshot
+from perf.ui.kit import report
+from perf.ui.kit.data import snapshot
+from perf.ui.views import plan_charts, plan_form
 
 
 def edge(result: dict[str, int | None], name: str, limit: str) -> str:

@@ -7,8 +7,9 @@ from perf.formats import readable
 from perf.spec.workload import describe
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
-from perf.ui import link, report, runs, sample_charts
-from perf.ui.data import snapshot
+from perf.ui.kit import link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.views import runs, sample_charts
 
 ORIGINS = {
     "measured": "Measured by dorabench",

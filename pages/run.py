@@ -5,8 +5,9 @@ import streamlit as st
 from perf.errors import InputError
 from perf.jobs import grid, queue
 from perf.spec.request import MAX_TOKENS, SETTINGS
-from perf.ui import access, job_cards, link, report, run_form, sweep_form
-from perf.ui.data import devices
+from perf.ui.kit import access, link, report
+from perf.ui.kit.data import devices
+from perf.ui.views import job_cards, run_form, sweep_form
 
 MODES = {"one": "One benchmark", "sweep": "A sweep"}
 

@@ -6,8 +6,9 @@ import polars as pl
 import streamlit as st
 
 from perf.spec.workload import tokens_label
-from perf.ui import link, report, run_form, size_charts, size_maps, sizes, view
-from perf.ui.data import snapshot
+from perf.ui.kit import link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.views import run_form, size_charts, size_maps, sizes, view
 
 report.title("Does it help at my size?")
 answer = st.container()

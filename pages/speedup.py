@@ -2,10 +2,11 @@
 
 import streamlit as st
 
-from perf.ui import job_cards, link, panels, report, run_form, view
-from perf.ui.comparisons import comparisons
-from perf.ui.data import snapshot
-from perf.ui.headline import headline
+from perf.ui.kit import link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.views import job_cards, panels, run_form, view
+from perf.ui.views.comparisons import comparisons
+from perf.ui.views.headline import headline
 
 MAX_ROWS = 200
 TITLES = {

@@ -7,8 +7,9 @@ import streamlit as st
 from perf.errors import InputError
 from perf.formats import readable
 from perf.store.sandbox import Caps, Sandbox
-from perf.ui import link, report, sql_chart
-from perf.ui.data import store
+from perf.ui.kit import link, report
+from perf.ui.kit.data import store
+from perf.ui.views import sql_chart
 
 CAPS = Caps(rows=10_000, seconds=5, memory_mib=512)
 EXAMPLES = {

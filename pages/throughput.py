@@ -2,8 +2,9 @@
 
 import streamlit as st
 
-from perf.ui import charts, filters, link, report, throughput, throughput_charts, view
-from perf.ui.data import snapshot
+from perf.ui.kit import charts, filters, link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.views import throughput, throughput_charts, view
 
 ORIGINS = {name: name for name in ("all", *view.SOURCES)}
 HAS_FULL = f"SELECT 1 FROM results WHERE {throughput.MATCH} LIMIT 1"

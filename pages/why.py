@@ -5,8 +5,9 @@ import streamlit as st
 
 from perf.spec.implementations import PARTS
 from perf.spec.workload import describe
-from perf.ui import explanation, filters, link, panels, report, runs
-from perf.ui.data import snapshot
+from perf.ui.kit import filters, link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.views import explanation, panels, runs
 
 # The newest of the runs that show the most steps, with micro-batches for the last step to matter.
 BEST_EXAMPLE = f"""

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from perf.ui import filters, link, plan_form, run_form, sweep_form, view
+from perf.ui.kit import filters, link
+from perf.ui.views import plan_form, run_form, sweep_form, view
 
 
 class Page(NamedTuple):

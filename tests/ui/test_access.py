@@ -1,6 +1,6 @@
 import pytest
 
-from perf.ui.access import is_private
+from perf.ui.kit.access import is_private
 
 LOCAL = {"Host": "localhost:8501"}
 

@@ -3,11 +3,11 @@ from datetime import datetime
 import pytest
 
 from perf.store.database import Store
-from perf.ui.charts import speedup_chart
-from perf.ui.comparisons import Selection, comparisons
-from perf.ui.headline import headline
-from perf.ui.tables import ranked_table
-from perf.ui.view import View
+from perf.ui.kit.charts import speedup_chart
+from perf.ui.views.comparisons import Selection, comparisons
+from perf.ui.views.headline import headline
+from perf.ui.views.tables import ranked_table
+from perf.ui.views.view import View
 from tests.helpers import store_run
 
 LATER = datetime(2026, 7, 1)

@@ -2,8 +2,8 @@ import polars as pl
 import pytest
 
 from perf.store.database import Store
-from perf.ui import explanation, sizes, sql_chart
-from perf.ui.comparisons import Selection, comparisons
+from perf.ui.views import explanation, sizes, sql_chart
+from perf.ui.views.comparisons import Selection, comparisons
 from tests.helpers import store_run
 
 

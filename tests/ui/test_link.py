@@ -4,7 +4,7 @@ from streamlit.testing.v1 import AppTest
 def page():
     import streamlit as st
 
-    from perf.ui import link
+    from perf.ui.kit import link
 
     link.begin("")
     st.text(link.select("phase", "Phase", {"gradient": "gradient", "step": "step"}))

@@ -11,7 +11,7 @@ from perf.spec.implementations import implementation
 from perf.spec.workload import IMPLIED, model_label, settings_labels, tokens_label
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
-from perf.ui.comparisons import PAIRS, Selection, threads_label, with_interval
+from perf.ui.views.comparisons import PAIRS, Selection, threads_label, with_interval
 
 MAX_SETUPS, MAX_CELLS = 100, 400
 # A set-up is all that is left of a comparison without its rank and its tokens.

@@ -2,8 +2,8 @@
 
 import streamlit as st
 
-from perf.ui import link
-from perf.ui.data import store
+from perf.ui.kit import link
+from perf.ui.kit.data import store
 
 LABELS = {"model": "Model", "gpu": "GPU", "precision": "Precision"}
 # For a query whose parameters include `chosen()`.

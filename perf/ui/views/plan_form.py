@@ -9,7 +9,7 @@ import streamlit as st
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate.question import BUDGET_FLAGS, PLAN_SETTINGS, Question, ask
-from perf.ui import access, fields, filters, link
+from perf.ui.kit import access, fields, filters, link
 
 DEFAULTS = {"model": "Qwen3-VL-8B", "gpu": "H200", "phase": "step", "tokens": 1e9}
 FORM = fields.Form("plan_", PLAN_SETTINGS)

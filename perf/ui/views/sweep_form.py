@@ -17,8 +17,8 @@ from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
 from perf.spec.request import SETTINGS, Device, plan_for
 from perf.spec.setting import Setting
-from perf.ui import config_upload, fields, link, report
-from perf.ui.text import caution
+from perf.ui.kit import config_upload, fields, link, report
+from perf.ui.kit.text import caution
 
 FORM = fields.Form("sweep_", SETTINGS)
 PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())

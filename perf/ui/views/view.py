@@ -6,10 +6,10 @@ import streamlit as st
 
 from perf.spec.implementations import ADAPTERS
 from perf.spec.workload import PHASES, WORKLOAD_SETTINGS
-from perf.ui import filters, link
-from perf.ui.comparisons import Selection
-from perf.ui.data import store
-from perf.ui.text import glossary
+from perf.ui.kit import filters, link
+from perf.ui.kit.data import store
+from perf.ui.kit.text import glossary
+from perf.ui.views.comparisons import Selection
 
 PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
 SOURCES = ("measured", "published", "imported")

@@ -5,8 +5,8 @@ from typing import Any
 
 from perf.spec.workload import describe
 from perf.store.schema import WORKLOAD
-from perf.ui import filters, link
-from perf.ui.data import snapshot
+from perf.ui.kit import filters, link
+from perf.ui.kit.data import snapshot
 
 MAX_RUNS = 100
 DESCRIBING = ", ".join(f'"{name}"' for name in (*WORKLOAD, "gpu", "source", "created_at"))

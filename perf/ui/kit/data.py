@@ -10,8 +10,8 @@ from perf import paths
 from perf.jobs import worker
 from perf.spec.request import Device
 from perf.store.database import Snapshot, Store
-from perf.ui import link
-from perf.ui.text import code
+from perf.ui.kit import link
+from perf.ui.kit.text import code
 
 _opening = threading.Lock()
 

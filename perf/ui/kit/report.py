@@ -8,9 +8,9 @@ import polars as pl
 import streamlit as st
 
 from perf.formats import spreadsheet_value
-from perf.ui import link
-from perf.ui.plot import Plot
-from perf.ui.text import small_print
+from perf.ui.kit import link
+from perf.ui.kit.plot import Plot
+from perf.ui.kit.text import small_print
 
 Kind = Literal["heading", "answer", "note", "command", "chart", "table", "html"]
 ROWS_WITHOUT_SCROLLING = 25

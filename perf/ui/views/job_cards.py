@@ -5,9 +5,10 @@ import streamlit as st
 
 from perf.jobs import queue
 from perf.jobs.queue import Job, State
-from perf.ui import access, link, panels, report
-from perf.ui.comparisons import Selection, comparisons
-from perf.ui.data import store
+from perf.ui.kit import access, link, report
+from perf.ui.kit.data import store
+from perf.ui.views import panels
+from perf.ui.views.comparisons import Selection, comparisons
 
 # Every poll takes a little CPU from the benchmark.
 POLL_SECONDS = 2

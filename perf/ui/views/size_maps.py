@@ -6,9 +6,10 @@ from typing import Any
 import polars as pl
 
 from perf.spec.workload import model_label, tokens_label
-from perf.ui import heat_map, link, report, run_form
-from perf.ui.heat_map import Cell
-from perf.ui.tables import interval
+from perf.ui.kit import heat_map, link, report
+from perf.ui.kit.heat_map import Cell
+from perf.ui.views import run_form
+from perf.ui.views.tables import interval
 
 MAX_ROWS, MAX_COLUMNS = 20, 10
 STATUSES = {"oom": "out of memory", "mismatch": "failed its check", "error": "crashed", "ok": "no baseline"}

@@ -7,8 +7,8 @@ import altair as alt
 import polars as pl
 
 from perf.estimate.memory import PARTS
-from perf.ui.charts import INK, SERIES_COLORS, colored, palette, reference_line
-from perf.ui.plot import Plot, design, slot
+from perf.ui.kit.charts import INK, SERIES_COLORS, colored, palette, reference_line
+from perf.ui.kit.plot import Plot, design, slot
 
 SOURCE_COLORS = {"measured": SERIES_COLORS[0], "published": SERIES_COLORS[2], "imported": SERIES_COLORS[3]}
 CHECKED = ("source", "model", "gpu", "phase", "rank", "sharding", "peak_mib")

@@ -8,7 +8,7 @@ import polars as pl
 from perf.importers.names import TAG_PREFIX
 from perf.spec.workload import IMPLIED, model_label
 from perf.store.database import Snapshot
-from perf.ui import filters
+from perf.ui.kit import filters
 
 MAX_ROWS = 300
 RATES = {

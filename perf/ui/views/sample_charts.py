@@ -6,9 +6,9 @@ from typing import Any
 import altair as alt
 import polars as pl
 
-from perf.ui import charts
-from perf.ui.charts import INK, colored
-from perf.ui.plot import Plot, design, slot
+from perf.ui.kit import charts
+from perf.ui.kit.charts import INK, colored
+from perf.ui.kit.plot import Plot, design, slot
 
 MAX_DOTS = 150
 VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}

@@ -6,7 +6,7 @@ from html import escape
 import polars as pl
 
 from perf.spec.implementations import implementation
-from perf.ui.text import listed
+from perf.ui.kit.text import listed
 
 MAX_NAMED_DEVICES = 6
 PHASES = {"gradient": "computing gradients", "inference": "inference", "step": "a training step"}

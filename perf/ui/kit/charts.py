@@ -9,8 +9,8 @@ import altair as alt
 import polars as pl
 
 from perf.spec.implementations import implementation
-from perf.ui.comparisons import shared_facts
-from perf.ui.plot import Plot, design, slot
+from perf.ui.kit.plot import Plot, design, slot
+from perf.ui.views.comparisons import shared_facts
 
 MAX_BARS = 36
 OTHER_COLOR = "#8a94a0"

@@ -3,9 +3,9 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.charts import MAX_BARS, colored, palette, row_axis, row_label, row_pixels
-from perf.ui.plot import Plot, design, slot
-from perf.ui.throughput import CURVES, RATES
+from perf.ui.kit.charts import MAX_BARS, colored, palette, row_axis, row_label, row_pixels
+from perf.ui.kit.plot import Plot, design, slot
+from perf.ui.views.throughput import CURVES, RATES
 
 
 def bars(points: pl.DataFrame, rate: str) -> Plot:

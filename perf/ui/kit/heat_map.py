@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from perf.ui import report
+from perf.ui.kit import report
 
 GAIN, LOSS = "20, 149, 140", "214, 69, 65"
 FULL_COLOR_AT = 3.0

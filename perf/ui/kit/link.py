@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from perf.errors import close_names
-from perf.ui.text import code
+from perf.ui.kit.text import code
 
 SPEEDUP_PAGE, RUN_PAGE = "pages/speedup.py", "pages/run.py"
 RESULT_PAGE = "pages/result.py"

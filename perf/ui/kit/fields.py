@@ -8,7 +8,7 @@ import streamlit as st
 
 from perf.formats import escape_markdown
 from perf.spec.setting import Setting, as_text
-from perf.ui import link
+from perf.ui.kit import link
 
 FIELDS_IN_A_ROW = 4
 SWITCH = {"on": True, "off": False}

@@ -3,8 +3,9 @@
 import polars as pl
 import streamlit as st
 
-from perf.ui import charts, report, tables
-from perf.ui.comparisons import shared_facts
+from perf.ui.kit import charts, report
+from perf.ui.views import tables
+from perf.ui.views.comparisons import shared_facts
 
 WIDENED = (
     "Pale bars: this CPU only emulates half precision, and the torch_widened back end runs those products "

@@ -3,8 +3,8 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.charts import MAX_BARS, SERIES_COLORS, row_axis, row_label, row_pixels
-from perf.ui.plot import Plot, design, slot
+from perf.ui.kit.charts import MAX_BARS, SERIES_COLORS, row_axis, row_label, row_pixels
+from perf.ui.kit.plot import Plot, design, slot
 
 LABEL_CHARACTERS = 130
 

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from perf.formats import spreadsheet_value
-from perf.ui.comparisons import shared_facts
+from perf.ui.views.comparisons import shared_facts
 
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not in this run"}
 # One stalled sample of a short workload can spread the ends by many powers of ten.

@@ -3,8 +3,8 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.charts import INK, colored, implementation_palette, reference_line
-from perf.ui.plot import Plot, design, slot
+from perf.ui.kit.charts import INK, colored, implementation_palette, reference_line
+from perf.ui.kit.plot import Plot, design, slot
 
 METRICS = {"speedup": "Speedup (×)", "time_ms": "Time (ms)", "peak_mib": "Peak memory (MiB)"}
 AXES = {"seq_len": "Tokens", "rank": "Rank"}

@@ -7,8 +7,8 @@ from html import escape, unescape
 import polars as pl
 
 from perf.formats import Format, escape_markdown, print_rows, readable
-from perf.ui.plot import Plot
-from perf.ui.report import Report
+from perf.ui.kit.plot import Plot
+from perf.ui.kit.report import Report
 
 CHART_WIDTH = 560
 STYLE = """

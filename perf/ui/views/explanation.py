@@ -9,9 +9,9 @@ import polars as pl
 from perf.spec.implementations import IMPLEMENTATIONS, NORM, PARTS, REST
 from perf.spec.setting import Row
 from perf.spec.workload import describe
-from perf.ui.charts import INK, colored, implementation_palette, palette
-from perf.ui.plot import Plot, design
-from perf.ui.tables import interval
+from perf.ui.kit.charts import INK, colored, implementation_palette, palette
+from perf.ui.kit.plot import Plot, design
+from perf.ui.views.tables import interval
 
 STEPS = {name: entry.idea for name, entry in IMPLEMENTATIONS.items() if entry.idea is not None}
 ORDER = sorted(IMPLEMENTATIONS, key=lambda name: not IMPLEMENTATIONS[name].is_dora)

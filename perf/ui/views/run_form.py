@@ -12,10 +12,10 @@ from perf.spec.models import folder_of, own_config
 from perf.spec.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
 from perf.spec.setting import Row
 from perf.spec.workload import WORKLOAD_SETTINGS, model_label
-from perf.ui import access, config_upload, fields, link
-from perf.ui.comparisons import Selection
-from perf.ui.text import caution, code, glossary
-from perf.ui.view import DEFAULT_IMPLEMENTATIONS
+from perf.ui.kit import access, config_upload, fields, link
+from perf.ui.kit.text import caution, code, glossary
+from perf.ui.views.comparisons import Selection
+from perf.ui.views.view import DEFAULT_IMPLEMENTATIONS
 
 FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())

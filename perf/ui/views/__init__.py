@@ -1,0 +1,1 @@
+"""Each page's own frames, charts and forms."""
