@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from perf.ui.kit import filters, link
-from perf.ui.views import plan_form, run_form, sweep_form, view
+from perf.ui.views import compare, imports, plan_form, run_form, sweep_form, throughput, view
 
 
 class Page(NamedTuple):
@@ -30,6 +30,8 @@ PARAMETERS = (
     *run_form.PARAMETERS,
     *sweep_form.PARAMETERS,
     *plan_form.PARAMETERS,
-    *(link.CUT_OFF, link.DIGEST, "setup", "against", "cell", "run", "workload"),
-    *("before", "after", "threshold", "sql", "training", "origin", "rate", "group", "label", "curve"),
+    *compare.PARAMETERS,
+    *throughput.PARAMETERS,
+    *imports.PARAMETERS,
+    *(link.CUT_OFF, link.DIGEST, "setup", "against", "cell", "run", "workload", "sql"),
 )

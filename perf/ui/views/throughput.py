@@ -10,6 +10,7 @@ from perf.spec.workload import IMPLIED, model_label
 from perf.store.database import Snapshot
 from perf.ui.kit import filters
 
+PARAMETERS = ("training", "origin", "rate", "group", "label", "curve")
 MAX_ROWS = 300
 RATES = {
     "tflops_per_gpu": "TFLOP/s per GPU",

@@ -1,0 +1,3 @@
+"""The parts of the Compare page."""
+
+PARAMETERS = ("before", "after", "threshold")

@@ -1,0 +1,3 @@
+"""The parts of the Import page."""
+
+PARAMETERS: tuple[str, ...] = ()
