@@ -26,6 +26,8 @@ NAMES = {
     "shared_experts": ("n_shared_experts", "num_shared_experts"),
     "dense_layers": ("first_k_dense_replace",),
     "attention_interval": ("full_attention_interval",),
+    # Megatron's name only: transformers ships these layers with some models, but does not train them.
+    "mtp_layers": ("mtp_num_layers",),
     **{
         name: (name,)
         for name in (
@@ -36,7 +38,10 @@ NAMES = {
     },
 }
 ESSENTIAL = ("hidden", "layers", "heads", "vocab")
-SWITCHES = ("model_type", "tie_word_embeddings", "gated_ffn", "multi_query")
+SWITCHES = (
+    *("model_type", "tie_word_embeddings", "gated_ffn", "multi_query"),
+    *("moe_layer_freq", "mlp_only_layers"),
+)
 UNGATED = (
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "mpt"),
     *("starcoder2", "nemotron"),
@@ -103,6 +108,8 @@ class Shape:
     gated: bool = True
     stated_params: float = 0
     stated_active_params: float = 0
+    # Multi-token prediction: each predicts one token further ahead. Not among a model's published parameters.
+    mtp_blocks: tuple[Block, ...] = ()
 
     @property
     def params(self) -> float:
@@ -163,9 +170,15 @@ def shape_of(config: Any) -> Shape:
         size["kv_heads"] = 1
 
     renamed = dict(zip(LLAMAS_NAMES, OTHER_NAMES.get(family, LLAMAS_NAMES), strict=True))
-    blocks = tuple(_block(size, index, gated, renamed) for index in range(size["layers"]))
+    routed = _routed_layers(config, size)
+    blocks = tuple(_block(size, index, gated, routed[index], renamed) for index in range(size["layers"]))
+    # It is one more block like the last, behind a projection of the hidden state and the next token together.
+    joining = Linear("eh_proj", 2 * size["hidden"], size["hidden"])
+    mtp = (replace(blocks[-1], linears=(joining, *blocks[-1].linears)),) * min(
+        size["mtp_layers"], len(blocks)
+    )
     tied = bool(config.get("tie_word_embeddings", family.startswith(TIED_BY_DEFAULT)))
-    return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated)
+    return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated, mtp_blocks=mtp)
 
 
 def layer_count(config: Mapping[str, Any]) -> int:
@@ -189,7 +202,24 @@ def _count(config: Mapping[str, Any], name: str) -> int:
     return int(value)
 
 
-def _block(size: Mapping[str, int], index: int, gated: bool, renamed: Mapping[str, str]) -> Block:
+def _routed_layers(config: Mapping[str, Any], size: Mapping[str, int]) -> list[bool]:
+    """Whether each layer has experts. `moe_layer_freq` is a 1 or a 0 for each, or N for every Nth."""
+    layers, pattern = range(size["layers"]), config.get("moe_layer_freq")
+    if not isinstance(pattern, list):
+        pattern = [index % (_count(config, "moe_layer_freq") or 1) == 0 for index in layers]
+    dense = config.get("mlp_only_layers") or []
+    if len(pattern) != len(layers) or not isinstance(dense, list):
+        raise InputError(
+            f"In the model's config, moe_layer_freq or mlp_only_layers does not fit {len(layers)} layers."
+        )
+    return [
+        size["experts"] > 1 and i >= size["dense_layers"] and pattern[i] and i not in dense for i in layers
+    ]
+
+
+def _block(
+    size: Mapping[str, int], index: int, gated: bool, routed: bool, renamed: Mapping[str, str]
+) -> Block:
     hidden = size["hidden"]
 
     def ffn(width: int, copies: int = 1, used: int = 1) -> list[Linear]:
@@ -197,7 +227,7 @@ def _block(size: Mapping[str, int], index: int, gated: bool, renamed: Mapping[st
         return [*up, Linear("down_proj", width, hidden, copies, used)] if width else []
 
     mixer, attention_width, kv_width = _token_mixer(size, index)
-    if size["experts"] > 1 and index >= size["dense_layers"]:
+    if routed:
         each = size["expert_ffn"] or size["ffn"] or 4 * hidden
         shared = size["shared_ffn"] or size["shared_experts"] * each
         router = Linear("gate", hidden, size["experts"])

@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec.shape import known_shape, shape_of
+from perf.spec.shape import known_shape, shape_of, shape_text
 
 
 @pytest.mark.parametrize("name", [name for name, entry in catalog.models().items() if entry.dora_params])
@@ -70,3 +70,25 @@ def test_a_config_that_is_not_enough_says_what_it_lacks(config, cause):
 )
 def test_device_names_resolve_only_to_the_same_device(device, gpu):
     assert catalog.gpu_name(device) == gpu
+
+
+DEEPSEEK_V3 = AutoConfig.for_model("deepseek_v3").to_dict() | {"first_k_dense_replace": 0}
+
+
+@pytest.mark.parametrize(
+    ("dense", "billions"),
+    [
+        ({}, 704),
+        ({"moe_layer_freq": [0] * 3 + [1] * 58}, 671),
+        ({"mlp_only_layers": [0, 1, 2]}, 671),
+        ({"moe_layer_freq": 2}, 376),
+        ({"moe_layer_freq": [1, 0] * 30 + [1], "mtp_num_layers": 1}, 376),
+    ],
+)
+def test_only_the_layers_that_have_experts_count_them(dense, billions):
+    assert round(known_shape("any", shape_text(DEEPSEEK_V3 | dense)).params / 1e9) == billions
+
+
+def test_a_pattern_of_experts_must_cover_the_layers():
+    with pytest.raises(InputError, match="does not fit 61 layers"):
+        shape_of(DEEPSEEK_V3 | {"moe_layer_freq": [0, 1]})

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
@@ -36,3 +38,12 @@ def test_every_blank_says_why():
     reasons = {row["model"]: row["why_blank"] for row in stored("FROM throughput")}
     assert "shape of GPT-OSS-120B is unknown" in reasons["GPT-OSS-120B"] and "peak" in reasons["SmolLM2-135M"]
     assert len(stored("FROM throughput")) == len(stored("FROM results"))
+
+
+def test_multi_token_prediction_counts_in_full_training_only():
+    (row,) = stored("FROM throughput WHERE model = 'Qwen3.6-35B-A3B' AND gpu = 'H100'")
+    assert row["tflops_per_gpu"] == pytest.approx(row["reported_tflops_per_gpu"], rel=0.04)
+    shape = known_shape("Qwen3.6-35B-A3B")
+    plain = replace(shape, mtp_blocks=())
+    for phase, rank in (("step", 16), ("inference", None)):
+        assert flops_per_token(shape, phase, 4096, rank) == flops_per_token(plain, phase, 4096, rank)
