@@ -1,10 +1,8 @@
 """DuckDB's views over the published, shipped and the user's results."""
 
 import json
-import os
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -15,8 +13,7 @@ import pyarrow as pa
 
 from perf import paths
 from perf.errors import InputError
-from perf.store import costs
-from perf.store.files import read_run
+from perf.store import costs, folder
 from perf.store.published import published_results
 from perf.store.schema import ORIGIN, WORKLOAD
 
@@ -29,15 +26,15 @@ SETTINGS: dict[str, Any] = {
 # The keys stand for several columns in the joins and groupings that every click repeats.
 DERIVED = """*,
     standard_error(time_ms, std_ms, n, samples_ms) AS relative_error,
-    hash(run_id, workload_id) AS pair_key,
+    hash(run_id, workload_id, gpu) AS pair_key,
     hash(source, workload_id, gpu, machine_id, threads, implementation) AS kind_key,
     false AS duplicate"""
-FILES_AT_ONCE, REMEMBERED_ANSWERS = 500, 128
+REMEMBERED_ANSWERS = 128
 MARK_DUPLICATES = """
     UPDATE stored SET duplicate = NOT duplicate WHERE rowid IN (
         SELECT rowid FROM stored WHERE run_id IN (SELECT unnest($runs::VARCHAR[]))
         QUALIFY duplicate != (row_number() OVER (
-            PARTITION BY run_id, workload_id, implementation ORDER BY shipped DESC, file, rowid
+            PARTITION BY run_id, workload_id, gpu, implementation ORDER BY shipped DESC, file, rowid
         ) > 1)
     )"""
 UNCOSTED = f"""
@@ -51,14 +48,15 @@ class Store:
 
     def __init__(self) -> None:
         self.problems: dict[Path, str] = {}
-        self._folders = (paths.SHIPPED, paths.results_dir())
-        self._stamps: dict[str, tuple[int, int]] = {}
+        self._shipped, self._own = paths.SHIPPED, paths.results_dir()
+        self._stamps: folder.Stamps = {}
         self._changes, self._answer = 0, lru_cache(REMEMBERED_ANSWERS)(self._ask)
         self._lock = threading.Lock()
         self._connection = duckdb.connect(config=SETTINGS)
 
         self._connection.execute(_script("statistics.sql"))
-        self._connection.from_arrow(_with_file(published_results(), "")).project(DERIVED).create("stored")
+        published = folder.with_file(published_results(), "")
+        self._connection.from_arrow(published).project(DERIVED).create("stored")
         self._connection.from_arrow(costs.COSTS.empty_table()).create("costs")
         self._connection.from_arrow(costs.peaks()).create("peaks")
         identity = ", ".join(f'"{column}"' for column in (*ORIGIN, "workload_id", *WORKLOAD))
@@ -69,19 +67,19 @@ class Store:
     def refresh(self) -> None:
         """Catch up with the files that were added, changed or removed."""
         with self._lock:
-            stamps = dict(found for folder in self._folders for found in _parquet_files(str(folder)))
+            shipped = folder.find(self._shipped)
+            stamps = shipped | folder.find(self._own)
             if stamps == self._stamps:
                 return
             gone = {file for file, stamp in self._stamps.items() if stamps.get(file) != stamp}
-            new = [file for file, stamp in stamps.items() if self._stamps.get(file) != stamp]
+            new = {file: stamp for file, stamp in stamps.items() if self._stamps.get(file) != stamp}
             problems = {path: why for path, why in self.problems.items() if str(path) not in gone}
 
             self._connection.begin()  # queries see all of the change or none
             try:
                 runs = self._delete(gone) if gone else set()
-                for start in range(0, len(new), FILES_AT_ONCE):
-                    if tables := list(_read(new[start : start + FILES_AT_ONCE], problems)):
-                        runs |= self._insert(pa.concat_tables(tables).combine_chunks())
+                for rows in self._read(new, shipped, problems):
+                    runs |= self._insert(rows)
                 self._connection.execute(MARK_DUPLICATES, {"runs": list(runs)})
                 self._add_costs()
             except BaseException:
@@ -138,7 +136,7 @@ class Store:
         """Add a file from outside the store, for as long as this object lives. Returns its run's id."""
         problems: dict[Path, str] = {}
         with self._lock:
-            runs = {run for table in _read([str(path)], problems) for run in self._insert(table)}
+            runs = {run for table in folder.read([str(path)], problems) for run in self._insert(table)}
             self._connection.execute(MARK_DUPLICATES, {"runs": list(runs)})
             self._changes += 1
         if len(runs) != 1:
@@ -147,6 +145,17 @@ class Store:
 
     def at(self, until: datetime | None) -> "Snapshot":
         return Snapshot(self, until)
+
+    def _read(
+        self, new: folder.Stamps, shipped: folder.Stamps, problems: folder.Problems
+    ) -> Iterator[pa.Table]:
+        """The cache serves the opening, when every file is new. It holds only the user's own."""
+        if self._stamps:
+            yield from folder.read(list(new), problems)
+        else:
+            yield from folder.read(list(shipped), problems)
+            own = {file: stamp for file, stamp in new.items() if file not in shipped}
+            yield from folder.read_through_cache(own, self._own / folder.CACHE_NAME, problems)
 
     def _insert(self, rows: pa.Table) -> set[str]:
         self._connection.from_arrow(rows).project(DERIVED).insert_into("stored")
@@ -176,32 +185,3 @@ class Snapshot:
 
 def _script(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
-
-
-def _parquet_files(folder: str) -> Iterator[tuple[str, tuple[int, int]]]:
-    """With each file's size and time. This runs at every click, and pathlib is several times slower."""
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            if name.endswith(".parquet"):
-                file = f"{parent}{os.sep}{name}"
-                try:
-                    status = os.stat(file)  # noqa: PTH116
-                    yield file, (status.st_size, status.st_mtime_ns)
-                except OSError:  # a dangling link, or just deleted: reading it will name the cause
-                    yield file, (0, 0)
-
-
-def _read(files: list[str], problems: dict[Path, str]) -> Iterator[pa.Table]:
-    def read(path: Path) -> pa.Table | None:
-        try:
-            return _with_file(read_run(path, shipped=path.is_relative_to(paths.SHIPPED)), path)
-        except (ValueError, OSError, pa.ArrowException) as error:
-            problems[path] = str(error)
-            return None
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return filter(None, pool.map(read, map(Path, files)))
-
-
-def _with_file(table: pa.Table, file: Path | str) -> pa.Table:
-    return table.append_column("file", pa.repeat(str(file), len(table)))

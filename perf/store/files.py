@@ -3,7 +3,10 @@
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,16 +29,24 @@ def require_writable(folder: Path) -> None:
 
 
 def write_run(table: pa.Table, folder: Path, name: str | None = None) -> Path:
-    """Readers see the whole file or none: it gets its name, by default the run's, only once it is on disk."""
+    """The file's name is by default the run's."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name or table['run_id'][0].as_py()}.parquet"
+    with replacing(path) as file:
+        pq.write_table(table, file, compression="zstd")
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Readers see the whole file or none: it gets its name only once it is on disk."""
     partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
-            pq.write_table(table, file, compression="zstd")
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        return partial.replace(path)
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

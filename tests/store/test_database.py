@@ -33,6 +33,17 @@ def test_rows_pair_only_within_a_run_and_a_workload():
     assert own(Store(), "speedups") == []
 
 
+def test_rows_of_one_run_on_two_gpus_are_neither_a_pair_nor_duplicates(data_dir):
+    for run, other in (("apart", "fused"), ("alike", "peft")):
+        rows = [
+            made_up_run(run, {"peft": [300.0]}, gpu="A100"),
+            made_up_run(run, {other: [100.0]}, gpu="H200"),
+        ]
+        write_run(pa.concat_tables(rows), data_dir)
+    store, where = Store(), "WHERE run_id IN ('apart', 'alike')"
+    assert len(store.query(f"FROM results {where}")) == 4 and not store.query(f"FROM speedups {where}")
+
+
 @pytest.mark.parametrize("status", ["oom", "mismatch", "error"])
 def test_a_row_that_is_not_ok_has_no_speedup(status):
     store_run("a", {"peft": status, "fused": [1.0]})
