@@ -36,8 +36,8 @@ def sweep(
     cells = grid.load(file, name, config or ())
     for reading in dict.fromkeys(cell.reading for cell in cells if cell.reading):
         print(reading, end="\n\n", file=sys.stderr)
-    print(sweeping.size(cells), file=sys.stderr)
     lines = sweeping.listing(cells)
+    print(sweeping.size(lines), file=sys.stderr)
     if not preview:
         runner: sweeping.Runner = sweeping.locally
         if scheduler:

@@ -18,6 +18,7 @@ from perf.spec.request import SETTINGS, Device, Request, plan_for
 from perf.spec.setting import KIND_IN_WORDS, flags_of
 
 MAX_CELLS = 2000
+FILE_PREFIX = "sweep-"
 KINDS = {name: setting.kind for name, setting in SETTINGS.items()} | {"gpu": str, "config": str}
 ANY_GPU = Device("cuda", "any", 80_000, "bf16")
 
@@ -39,15 +40,22 @@ class Cell:
         return " ".join(self.arguments()) + (f" on {self.gpu}" if self.gpu else "")
 
     def file(self) -> Path:
-        """Named after the cell, so it is finished exactly when this exists, and cannot be stored twice."""
+        """Named after the cell, so that it cannot be stored twice."""
         identity = json.dumps([self.sweep, self.request, _gpu_in_id(self.gpu)], sort_keys=True)
-        return paths.results_dir() / f"sweep-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.parquet"
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return paths.results_dir() / f"{FILE_PREFIX}{digest}.parquet"
 
 
 def _gpu_in_id(gpu: str | None) -> str | None:
     """Cells finished on Tesla cards before the catalog gave those a short name, and must stay finished."""
     known = catalog.gpus().get(gpu or "")
     return known.device_name if known and known.device_name.startswith("Tesla") else gpu
+
+
+def device_elsewhere(gpu: str) -> Device:
+    """A GPU of the catalog, on whichever machine has it."""
+    known = catalog.gpus()[gpu]
+    return Device("cuda", known.name, known.memory_mib, known.half_precision)
 
 
 def shipped() -> dict[str, Path]:

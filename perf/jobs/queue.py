@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from perf.spec.workload import describe
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
 
 RECORD, LOG, ROWS, PROGRESS, CANCELLED = "job.json", "log.txt", "rows.json", "progress.json", "cancelled"
+ENDED = "ended"
 POLL_SECONDS = 0.5
 KILL_SECONDS = 5
 MAX_ACTIVE_JOBS = 20
@@ -49,6 +51,17 @@ class Job:
         """Ids sort in order of submission."""
         return self.folder.name
 
+    def submitted_at(self) -> datetime:
+        return datetime.fromtimestamp(int(self.id) / 1e9, UTC)
+
+    def ended_at(self) -> datetime:
+        """Its last sign of life, if no server was there to see it end."""
+        moments = [self.submitted_at()]
+        for name in (LOG, ROWS, CANCELLED, ENDED):
+            with suppress(OSError):
+                moments.append(datetime.fromtimestamp((self.folder / name).stat().st_mtime, UTC))
+        return max(moments)
+
     def process(self) -> psutil.Process | None:
         try:
             process = psutil.Process(self.pid)
@@ -61,8 +74,8 @@ class Job:
     def state(self) -> State:
         if self.process():
             return "running" if self.progress() else "queued"
-        if self.rows() and not self.error():  # a run that could not be stored prints its rows too
-            return "finished"
+        if (rows := self.rows()) and not self.error():  # a run that could not be stored prints its rows too
+            return "failed" if self.failures() == len(rows) else "finished"
         return "cancelled" if (self.folder / CANCELLED).exists() else "failed"
 
     def progress(self) -> tuple[str, float] | None:
@@ -74,6 +87,12 @@ class Job:
             return list(json.loads((self.folder / ROWS).read_bytes()))
         except (OSError, ValueError):
             return []
+
+    def failures(self) -> int:
+        """How many of a sweep's cells, or of a run's implementations, went wrong."""
+        if self.command == "sweep":
+            return sum(bool(line["message"]) for line in self.rows())
+        return sum(row["status"] != "ok" for row in self.rows())
 
     def log(self) -> str:
         try:
@@ -91,7 +110,8 @@ def jobs() -> list[Job]:
     found = []
     for record in sorted(paths.jobs_dir().glob(f"*/{RECORD}"), reverse=True):
         with suppress(OSError, ValueError):  # deleted just now, or emptied by a power cut
-            found.append(Job.load(record.parent))
+            if record.parent.name.isdecimal():  # not somebody's copy of a folder
+                found.append(Job.load(record.parent))
     return found
 
 
@@ -118,13 +138,17 @@ def submit_command(command: str, arguments: list[str], title: str, device: str) 
         raise InputError(f"The job could not be started in {paths.jobs_dir()}: {error}") from error
 
 
+def resubmit(job: Job) -> Job:
+    return submit_command(job.command, job.arguments, job.title, job.device)
+
+
 def _start(record: dict[str, Any]) -> Job:
     folder = paths.jobs_dir() / str(time.time_ns())
     folder.mkdir(parents=True)
     with (folder / ROWS).open("wb") as rows, (folder / LOG).open("wb") as log:
         words = [record["command"], *record["arguments"], "--format", "json", "--job", str(folder)]
         process = python_module("perf", words, subprocess.DEVNULL, rows, log)
-    threading.Thread(target=process.wait, daemon=True).start()  # or it would linger as a zombie
+    threading.Thread(target=_reap, args=(process, folder), daemon=True).start()
 
     try:
         partial = folder / f"{RECORD}.partial"
@@ -135,6 +159,13 @@ def _start(record: dict[str, Any]) -> Job:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     return Job.load(folder)
+
+
+def _reap(process: subprocess.Popen[bytes], folder: Path) -> None:
+    """Or it would linger as a zombie. A killed process cannot note its own end."""
+    process.wait()
+    with suppress(OSError):
+        (folder / ENDED).touch()
 
 
 def wait_for_turn(folder: Path) -> None:

@@ -11,24 +11,27 @@ import pyarrow.parquet as pq
 from perf.bench.progress import Progress
 from perf.errors import InputError
 from perf.jobs import worker
+from perf.jobs.finished import CellRun, finished
 from perf.jobs.grid import Cell
 from perf.spec.request import Device
 from perf.store.files import write_run
 
+Line = dict[str, Any]
 Runner = Callable[[Sequence[Cell]], Iterable[tuple[Cell, worker.Outcome]]]
 STORED, EARLIER, FAILED, WAITING = "stored", "stored earlier", "failed", "to run"
 
 
-def size(cells: Sequence[Cell]) -> str:
-    done = sum(cell.file().exists() for cell in cells)
-    return f"{len(cells)} cell{'s' * (len(cells) > 1)}: {done} finished, {len(cells) - done} to run."
+def listing(cells: Sequence[Cell]) -> list[Line]:
+    runs = finished(cells)
+    return [_line(cell, EARLIER, runs[cell]) if cell in runs else _line(cell, WAITING) for cell in cells]
 
 
-def listing(cells: Sequence[Cell]) -> list[dict[str, Any]]:
-    return [_line(cell, EARLIER if cell.file().exists() else WAITING) for cell in cells]
+def size(lines: Sequence[Line]) -> str:
+    done = sum(line["outcome"] == EARLIER for line in lines)
+    return f"{len(lines)} cell{'s' * (len(lines) > 1)}: {done} finished, {len(lines) - done} to run."
 
 
-def run(cells: Sequence[Cell], runner: Runner, progress: Progress) -> list[dict[str, Any]]:
+def run(cells: Sequence[Cell], runner: Runner, progress: Progress) -> list[Line]:
     """A line for each cell. One that stored nothing is tried again by the next call."""
     lines = dict(zip(cells, listing(cells), strict=True))
     todo = [cell for cell in cells if lines[cell]["outcome"] == WAITING]
@@ -69,7 +72,7 @@ def locally(cells: Sequence[Cell]) -> Iterator[tuple[Cell, worker.Outcome]]:
     return (ended.get() for _ in cells)
 
 
-def _store(cell: Cell, parquet: bytes) -> dict[str, Any]:
+def _store(cell: Cell, parquet: bytes) -> Line:
     table = pq.read_table(pa.BufferReader(parquet))
     tags = [[*(entries or []), ("sweep", cell.sweep)] for entries in table["tags"].to_pylist()]
     table = table.set_column(table.column_names.index("tags"), "tags", pa.array(tags, table["tags"].type))
@@ -79,10 +82,14 @@ def _store(cell: Cell, parquet: bytes) -> dict[str, Any]:
         raise InputError(
             f"A result could not be stored, so the sweep stops; it can resume: {error}"
         ) from error
-    rows = table.select(["run_id", "implementation", "status"]).to_pylist()
-    troubles = ", ".join(f"{row['implementation']}: {row['status']}" for row in rows if row["status"] != "ok")
-    return _line(cell, FAILED if troubles else STORED, rows[0]["run_id"], troubles or None)
+    stored = CellRun.of(table.to_pylist())
+    return _line(cell, FAILED if stored.troubles else STORED, stored)
 
 
-def _line(cell: Cell, outcome: str, run_id: str | None = None, message: str | None = None) -> dict[str, Any]:
-    return {"cell": cell.label(), "outcome": outcome, "run_id": run_id, "message": message}
+def _line(cell: Cell, outcome: str, stored: CellRun | None = None, message: str | None = None) -> Line:
+    return {
+        "cell": cell.label(),
+        "outcome": outcome,
+        "run_id": stored and stored.run_id,
+        "message": stored.troubles if stored else message,
+    }

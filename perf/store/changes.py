@@ -1,5 +1,6 @@
 """Two runs side by side: is each workload faster, slower, or not told apart from noise?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,25 +10,42 @@ from perf.store.database import Snapshot
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 
 REGRESSIONS = ("slower", "broken")
+# These run none of our code, so a change in their time comes from elsewhere.
+STOCK = ("peft", "peft_cached", "lora")
+# What is recorded that can change their time, in words. Tags and our own version and back ends cannot.
+CAUSES = {
+    **dict.fromkeys(("gpu", "machine_id", "device_name"), "machine"),
+    "driver": "driver",
+    "threads": "number of threads",
+    "allocator": "memory allocator",
+    "python_version": "Python",
+    "torch_version": "PyTorch",
+    "peft_version": "PEFT",
+    "transformers_version": "transformers",
+}
 OF_RUN = "FROM results WHERE run_id = $run ORDER BY model, workload_id, time_ms DESC"
 PAIRS = """
     WITH both_runs AS MATERIALIZED (
         SELECT run_id, workload_id, implementation, status, time_ms, relative_error, n, peak_mib, samples_ms,
-            {columns}
+            {columns}, gpu, count(DISTINCT gpu) OVER (PARTITION BY run_id, workload_id) AS gpus
         FROM results WHERE run_id IN ($a, $b)
     ),
-    a AS (FROM both_runs WHERE run_id = $a),
-    b AS (FROM both_runs WHERE run_id = $b)
+    -- Two runs may be on different GPUs. But where one has a workload on several, each meets only its like.
+    placed AS (
+        SELECT *, if(max(gpus) OVER (PARTITION BY workload_id) > 1, concat(gpu), '') AS place FROM both_runs
+    ),
+    a AS (FROM placed WHERE run_id = $a),
+    b AS (FROM placed WHERE run_id = $b)
     SELECT
-        workload_id, implementation, {workload},
+        workload_id, implementation, place, {workload},
         a.status AS status_a, b.status AS status_b, a.time_ms AS time_a_ms, b.time_ms AS time_b_ms,
         a.peak_mib AS peak_a_mib, b.peak_mib AS peak_b_mib,
         a.samples_ms AS samples_a_ms, b.samples_ms AS samples_b_ms,
         valid_ms(b.status, b.time_ms) / valid_ms(a.status, a.time_ms) AS time_ratio,
         time_ratio / margin(a.relative_error, a.n, b.relative_error, b.n) AS ratio_low,
         time_ratio ** 2 / ratio_low AS ratio_high
-    FROM a FULL JOIN b USING (workload_id, implementation)
-    ORDER BY time_ratio IS NULL, model, workload_id, implementation
+    FROM a FULL JOIN b USING (workload_id, implementation, place)
+    ORDER BY time_ratio IS NULL, model, workload_id, place, implementation
 """.format(
     columns=", ".join(f'"{name}"' for name in WORKLOAD),
     workload=", ".join(f'coalesce(a."{name}", b."{name}") AS "{name}"' for name in WORKLOAD),
@@ -65,13 +83,18 @@ def changes(store: Snapshot, run_a: str, run_b: str, threshold: float = 0.0) -> 
         )
     return [
         {
-            "workload": f"{model_label(row)}, {row['phase']}: {', '.join(settings_labels(row))}",
+            "workload": _workload_label(row),
             "implementation": row["implementation"],
             "verdict": _verdict(row, threshold),
-            **row,
+            **{column: value for column, value in row.items() if column != "place"},
         }
         for row in rows
     ]
+
+
+def _workload_label(row: Mapping[str, Any]) -> str:
+    place = row["place"] and f" on {row['place']}"
+    return f"{model_label(row)}{place}, {row['phase']}: {', '.join(settings_labels(row))}"
 
 
 def shared_workloads(rows: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -90,17 +113,28 @@ def _verdict(row: Mapping[str, Any], threshold: float) -> str:
     return "inconclusive"
 
 
-def drift(rows: Sequence[Mapping[str, Any]], differences: Sequence[object]) -> str | None:
-    """A warning, if PEFT's own code changed speed for no recorded reason."""
-    moved = [
-        row for row in rows if row["implementation"] == "peft" and row["verdict"] in ("faster", "slower")
+def drift(rows: Sequence[Mapping[str, Any]], differences: Sequence[Mapping[str, Any]]) -> str | None:
+    """A warning, if PEFT's own code changed speed: then the verdicts say little about ours."""
+    ratios = [
+        row["time_ratio"]
+        for row in rows
+        if row["implementation"] in STOCK and row["verdict"] in ("faster", "slower")
     ]
-    if differences or not moved:
+    if not ratios:
         return None
-    return (
-        f"Stock PEFT's time changed too, by {moved[0]['time_ratio'] - 1:+.0%} in the same environment, "
-        "so suspect the machine's load before the code."
+    ratio = max(ratios, key=lambda ratio: abs(math.log(ratio)))
+    amount = (
+        f"{ratio:.1f} times as long"
+        if ratio >= 2
+        else f"{abs(ratio - 1):.0%} {'more' if ratio > 1 else 'less'} time"
     )
+    causes = dict.fromkeys(CAUSES[row["setting"]] for row in differences if row["setting"] in CAUSES)
+    reason = (
+        f"The runs differ in their {', '.join(causes)}, so suspect that, or the machine's load,"
+        if causes
+        else "Nothing that was recorded explains it, so suspect the machine's load"
+    )
+    return f"Stock PEFT itself took {amount} in B. {reason} before the code."
 
 
 def _mismatch(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -121,6 +155,7 @@ def environment_differences(store: Snapshot, run_a: str, run_b: str) -> list[dic
 def _environment(rows: Sequence[Mapping[str, Any]], implementations: set[str]) -> dict[str, str]:
     first = rows[0]
     settings = {name: first[name] for name in ("source", *ENVIRONMENT) if name != "tags"}
+    settings["gpu"] = ", ".join(sorted({row["gpu"] for row in rows if row["gpu"]})) or None
     settings |= {f"tag {name}": value for name, value in (first["tags"] or {}).items()}
     for row in rows:
         if row["implementation"] in implementations:

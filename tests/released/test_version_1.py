@@ -17,7 +17,7 @@ from perf.store.database import Store
 from perf.store.schema import to_table
 from perf.ui import navigation
 from scripts.visitor import Visitor
-from tests.helpers import printed_json
+from tests.helpers import printed_json, store_run
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "version-1.json").read_text(encoding="utf-8"))
@@ -62,10 +62,9 @@ def test_flags_mean_the_same_workload_under_the_same_id(case):
 
 
 @pytest.mark.parametrize(("name", "sweep"), RELEASED["sweeps"].items(), ids=RELEASED["sweeps"])
-def test_a_finished_cell_stays_finished(name, sweep, data_dir, tmp_path):
-    data_dir.mkdir()
+def test_a_finished_cell_stays_finished(name, sweep, tmp_path):
     for cell in sweep["cells"].split():
-        (data_dir / f"{cell}.parquet").touch()
+        store_run(cell, {"peft": [1.0]})
     if "toml" in sweep:
         (name := tmp_path / f"{name}.toml").write_text(sweep["toml"])
     outcomes = [line["outcome"] for line in printed_json("sweep", name, "--preview")]

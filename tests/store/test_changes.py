@@ -1,3 +1,4 @@
+import pyarrow as pa
 import pytest
 
 from perf.errors import InputError
@@ -39,10 +40,31 @@ def test_a_file_from_elsewhere_is_compared_with_its_samples_and_environment(tmp_
     assert "torch_version 2.11 2.13" in printed and "9.9, 9.95, 10, 10.05, 10.1" in printed
 
 
-def test_a_change_in_stock_peft_points_at_the_machine():
+@pytest.mark.parametrize(
+    ("ms", "differing", "warning"),
+    [
+        (12, {}, "20% more time in B. Nothing that was recorded explains it, so suspect the machine"),
+        (120, {"tags": {"sweep": "s"}, "dorabench_version": "9"}, "12.0 times as long in B. Nothing"),
+        (
+            5,
+            {"threads": 4, "machine_id": "other"},
+            "50% less time in B. The runs differ in their machine, num",
+        ),
+    ],
+)
+def test_a_change_in_stock_peft_points_at_the_machine(ms, differing, warning):
     store_run("a1", {"peft": around(10)})
-    store_run("b1", {"peft": around(12)})
-    assert "suspect the machine" in invoke("compare", "a1", "b1").stderr
+    store_run("b1", {"peft": around(ms)}, **differing)
+    assert warning in invoke("compare", "a1", "b1").stderr
+
+
+def test_a_run_on_two_gpus_is_compared_gpu_by_gpu(data_dir):
+    for run in ("a1", "b1"):
+        parts = [made_up_run(run, {"fused": around(ms)}, gpu=gpu) for gpu, ms in (("A100", 30), ("H200", 10))]
+        write_run(pa.concat_tables(parts), data_dir)
+    rows = printed_json("compare", "a1", "b1")
+    assert [(row["time_a_ms"], row["time_b_ms"]) for row in rows] == [(30, 30), (10, 10)]
+    assert " on H200" in rows[1]["workload"]
 
 
 @pytest.mark.parametrize(

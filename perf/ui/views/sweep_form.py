@@ -52,11 +52,12 @@ def draw(devices: Sequence[Device]) -> Sweep | None:
         st.error("This sweep cannot run.", icon=":material/error:")
         st.text(str(error))
         return None
-    report.answer(sweep.size(cells))
+    lines = sweep.listing(cells)
+    report.answer(sweep.size(lines))
     if refusal:
         caution(f"Not every cell can run here, and the others will go on. {refusal}")
     with st.expander("The cells, and the same sweep as a file"):
-        report.table(pl.DataFrame(sweep.listing(cells)).select("cell", "outcome"))
+        report.table(pl.DataFrame(lines).select("cell", "outcome"))
         st.code(toml, language="toml")
         st.code(
             shlex.join(["dorabench", "sweep", "FILE.toml" if file == OWN else file, "--name", name]),
@@ -106,6 +107,7 @@ def _draw_axes(names: list[str], defaults: dict[str, list[Any]]) -> dict[str, li
             placeholder=", ".join(map(str, default)) or "Default",
             help=escape_markdown(setting.help),
             accept_new_options=fields.is_open(setting),
+            select_all=False,  # or Enter would take every match of what was typed
             **link.bound(f"sweep_{name}", chosen),
         )
         axes[name] = [_typed(setting, text) for text in chosen] or default
