@@ -107,16 +107,16 @@ def test_the_trace_has_each_implementation_and_its_norm(tmp_path):
 
 
 def test_times_are_stored_before_the_profile_which_then_joins_them(data_dir, monkeypatch):
-    before, parts_ms = [], breakdown.parts_ms
+    before, profiled = [], breakdown.profiled
 
     def looking(*arguments):
         before.extend(read_run(file, shipped=False) for file in data_dir.glob("*.parquet"))
-        return parts_ms(*arguments)
+        return profiled(*arguments)
 
-    monkeypatch.setattr(breakdown, "parts_ms", looking)
+    monkeypatch.setattr(breakdown, "profiled", looking)
     invoke(*SMALL_RUN, "--impl", "fused")
     (early,), (final,) = before, [read_run(file, shipped=False) for file in data_dir.glob("*.parquet")]
-    explained = ["profile_ms", "matmul_tflops"]
+    explained = ["profile_ms", "operators", "matmul_tflops"]
     assert early.drop_columns(explained) == final.drop_columns(explained) and early["time_ms"].null_count == 0
     assert (early["profile_ms"].null_count, final["profile_ms"].null_count) == (1, 0)
 

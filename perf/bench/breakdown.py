@@ -5,12 +5,12 @@ operator that made it.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import DeviceType
@@ -32,6 +32,19 @@ FOUR_BIT_OPERATOR = "bitsandbytes::"
 OPERATORS = ("aten::", FOUR_BIT_OPERATOR)
 BLOCK_SPAN, LAYER_SPAN = "block", "layer"
 BACKWARD_NODE = "autograd::engine::evaluate_function"
+OPERATORS_KEPT = 20  # the costliest, which is all that a page lists
+
+
+class _Operator(NamedTuple):
+    name: str
+    part: str
+
+
+class Profile(NamedTuple):
+    """The columns of a result that a profile fills."""
+
+    profile_ms: dict[str, float]
+    operators: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ class _Context:
     layer: tuple[int, ...] = ()  # (in, out), inside an adapted layer
 
 
-def parts_ms(subject: Subject, contender: Contender, title: str, trace: Trace | None) -> dict[str, float]:
+def profiled(subject: Subject, contender: Contender, title: str, trace: Trace | None) -> Profile:
     """Time inside operators for a whole iteration; the gaps between them are mostly the profiler's own.
 
     The second micro-batch stands for all later ones, which only repeat it.
@@ -61,7 +74,7 @@ def parts_ms(subject: Subject, contender: Contender, title: str, trace: Trace | 
 
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     with (
-        _marked(subject),
+        marked(subject),
         profile(activities=activities, record_shapes=True) as profiler,
         record_function(title),
     ):
@@ -72,7 +85,7 @@ def parts_ms(subject: Subject, contender: Contender, title: str, trace: Trace | 
 
 
 @contextmanager
-def _marked(subject: Subject) -> Iterator[None]:
+def marked(subject: Subject) -> Iterator[None]:
     """Spans around the model's parts, for this pass alone: timed code carries no hooks."""
     layers = dora_layers(subject.model)
     with ExitStack() as marks:
@@ -115,41 +128,54 @@ def _mark_pefts_norm(marks: ExitStack, magnitudes: list[Any]) -> None:
     marks.enter_context(overridden(magnitudes, "get_weight_norm", lambda m: partial(end, m.get_weight_norm)))
 
 
-def _attribute(events: list[Any], subject: Subject) -> dict[str, float]:
+def _attribute(events: list[Any], subject: Subject) -> Profile:
     host = [event for event in events if event.device_type() == DeviceType.CPU]
     timed = next(event for event in host if event.name() == TIMED)
     second = next((event for event in host if event.name() == REPEATED), None)
     extra = subject.workload.grad_accum - 2 if second else 0
-    kernel_ns = _kernel_times(events)
+    kernels = _kernels(events)
 
-    spent = dict.fromkeys(PARTS, 0)
+    nanoseconds: Counter[_Operator] = Counter()
+    calls: Counter[_Operator] = Counter()
     for event, part, outer in _classified(host, subject.workload.batch * subject.workload.seq_len):
         if not _within(event, timed):
             continue
         weight = 1 + extra * _within(event, second)
         if subject.device.type == "cuda":
-            spent[part] += weight * kernel_ns.pop(_launcher_id(event), 0)
+            launcher = event.name() if event.name().startswith(OPERATORS) else outer and outer.name
+            spans = [(launcher or kernel.name(), kernel) for kernel in kernels.pop(_launcher_id(event), ())]
         elif event.name().startswith(OPERATORS):
-            spent[part] += weight * event.duration_ns()
+            spans = [(event.name(), event)]
             if outer:  # its time is no longer the enclosing operator's
-                spent[outer] -= weight * event.duration_ns()
-    return {part: max(0, nanoseconds) / 1e6 for part, nanoseconds in spent.items()}
+                nanoseconds[outer] -= weight * event.duration_ns()
+        else:
+            continue
+        for name, timed_span in spans:
+            nanoseconds[_Operator(name, part)] += weight * timed_span.duration_ns()
+            calls[_Operator(name, part)] += weight
+
+    by_part = {part: sum(ns for key, ns in nanoseconds.items() if key.part == part) for part in PARTS}
+    return Profile(
+        {part: max(0, ns) / 1e6 for part, ns in by_part.items()},
+        [
+            {"operator": key.name, "part": key.part, "calls": calls[key], "time_ms": ns / 1e6}
+            for key, ns in (+nanoseconds).most_common(OPERATORS_KEPT)
+        ],
+    )
 
 
-def _kernel_times(events: list[Any]) -> dict[tuple[bool, int], int]:
-    """By the call that launched each kernel, since a Triton kernel outside autograd belongs to no operator.
+def _kernels(events: list[Any]) -> dict[tuple[bool, int], list[Any]]:
+    """By the call that launched each, since a Triton kernel outside autograd belongs to no operator.
 
     Where that call was not recorded, by the operator.
     """
     launches = {_launcher_id(event) for event in events if event.device_type() == DeviceType.CPU}
-    times: dict[tuple[bool, int], int] = defaultdict(int)
+    kernels = defaultdict(list)
     for event in events:
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
             launch = (True, event.correlation_id())
-            times[launch if launch in launches else (False, event.linked_correlation_id())] += (
-                event.duration_ns()
-            )
-    return times
+            kernels[launch if launch in launches else (False, event.linked_correlation_id())].append(event)
+    return kernels
 
 
 def _launcher_id(event: Any) -> tuple[bool, int]:
@@ -161,11 +187,11 @@ def _within(event: Any, outer: Any) -> bool:
     return outer is not None and outer.start_ns() <= event.start_ns() <= outer.end_ns()
 
 
-def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str | None]]:
-    """Each event with its part, and the part of the operator that it runs inside, if any."""
+def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, _Operator | None]]:
+    """Each event with its part, and the operator that it runs inside, if any."""
     # One stack serves all threads: the forward one waits while a GPU's backward one runs, and a launch
     # outside any operator does not know its thread.
-    stack: list[tuple[int, _Context, str | None]] = []
+    stack: list[tuple[int, _Context, _Operator | None]] = []
     made_in: dict[tuple[int, int], _Context] = {}
     for event in sorted(events, key=lambda e: (e.start_ns(), -e.end_ns())):
         name = event.name()
@@ -190,7 +216,8 @@ def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, str 
 
         yield event, context.part, outer
         if not LAUNCH.match(name):  # CUDA's clock may put its end a little after the next operator's start
-            stack.append((event.end_ns(), context, context.part if name.startswith(OPERATORS) else outer))
+            inside = _Operator(name, context.part) if name.startswith(OPERATORS) else outer
+            stack.append((event.end_ns(), context, inside))
 
 
 def _entered(context: _Context, tokens: int, name: str, *sizes: str) -> _Context:

@@ -59,8 +59,9 @@ def run(
         allocator = memory.keep_freed_memory(device)
         if subject:
             _time(subject, trials, plan.repeats, progress)
+    run_id = f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
     shared = {
-        "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+        "run_id": run_id,
         "created_at": started,
         "stored_at": datetime.now(UTC).replace(tzinfo=None),
         "source": "measured",
@@ -79,6 +80,8 @@ def run(
             progress.stage(f"Profiling {trial.implementation}", 1)
             if subject and trial.status == "ok":
                 trial.explain(subject, trace)
+    if trace:
+        trace.keep(run_id)
     return to_table(shared | trial.outcome() for trial in trials)
 
 

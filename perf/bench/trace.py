@@ -1,6 +1,8 @@
 """Several profiles as one Chrome trace, one after the other."""
 
+import gzip
 import json
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from torch.profiler import profile
 
 from perf.errors import InputError
+from perf.store import files, traces
 
 FLOW_PHASES = ("s", "t", "f")  # an arrow's start, step and finish
 
@@ -33,3 +36,10 @@ class Trace:
             file.write_text(json.dumps(self._document), encoding="utf-8")
         except OSError as error:
             raise InputError(f"The trace could not be written to {file}: {error.strerror}.") from error
+
+    def keep(self, run_id: str) -> None:
+        """A copy in the store, for the dashboard to offer. A run is not lost for want of room for it."""
+        with suppress(OSError):
+            (path := traces.own_path(run_id)).parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(path) as file:
+                file.write(gzip.compress(json.dumps(self._document).encode(), compresslevel=6))

@@ -37,7 +37,7 @@ class Trial:
     peak_mib: float | None = None
     samples_ms: list[float] = field(default_factory=list)
     utilization: timing.Utilization = field(default_factory=timing.Utilization)
-    profile_ms: dict[str, float] | None = None
+    profile: breakdown.Profile | None = None
     matmul_tflops: float | None = None
 
     @contextmanager
@@ -86,7 +86,7 @@ class Trial:
             )
             if not IMPLEMENTATIONS[self.implementation].compiled:  # its kernels mix the parts
                 with self._installed(subject) as contender:
-                    self.profile_ms = breakdown.parts_ms(subject, contender, self.implementation, trace)
+                    self.profile = breakdown.profiled(subject, contender, self.implementation, trace)
         except Exception as error:
             self.message = f"{self.message or ''} Not profiled: {_one_line(error)}".strip()
 
@@ -121,7 +121,7 @@ class Trial:
             "std_ms": statistics.stdev(samples) if len(samples) > 1 else None,
             "n": len(samples) or None,
             "peak_mib": self.peak_mib if samples else None,
-            "profile_ms": self.profile_ms,
+            **(self.profile._asdict() if self.profile else {}),
             "utilization_percent": self.utilization.percent() if samples else None,
             "matmul_tflops": self.matmul_tflops,
             "output_error": _finite(self.errors.get("output", math.inf)),

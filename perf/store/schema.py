@@ -49,6 +49,11 @@ OUTCOME = {
     "utilization_percent": pa.float64(),
     "matmul_tflops": pa.float64(),
     "shape": pa.string(),
+    "operators": pa.list_(
+        pa.struct(
+            {"operator": pa.string(), "part": pa.string(), "calls": pa.int64(), "time_ms": pa.float64()}
+        )
+    ),
 }
 ENVIRONMENT = {
     "gpu": pa.string(),

@@ -22,6 +22,8 @@ def test_only_dora_spends_time_on_a_norm(device):
         assert {part for part, ms in row["profile_ms"].items() if ms == 0} - {"the rest"} == (
             {"norm"} if name == "lora" else set()
         )
+        times = [entry["time_ms"] for entry in row["operators"]]
+        assert times == sorted(times, reverse=True) and sum(times) <= 1.001 * sum(row["profile_ms"].values())
     assert dict(vars(DoraLinearLayer)) == untouched
 
 
@@ -46,8 +48,15 @@ def test_each_product_is_put_where_it_belongs(name, norm_products, checkpointing
     assert +counted == +Counter(expected)
 
 
+def test_operators_are_counted_for_every_micro_batch(monkeypatch):
+    monkeypatch.setattr(breakdown, "OPERATORS_KEPT", None)
+    operators = measure(impl="lora", grad_accum=5)["lora"]["operators"]
+    calls = {(entry["operator"], entry["part"]): entry["calls"] for entry in operators}
+    assert calls["aten::mm", "base products"] == 2 * 5
+
+
 def test_a_profiler_that_fails_costs_no_measurement(monkeypatch):
-    monkeypatch.setattr(breakdown, "parts_ms", lambda *_: 1 / 0)
+    monkeypatch.setattr(breakdown, "profiled", lambda *_: 1 / 0)
     rows = measure(impl="fused")
     assert failures(rows) == {} and rows["fused"]["n"] == 2 and "Not profiled" in rows["fused"]["message"]
 
@@ -88,7 +97,9 @@ def test_a_kernel_that_no_operator_launched_counts_where_it_was_launched():
         event("compose_kernel", 400, 400 + 2 * million, 9, operator=6, device=gpu),  # its launch is missing
     ]
     subject = SimpleNamespace(device=torch.device("cuda"), workload=small_plan().workload)
-    assert breakdown._attribute(events, subject) == dict(zip(PARTS, (5, 0, 7, 2, 0), strict=True))
+    parts, operators = breakdown._attribute(events, subject)
+    assert parts == dict(zip(PARTS, (5, 0, 7, 2, 0), strict=True))
+    assert [entry["operator"] for entry in operators] == ["norm_kernel", "aten::mm", "compose_kernel"]
 
 
 def test_widened_and_four_bit_products_count_as_products(monkeypatch, bitsandbytes):

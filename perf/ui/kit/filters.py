@@ -9,7 +9,7 @@ LABELS = {"model": "Model", "gpu": "GPU", "precision": "Precision"}
 # For a query whose parameters include `chosen()`.
 MATCH = " AND ".join(f"(len(${column}) = 0 OR {column} IN ${column})" for column in LABELS)
 # What these pick from depends on the filters.
-DEPENDENT = ("setup", "cell", "run", "workload")
+DEPENDENT = ("setup", "cell", "run", "workload", "before", "after")
 
 
 def chosen() -> dict[str, list[str]]:
@@ -21,7 +21,9 @@ def draw() -> None:
         selected = link.values(column)
         # A value that matches nothing stays in the box, where it can be seen and removed.
         options = list(dict.fromkeys([*_stored_values(column), *selected]))
-        st.multiselect(label, options, placeholder="All", **link.bound(column, selected, DEPENDENT))
+        st.multiselect(
+            label, options, placeholder="All", select_all=False, **link.bound(column, selected, DEPENDENT)
+        )
 
 
 def warn_of_unknown_values() -> None:

@@ -24,7 +24,7 @@ SQL = f"""{PAIRS},
         FROM pairs GROUP BY origin
     )
     SELECT
-        own.* EXCLUDE (row_key, pair_key, kind_key, profile_ms),
+        own.* EXCLUDE (row_key, pair_key, kind_key, profile_ms, operators),
         base.status AS baseline_status,
         base.time_ms AS baseline_time_ms,
         base.peak_mib AS baseline_peak_mib,

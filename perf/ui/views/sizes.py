@@ -54,7 +54,7 @@ CELLS = f"""
         ORDER BY max(created_at) DESC, rank, seq_len LIMIT {MAX_CELLS}
     ),
     beside AS (FROM visible SEMI JOIN cells USING (pair_key))
-    SELECT * EXCLUDE (row_key, pair_key, kind_key, profile_ms, base_key, baseline)
+    SELECT * EXCLUDE (row_key, pair_key, kind_key, profile_ms, operators, base_key, baseline)
     FROM paired('beside', 'base_rows')"""
 MAP_KEYS = ("source", "implementation", "model", "layers", "gpu")
 
