@@ -14,10 +14,7 @@ MODES = {"one": "One benchmark", "sweep": "A sweep"}
 
 def pressed(label: str, ready: bool) -> bool:
     allowed = ready and access.can_change()
-    clicked = st.button(label, type="primary", icon=":material/play_arrow:", disabled=not allowed)
-    if clicked and allowed:
-        link.drop_cut_off()  # it would hide the new results
-    return clicked and allowed
+    return st.button(label, type="primary", icon=":material/play_arrow:", disabled=not allowed) and allowed
 
 
 report.title("Measure it on this machine")
@@ -41,11 +38,11 @@ try:
     if mode == "sweep":
         sweep = sweep_form.draw(devices())
         if pressed("Run sweep", sweep is not None) and sweep:
-            sweep_form.submit(sweep)
+            job_cards.bring_into_view(sweep_form.submit(sweep))
     else:
         plan, can_run = run_form.draw(devices())
         if pressed("Run benchmark", can_run) and plan:
-            queue.submit(plan)
+            job_cards.bring_into_view(queue.submit(plan))
         if plan:
             st.code(plan.command(), language=None, wrap_lines=True)
 except InputError as error:

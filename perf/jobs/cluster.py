@@ -51,7 +51,11 @@ async def _advertise(dask_worker: Any) -> dict[str, int]:
 def on_cluster(
     address: str, wait_seconds: float, cells: Sequence[Cell]
 ) -> Iterator[tuple[Cell, worker.Outcome]]:
-    """Cells go out only as devices come free, so that workers which join later get their share."""
+    """Cells go out only as devices come free, so that workers which join later get their share.
+
+    This polls, where `as_completed` would wait for ever: Dask does not look at a waiting task again when a
+    worker that is already there offers a resource.
+    """
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

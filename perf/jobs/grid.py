@@ -3,9 +3,10 @@
 import hashlib
 import json
 import math
+import sys
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -53,8 +54,9 @@ def _gpu_in_id(gpu: str | None) -> str | None:
 
 
 def device_elsewhere(gpu: str) -> Device:
-    """A GPU of the catalog, on whichever machine has it."""
-    known = catalog.gpus()[gpu]
+    """A GPU on whichever machine has it. If the catalog lacks it, only that machine can refuse a run."""
+    if not (known := catalog.gpus().get(catalog.gpu_name(gpu))):
+        return replace(ANY_GPU, gpu=gpu, memory_mib=sys.maxsize)
     return Device("cuda", known.name, known.memory_mib, known.half_precision)
 
 

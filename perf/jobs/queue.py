@@ -172,13 +172,17 @@ def wait_for_turn(folder: Path) -> None:
     """Called by the job itself, before it loads PyTorch, which would disturb the run ahead."""
     with locks.holding([SUBMISSIONS]):  # the record is written under this lock
         own = Job.load(folder)
-    ahead = [
-        job
-        for job in active_jobs()
-        if job.id < own.id and (job.device == own.device or EVERY_DEVICE in (job.device, own.device))
-    ]
+    ahead = ahead_of(own, active_jobs())
     while any(job.process() for job in ahead):
         time.sleep(POLL_SECONDS)
+
+
+def ahead_of(own: Job, active: list[Job]) -> list[Job]:
+    return [
+        job
+        for job in active
+        if job.id < own.id and (job.device == own.device or EVERY_DEVICE in (job.device, own.device))
+    ]
 
 
 def cancel(job: Job) -> None:

@@ -57,6 +57,30 @@ HISTORY = f"""
     FROM results
     WHERE workload_id IN $workloads AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
     ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT {MAX_HISTORY}"""
+# Of the results that meet a condition, the newest run that repeats another.
+NEWEST_REPEAT = """
+    SELECT arg_max(run_id, created_at) AS run_id FROM results WHERE {condition}
+    GROUP BY workload_id, gpu, implementation HAVING count(*) > 1 ORDER BY max(created_at) DESC, run_id
+    LIMIT 1"""
+
+
+def predecessors(store: Snapshot, run: str) -> list[str]:
+    """The nearest earlier run of the same workload, on the same hardware if there is one; or none."""
+    sql = """
+        SELECT a.run_id FROM results AS a JOIN (FROM results WHERE run_id = $run) AS b
+        USING (workload_id, implementation)
+        WHERE a.run_id != b.run_id
+        ORDER BY a.gpu = b.gpu DESC, a.created_at < b.created_at DESC, a.created_at DESC, a.run_id LIMIT 1"""
+    return [row["run_id"] for row in store.rows(sql, run=run)]
+
+
+def outcomes(store: Snapshot, runs: Sequence[str]) -> list[dict[str, Any]]:
+    """How each implementation ended in these runs, with the columns that links to them need."""
+    sql = """
+        SELECT run_id, workload_id, model, gpu, precision, phase, rank, implementation, status, message,
+            coalesce(stored_at, created_at) AS stored_at
+        FROM visible WHERE run_id IN $runs ORDER BY run_id, row_key"""
+    return store.rows(sql, runs=list(runs))
 
 
 def find_run(store: Snapshot, text: str) -> str:

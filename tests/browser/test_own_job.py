@@ -30,7 +30,7 @@ def test_the_page_opens_on_a_typical_job_refuses_a_large_one_and_measures_an_upl
     page = visit(f"{server.url}/run")
     run = page.get_by_role("button", name="Run benchmark")
     expect(main(page)).to_contain_text(
-        "--rank 16 --seq-len 512 --batch 1 --grad-accum 1 --loss-tokens 32 --dropout 0.05"
+        "--rank 16 --seq-len 256 --batch 1 --grad-accum 1 --loss-tokens 16 --dropout 0.05"
     )
     expect(run).to_be_enabled()
     assert parameters(page) == {}

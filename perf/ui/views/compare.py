@@ -1,3 +1,103 @@
-"""The parts of the Compare page."""
+"""The parts of the Compare page: choosing two runs, and the table of what changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+import streamlit as st
+
+from perf.errors import InputError
+from perf.spec.implementations import implementation
+from perf.spec.setting import Row
+from perf.spec.workload import describe, settings_labels, tokens_label
+from perf.store import changes
+from perf.ui.kit import filters, link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.kit.text import small_print
+from perf.ui.views import runs, tables
 
 PARAMETERS = ("before", "after", "threshold")
+NEWEST_REPEAT = changes.NEWEST_REPEAT.format(condition=filters.MATCH)
+
+
+def choose_runs() -> tuple[str, str]:
+    """With no choice made, the newest run that repeats another, and the one before it."""
+    later = link.values("after")[-1:] or [
+        row["run_id"] for row in snapshot().rows(NEWEST_REPEAT, **filters.chosen())
+    ]
+    earlier = link.values("before")[-1:] or changes.predecessors(snapshot(), next(iter(later), ""))
+    listed = snapshot().rows(runs.RUNS.format(condition="true"), named=[*earlier, *later], **filters.chosen())
+    by_id, options = {row["run_id"]: row for row in listed}, labels(listed)
+    if len(options) < 2:
+        raise InputError("Fewer than two runs match these filters.")
+    b = next(filter(options.get, later), next(iter(options)))
+    a = next(filter(options.get, earlier), next(run for run in options if run != b))
+    # Touching any of these puts both runs in the link, so that the other does not follow by itself.
+    link.open_on({"before": [a], "after": [b], "threshold": link.values("threshold")})
+    for name, label, run in (("before", "Run A, before", a), ("after", "Run B, after", b)):
+        with st.container(gap="xsmall"):
+            link.select(name, label, options, run, resets=["workload"])
+            small_print(_in_full(by_id[run]))
+    return a, b
+
+
+def labels(listed: Sequence[Row]) -> dict[str, str]:
+    """A narrow box cuts a label's end, so it starts with what people tell runs apart by."""
+    details = [[] if row["mixed"] else _details(row) for row in listed]
+    shared = set.intersection(*map(set, filter(None, details))) if any(details) else set()
+    return {
+        row["run_id"]: " · ".join([*_outline(row), *(d for d in own if d not in shared), row["run_id"]])
+        for row, own in zip(listed, details, strict=True)
+    }
+
+
+def _outline(row: Row) -> list[str]:
+    moment = f"{row['moment']:%b %d %H:%M}" if row["moment"] else "Undated"
+    if row["mixed"]:
+        return [moment, f"{row['size']} {row['source']} results on {row['gpu']}"]
+    sizes = [row["rank"] and f"rank {row['rank']}", row["seq_len"] and tokens_label(row["seq_len"])]
+    return [moment, row["model"].rpartition("/")[2], *filter(None, sizes)]
+
+
+def _details(row: Row) -> list[str]:
+    layers = row["layers"] and f"{row['layers']} layer{'s' * (row['layers'] > 1)}"
+    settings = [text for text in settings_labels(row) if text not in _outline(row)]
+    return list(filter(None, [layers, *settings, row["phase"], row["gpu"], row["source"]]))
+
+
+def _in_full(row: Row) -> str:
+    what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else describe(row)
+    moment = f" {row['moment']:%Y-%m-%d %H:%M} UTC" if row["moment"] else ""
+    return f"{what}. {row['source'].capitalize()}{moment}, run {row['run_id']}."
+
+
+def offer_predecessor(a: str, b: str) -> None:
+    """For two runs that cannot be compared."""
+    if (earlier := changes.predecessors(snapshot(), b)) and earlier != [a]:
+        label = "Set A to another run of B's workload"
+        st.button(label, on_click=link.change, args=({"before": earlier}, ["workload"]))
+
+
+def titled(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    return [{**row, "implementation": title(row["implementation"])} for row in rows]
+
+
+def title(name: str) -> str:
+    return implementation(name).title
+
+
+def draw_table(rows: Sequence[Mapping[str, Any]], frame: pl.DataFrame) -> None:
+    """The workload comes last, since it is long, and only where there are several."""
+    intervals = [tables.interval(row["ratio_low"], row["ratio_high"]) for row in rows]
+    table = frame.select(
+        pl.Series("Implementation", [title(row["implementation"]) for row in rows]),
+        pl.col("verdict").alias("Verdict"),
+        pl.col("time_ratio").alias("B over A"),
+        pl.Series("95% interval", intervals, pl.String),
+        *(pl.col(f"time_{side}_ms").alias(f"{side.upper()} (ms)") for side in "ab"),
+        *([pl.col("workload").alias("Workload")] if frame["workload"].n_unique() > 1 else []),
+    )
+    opened = frame.select(
+        "workload_id", run_id=pl.when(pl.col("status_b").is_null()).then("run_a").otherwise("run_b")
+    )
+    report.table(table, {"B over A": "%.3f", "A (ms)": "%,.2f", "B (ms)": "%,.2f"}, of=opened)

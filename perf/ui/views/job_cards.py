@@ -1,18 +1,20 @@
-"""Jobs on the page: progress, log, Cancel and the result."""
+"""Jobs on the page: what each is, how far it has come, and the way to its result."""
 
-import polars as pl
+from datetime import datetime
+
 import streamlit as st
 
+from perf.errors import InputError
 from perf.jobs import queue
 from perf.jobs.queue import Job, State
-from perf.ui.kit import access, link, report
+from perf.ui.kit import access, link
 from perf.ui.kit.data import store
-from perf.ui.views import panels
-from perf.ui.views.comparisons import Selection, comparisons
+from perf.ui.kit.text import small_print
+from perf.ui.views import job_results
 
 # Every poll takes a little CPU from the benchmark.
 POLL_SECONDS = 2
-ENDED_JOBS_SHOWN = 5
+ENDED_JOBS_ON_A_PAGE = 5
 LOG_LINES = 200
 BADGES: dict[State, str] = {
     "queued": ":gray-badge[:material/hourglass_empty: Queued]",
@@ -21,6 +23,22 @@ BADGES: dict[State, str] = {
     "failed": ":red-badge[:material/error: Failed]",
     "cancelled": ":gray-badge[:material/cancel: Cancelled]",
 }
+# Keys of the session's state.
+JUST_STARTED, REFUSAL = "_job_just_started", "_job_refusal"
+# Streamlit cannot scroll. The card, whose last part is its log, may be drawn after this script runs.
+SCROLL_TO_CARD = """<script>
+(function look(tries) {{
+    const card = document.querySelector(".st-key-job-{id}:has(details)");
+    if (card) card.scrollIntoView({{block: "nearest", behavior: "smooth"}});
+    else if (tries) setTimeout(look, 100, tries - 1);
+}})(100)
+</script>"""
+
+
+def bring_into_view(job: Job) -> None:
+    """For a job that the visitor has just started."""
+    link.drop_cut_off()  # it would hide the new results
+    st.session_state[JUST_STARTED] = job.id
 
 
 def draw_activity() -> None:
@@ -30,17 +48,36 @@ def draw_activity() -> None:
 
 
 def draw_all() -> None:
+    """The queue in its order, then the other jobs, the last to end first."""
     jobs = queue.jobs()
-    active = [job for job in jobs if job.process()]
-    if jobs:
-        st.header("Jobs", anchor=False)
-    if active:
-        _watch(active[::-1], detailed=True)
-    ended = [job for job in jobs if job not in active][:ENDED_JOBS_SHOWN]
+    if not jobs:
+        return
+    st.header("Jobs", anchor=False)
+    with st.container():  # so that what comes and goes here does not move the cards below
+        if refusal := st.session_state.pop(REFUSAL, None):
+            st.error("No job can start now.", icon=":material/error:")
+            st.text(refusal)
+        if active := [job for job in jobs if job.process()]:
+            _watch(active[::-1], detailed=True)
+        if started := st.session_state.pop(JUST_STARTED, None):
+            st.html(SCROLL_TO_CARD.format(id=int(started)), unsafe_allow_javascript=True)
+
+    ended = sorted((job for job in jobs if job not in active), key=Job.ended_at, reverse=True)
     if ended:
         store().refresh()  # one may have ended since this page began to draw
-    for job in ended:
-        _draw_ended(job)
+    latest = {tuple(job.arguments): job for job in reversed(jobs)}
+    for job in _chosen_page(ended):
+        _draw_ended(job, with_chart=job == ended[0], tried_again=job != latest[tuple(job.arguments)])
+
+
+def _chosen_page(ended: list[Job]) -> list[Job]:
+    pages = [ended[i : i + ENDED_JOBS_ON_A_PAGE] for i in range(0, len(ended), ENDED_JOBS_ON_A_PAGE)]
+    if len(pages) < 2:
+        return ended
+    with st.container(horizontal=True, vertical_alignment="center", key="older-jobs"):
+        st.caption(f"{len(ended)} jobs have ended, the latest first.", width="content")
+        # With a new key it starts again on the first page, where the job that has just ended is.
+        return pages[st.pagination(len(pages), key=f"_jobs_page_{len(ended)}") - 1]
 
 
 @st.fragment(run_every=POLL_SECONDS)
@@ -50,63 +87,75 @@ def _watch(jobs: list[Job], detailed: bool) -> None:
         st.rerun()
     for job in jobs:
         with st.container(border=True, key=f"job-{job.id}"):
-            _draw_title(job)
-            stage, fraction = job.progress() or (f"Waiting for its turn on {job.device}", 0.0)
+            _draw_title(job, BADGES[job.state()])
+            stage, fraction = job.progress() or (_waiting(job, jobs), 0.0)
             st.progress(fraction, stage)
+            if detailed:
+                small_print(f"Submitted {_moment(job.submitted_at())}.")
             if detailed and access.can_change():
                 st.button("Cancel", key=f"cancel-{job.id}", on_click=queue.cancel, args=(job,))
                 _draw_log(job)
 
 
-def _draw_ended(job: Job) -> None:
+def _waiting(job: Job, active: list[Job]) -> str:
+    ahead = len(queue.ahead_of(job, active))
+    return f"Waiting for {ahead} earlier job{'s' * (ahead > 1)}" if ahead else "Starting"
+
+
+def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
+    state, rows, failures = job.state(), job.rows(), job.failures()
     with st.container(border=True, key=f"job-{job.id}"):
-        _draw_title(job)
+        partly = f":orange-badge[:material/warning: {failures} of {len(rows)} failed]"
+        _draw_title(job, partly if state == "finished" and failures else BADGES[state])
+        run = [f"Run {rows[0]['run_id']}."] if rows and job.command == "run" else []
+        small_print(f"Submitted {_moment(job.submitted_at())}, and ended {_duration(job)} later.", *run)
         if error := job.error():
             st.text(error if access.can_change() else "It was refused, or could not be stored.")
-        elif job.state() == "failed":
+        elif rows:
+            job_results.draw(job, with_chart)
+        elif state == "failed":
             st.text("The process crashed or was killed before it finished. Its log may say why.")
-        elif job.rows() and job.command == "sweep":
-            cells = pl.DataFrame(job.rows(), infer_schema_length=None)
-            report.table(cells.select("cell", "outcome", "message"))
-        elif job.rows():
-            _draw_result(job)
+        elif job.command == "sweep" and (progress := job.progress()):
+            st.text(f"{progress[0]}, and their results are kept.")
+        if access.can_change() and not tried_again and _has_work_left(job):
+            label = "Resume" if job.command == "sweep" else "Run again"
+            st.button(label, key=f"again-{job.id}", icon=":material/replay:", on_click=_again, args=(job,))
         _draw_log(job)
 
 
-def _draw_result(job: Job) -> None:
-    rows = job.rows()
-    run, names = rows[0], [row["implementation"] for row in rows]
-    baseline = next(
-        (name for name in ("peft_cached", "peft", "peft_paper") if name in names),
-        names[0] if names[1:] else "peft",
-    )
-    selection = Selection("measured", run["phase"], baseline, names, run_id=run["run_id"])
-    frame = comparisons(store(), selection)
-    if frame.is_empty():
-        st.caption("Nothing to compare: a speedup needs two implementations in one stored run.")
-        return
-    panels.draw_chart(frame, baseline)
-    panels.draw_table(frame, baseline)
-    st.page_link(
-        link.SPEEDUP_PAGE,
-        label="Open on the Speedup page",
-        icon=":material/bar_chart:",
-        query_params={
-            **{name: str(run[name]) for name in ("model", "gpu", "precision", "phase", "rank")},
-            "source": "measured",
-            "baseline": baseline,
-            "implementation": [name for name in names if name != baseline],
-        },
-    )
+def _has_work_left(job: Job) -> bool:
+    """A sweep does not repeat a cell that stored its failure."""
+    if job.command == "sweep" and job.rows():
+        return any(line["message"] and not line["run_id"] for line in job.rows())
+    return job.state() != "finished"
 
 
-def _draw_title(job: Job) -> None:
-    with st.container(horizontal=True, vertical_alignment="center", wrap=False):
-        st.markdown(BADGES[job.state()], width="content")
-        st.text(job.title, width="stretch")
+def _again(job: Job) -> None:
+    try:
+        bring_into_view(queue.resubmit(job))
+    except InputError as error:
+        st.session_state[REFUSAL] = str(error)
+
+
+def _moment(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M} UTC"
+
+
+def _duration(job: Job) -> str:
+    seconds = (job.ended_at() - job.submitted_at()).total_seconds()
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _draw_title(job: Job, badge: str) -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.markdown(badge, width="content")
+        st.text(job.title, width="content")
 
 
 def _draw_log(job: Job) -> None:
     if access.can_change():  # a log names this machine's files
-        box = st.expander("Log", key=f"log-{job.id}").container(height=240, border=False, autoscroll=True)
+        expander = st.expander("Log", key=f"log-{job.id}", type="compact")
+        box = expander.container(height=240, border=False, autoscroll=True)
         box.code("\n".join(job.log().splitlines()[-LOG_LINES:]), language=None, wrap_lines=True)

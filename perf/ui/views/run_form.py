@@ -7,6 +7,7 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.estimate.admission import admit
+from perf.jobs import grid
 from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
 from perf.spec.models import folder_of, own_config
 from perf.spec.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
@@ -21,7 +22,7 @@ FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())
 WIDE_FIELDS = ("model", "preset", "impl")
 # About half a minute of SmolLM2 on two cores. The loss is cut with the layers, so that it keeps its share.
-QUICK_LOOK = {"layers": 2, "seq_len": 512, "batch": 1, "grad_accum": 1, "loss_tokens": 32}
+QUICK_LOOK = {"layers": 2, "seq_len": 256, "batch": 1, "grad_accum": 1, "loss_tokens": 16}
 
 
 def prefilled(selection: Selection) -> dict[str, list[str]]:
@@ -31,13 +32,13 @@ def prefilled(selection: Selection) -> dict[str, list[str]]:
         wanted = [name for name in wanted if IMPLEMENTATIONS[name].dropout == "peft"]
     form = {
         "run_model": list(selection.model[:1]),
+        "run_gpu": list(selection.gpu[:1]),
         "run_precision": list(selection.precision[:1]),
         "run_phase": [selection.phase],
         "run_rank": [str(selection.rank)] if selection.rank else [],
         "run_impl": list(dict.fromkeys(["peft", *wanted])),
     }
-    dropped = (*PARAMETERS, link.CUT_OFF)  # a cut-off would hide the new run
-    kept = {name: values for name, values in link.parameters().items() if name not in dropped}
+    kept = {name: values for name, values in link.parameters().items() if name not in PARAMETERS}
     return kept | {name: values for name, values in form.items() if values}
 
 
@@ -55,12 +56,8 @@ def url_for(row: Row, implementations: Iterable[str]) -> str:
 
 def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
     """The plan that the form describes, and whether it can run here. If not, the page says why."""
-    by_name = {device.name: device for device in devices}
-    gpu = link.one("run_gpu", str)
-    suited = [device for device in devices if device.gpu == gpu]
-    if gpu and not suited:
-        st.info(f"This machine has no {code(gpu)}. The command below also runs on one that has.")
-    device = by_name[link.choice("run_device", by_name) or (suited or devices)[0].name]
+    by_name, device = _devices(devices)
+    is_here = device in devices
     config_upload.draw(FORM)
     opening = not any(link.values(parameter) for parameter in PARAMETERS)
     if opening:
@@ -80,7 +77,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
     left.selectbox(
         "Device",
         list(by_name),
-        format_func=lambda name: f"{by_name[name].gpu}, {by_name[name].memory_mib / 1024:.0f} GiB ({name})",
+        format_func=lambda name: _device_label(by_name[name], by_name[name] in devices),
         **link.bound("run_device", device.name),
     )
     with middle:
@@ -94,7 +91,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
         FORM.draw(more, given, settled)
     if problem:
         st.error(
-            "These settings cannot run here." if plan else "These settings cannot run.",
+            "These settings cannot run here." if plan and is_here else "These settings cannot run.",
             icon=":material/error:",
         )
         st.text(problem)
@@ -109,7 +106,28 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
         st.button(
             "Cut it down for this CPU", icon=":material/content_cut:", on_click=link.change, args=(shorter,)
         )
-    return plan, problem is None
+    return plan, is_here and problem is None
+
+
+def _devices(own: Sequence[Device]) -> tuple[dict[str, Device], Device]:
+    """Those on offer, by name, and the chosen one. A GPU that the link asks for may be another machine's."""
+    gpu = link.one("run_gpu", str)
+    suited = [device for device in own if device.gpu == gpu]
+    if gpu and not suited and not gpu.startswith("CPU"):
+        suited = [grid.device_elsewhere(gpu)]
+    by_name = {device.name: device for device in (*own, *suited)}
+    device = by_name[link.choice("run_device", by_name) or (suited or own)[0].name]
+    if device not in own:
+        st.info(f"This machine has no {code(gpu)}. Run the command below on one that has, or pick a device.")
+    elif gpu and gpu != device.gpu:
+        st.info(f"This link is for {code(gpu)}, but the form is set to {code(device.gpu)}.")
+    return by_name, device
+
+
+def _device_label(device: Device, is_here: bool) -> str:
+    if not is_here:
+        return f"{device.gpu}, on another machine"
+    return f"{device.gpu}, {device.memory_mib / 1024:.0f} GiB ({device.name})"
 
 
 def _quick_look(device: Device) -> dict[str, Any]:

@@ -25,6 +25,7 @@ PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())
 # What an empty field stands for, unless a preset says otherwise.
 SMALL_GRID: dict[str, list[Any]] = {"model": ["linear-1024x1024"], "rank": [16, 128], "seq_len": [128, 1024]}
 OWN = "grid"
+OUTLINED = ("model", "preset", "precision", "rank", "seq_len")  # in a job's title
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def draw(devices: Sequence[Device]) -> Sweep | None:
     if refusal:
         caution(f"Not every cell can run here, and the others will go on. {refusal}")
     with st.expander("The cells, and the same sweep as a file"):
-        report.table(pl.DataFrame(lines).select("cell", "outcome"))
+        report.table(pl.DataFrame(lines).select(Outcome="outcome", Cell="cell"))
         st.code(toml, language="toml")
         st.code(
             shlex.join(["dorabench", "sweep", "FILE.toml" if file == OWN else file, "--name", name]),
@@ -124,7 +125,17 @@ def _typed(setting: Setting, text: str) -> Any:
     return value if isinstance(value, str) or abs(value) <= link.LARGEST_NUMBER else text
 
 
-def submit(chosen: Sweep) -> None:
+def _outline(cells: Sequence[grid.Cell]) -> str:
+    """As in "4 cells: model SmolLM2-135M; rank 8, 16"."""
+    parts = []
+    for name in OUTLINED:
+        if values := list(dict.fromkeys(str(cell.request[name]) for cell in cells if name in cell.request)):
+            shown = values if len(values) <= 4 else [*values[:3], f"and {len(values) - 3} more"]
+            parts.append(f"{SETTINGS[name].title.lower()} {', '.join(shown)}")
+    return f"{len(cells)} cell{'s' * (len(cells) > 1)}: {'; '.join(parts)}".removesuffix(": ")
+
+
+def submit(chosen: Sweep) -> queue.Job:
     """The file is named after its content, so a double click is the same job."""
     file = paths.jobs_dir() / f"sweep-{hashlib.sha256(chosen.toml.encode()).hexdigest()[:16]}.toml"
     try:
@@ -133,5 +144,5 @@ def submit(chosen: Sweep) -> None:
             file.write_text(chosen.toml, encoding="utf-8")
     except OSError as error:
         raise InputError(f"The sweep could not be started in {file.parent}: {error.strerror}") from error
-    title = f"Sweep {chosen.name}, {len(chosen.cells)} cells"
-    queue.submit_command("sweep", [str(file), "--name", chosen.name], title, queue.EVERY_DEVICE)
+    title = f"Sweep {chosen.name}, {_outline(chosen.cells)}"
+    return queue.submit_command("sweep", [str(file), "--name", chosen.name], title, queue.EVERY_DEVICE)

@@ -1,0 +1,80 @@
+"""What a job measured, on its card, and the links to it on the other pages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+import streamlit as st
+
+from perf.jobs.queue import Job
+from perf.spec.setting import Row
+from perf.store import changes
+from perf.ui.kit import filters, link, report
+from perf.ui.kit.data import store
+from perf.ui.kit.text import small_print
+from perf.ui.views import panels
+from perf.ui.views.comparisons import Selection, comparisons
+
+BASELINES = ("peft_cached", "peft", "peft_paper")  # the fairest first
+
+
+def draw(job: Job, with_chart: bool) -> None:
+    run_ids = [row["run_id"] for row in job.rows() if row["run_id"]]
+    rows = changes.outcomes(store().at(None), run_ids)
+    if job.command == "sweep":
+        _draw_cells(job.rows())
+    if run_ids and not rows:
+        small_print("Its results are no longer in the store.")
+    elif rows and job.command == "sweep":
+        _draw_sweep_links(rows)
+    elif rows:
+        _draw_run(rows, with_chart)
+
+
+def _draw_cells(lines: Sequence[Row]) -> None:
+    failed = [line for line in lines if line["message"]]
+    for line in failed[:1]:
+        st.text(f"{'The first failure: ' * (len(failed) > 1)}{line['message']}")
+    with st.expander("The cells", type="compact"):
+        frame = pl.DataFrame(lines, infer_schema_length=None).select("outcome", "cell", "message", "run_id")
+        report.table(frame.rename({"run_id": "run"}).rename(str.capitalize))
+
+
+def _draw_sweep_links(rows: Sequence[Row]) -> None:
+    if any(row["status"] == "ok" for row in rows):
+        _page_link("pages/size.py", "Open its chart", "grid_on", rows, _view(rows))
+
+
+def _draw_run(rows: Sequence[Row], with_chart: bool) -> None:
+    run, view = rows[0], _view(rows)
+    names, baseline = [row["implementation"] for row in rows], view["baseline"]
+    frame = comparisons(store(), Selection("measured", run["phase"], baseline, names, run_id=run["run_id"]))
+    for row in rows:
+        if row["status"] != "ok":
+            st.text(f"{row['implementation']}: {row['status']}. {row['message'] or ''}")
+    if timed := frame["speedup"].count():
+        if with_chart:
+            panels.draw_chart(frame, baseline)
+    else:
+        small_print("Nothing to compare: a speedup needs the times of two implementations in one run.")
+    with st.container(horizontal=True):
+        if timed:
+            view["rank"] = str(run["rank"])
+            _page_link(link.SPEEDUP_PAGE, "Open on the Speedup page", "bar_chart", rows, view)
+            _page_link("pages/why.py", "Why it is faster", "query_stats", rows, {"run": run["run_id"]})
+        _page_link(link.RESULT_PAGE, "All its figures", "description", rows, {"run": run["run_id"]})
+
+
+def _view(rows: Sequence[Row]) -> dict[str, Any]:
+    names = list(dict.fromkeys(row["implementation"] for row in rows if row["phase"] == rows[0]["phase"]))
+    baseline = next((name for name in BASELINES if name in names), names[0] if names[1:] else "peft")
+    others = [name for name in names if name != baseline]
+    return {"source": "measured", "phase": rows[0]["phase"], "baseline": baseline, "implementation": others}
+
+
+def _page_link(page: str, label: str, icon: str, rows: Sequence[Row], view: dict[str, Any]) -> None:
+    """The filters are set to these rows. A cut-off holds unless it would hide them."""
+    query = {column: sorted({row[column] for row in rows}) for column in filters.LABELS} | view
+    if (cut_off := link.cut_off()) and all(row["stored_at"] <= cut_off for row in rows):
+        query[link.CUT_OFF] = link.values(link.CUT_OFF)
+    st.page_link(page, label=label, icon=f":material/{icon}:", query_params=query)
