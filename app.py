@@ -7,35 +7,33 @@ from contextlib import asynccontextmanager
 import streamlit as st
 
 from perf.ui import navigation
-from perf.ui.kit import access, data, filters, link, report, share
-
-STYLE = """<style>
-.stMainBlockContainer { padding-inline: min(2.5rem, 4vw) }
-.st-key-menu { gap: 0.4rem }
-.st-key-sql textarea { font-family: monospace }
-</style>"""
+from perf.ui.kit import access, data, filters, link, markup, report, share
+from perf.ui.kit.text import small_print
 
 
 def main() -> None:
-    st.set_page_config(page_title="dorabench", page_icon="⚡", layout="wide", initial_sidebar_state=250)
-    st.html(STYLE)
-    pages = [
-        st.Page(script, title=title, icon=f":material/{icon}:", default=script == link.SPEEDUP_PAGE)
+    st.set_page_config(page_title="dorabench", page_icon="⚡", layout="wide", initial_sidebar_state=230)
+    st.html(markup.HERE / "style.css")
+    pages = {
+        script: st.Page(script, title=title, icon=f":material/{icon}:", default=script == link.SPEEDUP_PAGE)
         for script, title, icon in navigation.PAGES
-    ]
+    }
     # Streamlit's own menu would drop the query string, which holds the whole view.
-    current = st.navigation(pages, position="hidden")
+    current = st.navigation(list(pages.values()), position="hidden")
     link.begin(current.url_path)
     report.begin()
     data.catch_up()
     with st.sidebar:
         st.title("dorabench", anchor=False)
         with st.container(key="menu"):
-            for page in pages:
-                st.page_link(page, query_params=link.parameters())
+            for group, members in navigation.GROUPS.items():
+                small_print(group)
+                for page in members:
+                    st.page_link(pages[page.script], query_params=link.parameters())
         filters.draw()
         share_slot = st.container()
         access.draw_unlock()
+        st.html(markup.SORTING, unsafe_allow_javascript=True)
     link.warn_of_unknown_parameters(navigation.PARAMETERS)
     filters.warn_of_unknown_values()
     notices = st.container()

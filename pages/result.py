@@ -4,11 +4,12 @@ import polars as pl
 import streamlit as st
 
 from perf.formats import readable
-from perf.spec.workload import describe
+from perf.spec.workload import WORKLOAD_SETTINGS
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
-from perf.ui.kit import link, report
+from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
+from perf.ui.kit.text import described, title_of
 from perf.ui.views import runs, sample_charts
 
 ORIGINS = {
@@ -21,6 +22,7 @@ OUTCOME = {
     "Back end": "backend",
     "Status": "status",
     "Time (ms)": "time_ms",
+    "Speedup over peft": "over_peft",
     "Standard deviation": "std_ms",
     "Samples": "n",
     "Peak (MiB)": "peak_mib",
@@ -31,42 +33,60 @@ OUTCOME = {
     "Note": "message",
 }
 FORMATS = {
-    **dict.fromkeys(("Time (ms)", "Standard deviation"), "%,.2f"),
-    **dict.fromkeys(("Peak (MiB)", "Tokens/s per GPU"), "%,.0f"),
-    **dict.fromkeys(("Output error", "Gradient error"), "%.1e"),
+    **dict.fromkeys(("Time (ms)", "Standard deviation"), "{:,.2f}"),
+    **dict.fromkeys(("Peak (MiB)", "Tokens/s per GPU"), "{:,.0f}"),
+    **dict.fromkeys(("Output error", "Gradient error"), "{:.1e}"),
+    "Speedup over peft": "{:.2f}×",
+}
+TITLES = {
+    **{setting.column: setting.title for setting in WORKLOAD_SETTINGS.values()},
+    "num_gpus": "GPUs",
+    "global_batch": "Sequences in an iteration",
+    "created_at": "Started (UTC)",
+    "gpu": "Hardware",
+    "machine_id": "Machine",
+    "device_name": "Device",
+    **{name: name.capitalize() for name in ("driver", "threads", "allocator")},
+    **{f"{name.lower()}_version": name for name in ("Python", "Triton", "PEFT", "transformers", "dorabench")},
+    "torch_version": "PyTorch",
 }
 
 
 def draw_facts(heading: str, facts: dict[str, object]) -> None:
     report.heading(heading)
-    known = {name: readable(value) for name, value in facts.items() if value is not None}
-    report.table(pl.DataFrame({"Setting": list(known), "Value": list(known.values())}))
+    known = {TITLES.get(name, name): readable(value) for name, value in facts.items() if value is not None}
+    report.wrapped_table(pl.DataFrame({"Setting": list(known), "Value": list(known.values())}))
 
 
 report.title("What exactly was measured?")
 answer = st.container()
-if not (options := runs.options(link.values("run"))):
+if not (options := runs.options()):
     report.rows(pl.DataFrame())
     with answer:
         report.answer("No stored run matches this selection.")
+    link.page_link(link.SPEEDUP_PAGE, "See its estimates, or how to measure it", "bar_chart", job="typical")
 else:
-    run = link.select("run", "Run", options, resets=["workload"])
+    run = link.select("run", "Run", options, resets=["workload", "hardware"])
     stored = snapshot().query(OF_RUN, {"run": run})
-    in_run = stored.to_pylist(maps_as_pydicts="lossy")
-    workload = runs.choose_workload(in_run)
-    rows = [row for row in in_run if row["workload_id"] == workload]
-    frame, first = pl.DataFrame(stored).filter(workload_id=workload), rows[0]
+    rows = runs.choose_result(stored.to_pylist(maps_as_pydicts="lossy"))
+    first = rows[0]
+    frame = pl.DataFrame(stored).filter(pl.col("gpu").eq_missing(first["gpu"]), workload_id=first["workload_id"])
     report.rows(frame)
     with answer:
-        report.answer(f"{ORIGINS.get(first['source'], first['source'])}: {describe(first)}.")
+        own = first["source"] == "measured" and not first["shipped"]
+        origin = "Your own measurement" if own else ORIGINS.get(first["source"], first["source"])
+        report.answer(f"{origin}: {described(first)}.")
+    if not filters.passes(first):
+        st.info("The link names this result, which is outside the filters.", icon=":material/filter_alt_off:")
 
     if frame["samples_ms"].list.len().sum():
-        series = [(row["implementation"], "", row["samples_ms"]) for row in rows]
+        series = [(title_of(row["implementation"]), "", row["samples_ms"]) for row in rows]
         report.chart(sample_charts.samples_chart(series), "Each implementation's raw samples")
     else:
         report.note("This result has no raw samples.")
-    report.table(
-        frame.select(**{name: column for name, column in OUTCOME.items() if frame[column].count()}), FORMATS
+    shown = frame.with_columns(over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms"))
+    report.wrapped_table(
+        shown.select(**{name: column for name, column in OUTCOME.items() if shown[column].count()}), FORMATS
     )
     report.note(
         "The correctness check: errors are relative, against DoRA's definition in higher precision. An "
@@ -74,6 +94,10 @@ else:
         if frame["output_error"].count()
         else "This result has no correctness check."
     )
+
+    if sum(row["status"] == "ok" for row in rows) > 1:
+        picked = {"run": run, "workload": first["workload_id"], "hardware": first["gpu"]}
+        link.page_link(link.WHY_PAGE, "Why the times differ", "query_stats", explain=None, estimate=None, **picked)
 
     report.heading("Where it comes from")
     cited = first["citation"] or (

@@ -17,7 +17,7 @@ BEST_EXAMPLE = f"""
 
 report.title("Why is it faster?")
 answer = st.container()
-options = runs.options(link.values("run"), "source = 'measured' AND status = 'ok'")
+options = runs.options(timed=True)
 rows = []
 if options:
     best = snapshot().rows(

@@ -21,6 +21,7 @@ class Implementation:
     name: str
     title: str  # as a sentence names it
     meaning: str = ""
+    short_title: str = ""  # for a legend, a table or a control
     # Mid-tones, which read on light and dark backgrounds. The paper's rows take the warm ones.
     color: str = "#8a94a0"
     published_title: str | None = None
@@ -38,6 +39,10 @@ class Implementation:
     package: str | None = None  # an optional one that it is imported from
     # How many [tokens, out] tensors a layer keeps for the backward pass. None cannot be planned for.
     saved_outputs: int | None = 2
+
+    @property
+    def label(self) -> str:
+        return self.short_title or self.title
 
     @property
     def is_dora(self) -> bool:
@@ -60,6 +65,7 @@ _DECLARED = (
         "peft_cached",
         "PEFT's cached DoRA",
         "PEFT's DoRA under its own DoraCaching; inference only",
+        short_title="PEFT's, cached",
         color="#66788c",
         phases=("inference",),
         by_default=True,
@@ -70,6 +76,7 @@ _DECLARED = (
         "peft_compiled",
         "PEFT's DoRA under torch.compile",
         "PEFT's DoRA under torch.compile",
+        short_title="PEFT's, compiled",
         color="#c06fb0",
         norm="identity",
         compiled=True,
@@ -78,6 +85,7 @@ _DECLARED = (
         "peft_paper",
         "the paper's baseline",
         "PEFT 0.18's identity-matrix norm outside autocast, as the paper times it",
+        short_title="The paper's baseline",
         color="#9c8a78",
         norm="identity",
     ),
@@ -96,6 +104,7 @@ _DECLARED = (
         "lora",
         "plain LoRA",
         "PEFT's plain LoRA at the same rank: the price to beat",
+        short_title="LoRA",
         color="#6aa84f",
         by_default=True,
         norm=None,
@@ -105,6 +114,7 @@ _DECLARED = (
         "factored",
         "the factored norm in eager PyTorch",
         "the factored norm, with eager composition",
+        short_title="Factored norm",
         color="#8f7bd8",
         published_title="its factored norm in eager PyTorch",
         published_color="#c8643c",
@@ -113,8 +123,9 @@ _DECLARED = (
     ),
     Implementation(
         "fused",
+        "fused DoRA",
         "dorabench's fused DoRA",
-        "dorabench's fused DoRA",
+        short_title="Fused",
         color="#3f8fdc",
         by_default=True,
         idea="The adapter's product accumulates into the base's, leaving one elementwise pass each way.",
@@ -124,8 +135,9 @@ _DECLARED = (
     ),
     Implementation(
         "fused_reuse",
-        "dorabench's fused DoRA with reused norms",
+        "fused DoRA with reused norms",
         "fused, with reuse_norms around each accumulation window",
+        short_title="Fused, norms reused",
         color="#14958c",
         by_default=True,
         idea="The norm and the adapter's casts are computed once for all micro-batches.",
@@ -136,8 +148,9 @@ _DECLARED = (
     ),
     Implementation(
         "fused_adapter_dropout",
-        "dorabench's fused DoRA with adapter-only dropout",
+        "fused DoRA with adapter-only dropout",
         "fused_reuse with dropout on the adapter's inputs only: PEFT's formula in expectation",
+        short_title="Fused, adapter-only dropout",
         color="#d4577f",
         idea="Dropout acts on the adapter's inputs only, which halves the base products.",
         fused=True,
@@ -150,6 +163,7 @@ _DECLARED = (
         "matmuls",
         "the bare matrix products",
         "LoRA's matrix products and nothing else: the floor",
+        short_title="Bare matrix products",
         color="#4fb3c9",
         norm=None,
         own_backend=True,
@@ -159,6 +173,7 @@ _DECLARED = (
         "paper_fused",
         "the paper's kernels",
         "the paper's Triton kernels",
+        short_title="The paper's kernels",
         published_title="its own kernels",
         published_color="#d9902f",
         phases=(),
@@ -170,6 +185,7 @@ _DECLARED = (
             f"paper_fused_{short}",
             f"the paper's {direction} kernels",
             f"the paper's kernels in the {direction} pass only",
+            short_title=f"The paper's {direction} kernels",
             phases=(),
             fused=True,
             saved_outputs=None,
@@ -180,12 +196,13 @@ _DECLARED = (
         "dense",
         "the direct B·A product",
         "the paper's direct B·A product",
+        short_title="Direct B·A product",
         published_title="its direct B·A product",
         published_color="#b5a14a",
         phases=(),
         norm="dense",
     ),
-    Implementation(FULL_TRAINING, "full training", phases=(), norm=None, saved_outputs=0),
+    Implementation(FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None, saved_outputs=0),
 )
 IMPLEMENTATIONS = {entry.name: entry for entry in _DECLARED}
 RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]

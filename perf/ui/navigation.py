@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from perf.ui.kit import filters, link
-from perf.ui.views import compare, imports, plan_form, run_form, sweep_form, throughput, view
+from perf.ui.views import compare, imports, plan_form, run_form, runs, sizes, sweep_form, throughput, view
 
 
 class Page(NamedTuple):
@@ -12,18 +12,25 @@ class Page(NamedTuple):
     icon: str
 
 
-PAGES = (
-    Page(link.SPEEDUP_PAGE, "Speedup", "bar_chart"),
-    Page("pages/size.py", "At my size", "grid_on"),
-    Page("pages/why.py", "Why faster", "query_stats"),
-    Page("pages/compare.py", "Compare", "compare_arrows"),
-    Page(link.RESULT_PAGE, "Result", "description"),
-    Page("pages/throughput.py", "Throughput", "speed"),
-    Page("pages/plan.py", "Plan", "calculate"),
-    Page(link.RUN_PAGE, "Run", "play_circle"),
-    Page("pages/import.py", "Import", "upload_file"),
-    Page("pages/sql.py", "SQL", "database"),
-)
+GROUPS = {
+    "What you gain": (
+        Page(link.SPEEDUP_PAGE, "Speedup", "bar_chart"),
+        Page("pages/size.py", "At my size", "grid_on"),
+        Page(link.WHY_PAGE, "Why faster", "query_stats"),
+    ),
+    "Your own job": (
+        Page(link.RUN_PAGE, "Run", "play_circle"),
+        Page("pages/plan.py", "Plan", "calculate"),
+        Page("pages/import.py", "Import", "upload_file"),
+    ),
+    "Look closer": (
+        Page(link.RESULT_PAGE, "Result", "description"),
+        Page("pages/compare.py", "Compare", "compare_arrows"),
+        Page("pages/throughput.py", "Throughput", "speed"),
+        Page("pages/sql.py", "SQL", "database"),
+    ),
+}
+PAGES = tuple(page for group in GROUPS.values() for page in group)
 PARAMETERS = (
     *filters.LABELS,
     *view.PARAMETERS,
@@ -33,5 +40,7 @@ PARAMETERS = (
     *compare.PARAMETERS,
     *throughput.PARAMETERS,
     *imports.PARAMETERS,
-    *(link.CUT_OFF, link.DIGEST, "setup", "against", "cell", "run", "workload", "sql"),
+    *runs.PARAMETERS,
+    *sizes.PARAMETERS,
+    *(link.CUT_OFF, link.DIGEST, "sql", "job", "extras", "explain", "estimate"),
 )

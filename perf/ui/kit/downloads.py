@@ -1,30 +1,21 @@
 """A page's report as files."""
 
 import io
-import re
-from html import escape, unescape
+from typing import Any
 
 import polars as pl
+from markupsafe import Markup, escape
 
-from perf.formats import Format, escape_markdown, print_rows, readable
+from perf.formats import Format, escape_markdown, print_rows
+from perf.ui.kit import markup
 from perf.ui.kit.plot import Plot
-from perf.ui.kit.report import Report
+from perf.ui.kit.report import Kind, Report
 
 CHART_WIDTH = 560
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; margin: 2rem auto;
-       max-width: 72rem; padding: 0 1rem }
-table { border-collapse: collapse; font-size: 0.875rem; margin: 1rem 0 }
-th, td { padding: 0.25rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left }
-pre { white-space: pre-wrap }
-div { overflow-x: auto }
-svg { max-width: 100%; height: auto }
-small { display: block; color: #555 }
-"""
 
 
 def frame_of(report: Report) -> pl.DataFrame:
-    return pl.concat(report.frames, how="diagonal_relaxed")
+    return pl.concat(report.downloaded, how="diagonal_relaxed")
 
 
 def as_csv(report: Report) -> bytes:
@@ -38,17 +29,21 @@ def as_parquet(report: Report) -> bytes:
 
 
 def as_markdown(report: Report, url: str) -> str:
+    """A chart becomes a table of its figures."""
     parts = [f"# {report.title}"]
     for kind, content in report.blocks:
         match kind:
             case "heading":
                 parts.append(f"## {content}")
             case "answer":
-                parts.append(escape_markdown(unescape(re.sub("</?strong>", "", content))))
+                parts.append(escape_markdown(escape(content).striptags()))
             case "note":
                 parts.append(escape_markdown(content))
             case "command":
                 parts.append("\n".join(f"    {line}" for line in content.splitlines()))
+            case "chart":
+                plot, description = content
+                parts += [f"{escape_markdown(description)}:", _text(plot.figures(), Format.markdown).rstrip()]
             case "table" | "html":
                 parts.append(_text(content if kind == "table" else content[1], Format.markdown).rstrip())
     return "\n\n".join([*parts, f"From dorabench: <{url}>\n"])
@@ -56,26 +51,19 @@ def as_markdown(report: Report, url: str) -> str:
 
 def as_html(report: Report, url: str) -> str:
     """Charts are SVG, so the file has no script and needs no network."""
-    parts = [f"<h1>{escape(report.title)}</h1>"]
-    for kind, content in report.blocks:
-        match kind:
-            case "heading":
-                parts.append(f"<h2>{escape(content)}</h2>")
-            case "answer":
-                parts.append(f"<p>{content}</p>")
-            case "note":
-                parts.append(f"<small>{escape(content)}</small>")
-            case "command":
-                parts.append(f"<pre>{escape(content)}</pre>")
-            case "chart":
-                parts.append(f"<div>{_svg(content)}</div>")
-            case "table":
-                parts.append(f"<div>{_html_table(content)}</div>")
-            case "html":
-                parts.append(content[0])
-    parts.append(f'<p><a href="{escape(url)}">This view in dorabench</a></p>')
-    head = f'<meta charset="utf-8"><title>{escape(report.title)}</title><style>{STYLE}</style>'
-    return f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(parts)}</body></html>'
+    blocks = [(kind, _as_markup(kind, content)) for kind, content in report.blocks]
+    return str(markup.templates.document(report.title, markup.STYLE, blocks, url))
+
+
+def _as_markup(kind: Kind, content: Any) -> Any:
+    match kind:
+        case "chart":
+            return _svg(content[0])
+        case "table":
+            return markup.table(content, {})
+        case "html":
+            return content[0]
+    return content
 
 
 def _text(frame: pl.DataFrame, form: Format) -> str:
@@ -83,15 +71,8 @@ def _text(frame: pl.DataFrame, form: Format) -> str:
     return file.getvalue()
 
 
-def _svg(plot: Plot) -> str:
+def _svg(plot: Plot) -> Markup:
     import vl_convert  # a whole JavaScript engine, which only a download needs
 
-    return vl_convert.vegalite_to_svg(
-        plot.spec() | {"width": CHART_WIDTH, "data": {"values": plot.data.to_dicts()}}
-    )
-
-
-def _html_table(frame: pl.DataFrame) -> str:
-    head = "".join(f"<th>{escape(name)}</th>" for name in frame.columns)
-    lines = ("".join(f"<td>{escape(readable(cell))}</td>" for cell in row) for row in frame.rows())
-    return f"<table><tr>{head}</tr>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+    spec = plot.spec() | {"width": CHART_WIDTH, "data": {"values": plot.data.to_dicts()}}
+    return Markup(vl_convert.vegalite_to_svg(spec))

@@ -2,18 +2,24 @@
 
 import streamlit as st
 
+from perf.spec.setting import Row
+from perf.store import runs
 from perf.ui.kit import link
 from perf.ui.kit.data import store
 
 LABELS = {"model": "Model", "gpu": "GPU", "precision": "Precision"}
 # For a query whose parameters include `chosen()`.
-MATCH = " AND ".join(f"(len(${column}) = 0 OR {column} IN ${column})" for column in LABELS)
+MATCH = runs.MATCH
 # What these pick from depends on the filters.
-DEPENDENT = ("setup", "cell", "run", "workload", "before", "after")
+DEPENDENT = ("setup", "cell", "run", "workload", "hardware", "estimate", "before", "after")
 
 
 def chosen() -> dict[str, list[str]]:
     return {column: link.values(column) for column in LABELS}
+
+
+def passes(row: Row) -> bool:
+    return all(not values or row[column] in values for column, values in chosen().items())
 
 
 def draw() -> None:

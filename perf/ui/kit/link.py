@@ -14,7 +14,7 @@ from perf.errors import close_names
 from perf.ui.kit.text import code
 
 SPEEDUP_PAGE, RUN_PAGE = "pages/speedup.py", "pages/run.py"
-RESULT_PAGE = "pages/result.py"
+RESULT_PAGE, WHY_PAGE = "pages/result.py", "pages/why.py"
 CUT_OFF, DIGEST = "until", "rows"
 LARGEST_NUMBER = 10**15  # that a browser's number field holds
 STREAMLITS_OWN = ("embed", "embed_options")
@@ -42,10 +42,25 @@ def url(url_path: str | None, query: Mapping[str, Any]) -> str:
     return f"{root}/{page() if url_path is None else url_path}?{urlencode(query, doseq=True)}".rstrip("?")
 
 
-def result_urls(results: Iterable[tuple[str, ...]]) -> list[str]:
-    """For each run and workload."""
-    start = url("result", {})
-    return [f"{start}?{urlencode({'run': run, 'workload': workload})}" for run, workload in results]
+def carrying(**changes: Any) -> dict[str, list[str]]:
+    """For a link that keeps the visitor's place: this one's parameters, changed. None removes one."""
+    changed = parameters() | {name: _texts(value) for name, value in changes.items()}
+    return {name: texts for name, texts in changed.items() if texts}
+
+
+def to(url_path: str, **changes: Any) -> str:
+    return url(url_path, carrying(**changes))
+
+
+def page_link(script: str, label: str, icon: str, **changes: Any) -> None:
+    st.page_link(script, label=label, icon=f":material/{icon}:", query_params=carrying(**changes))
+
+
+def result_urls(results: Iterable[Mapping[str, Any]]) -> list[str]:
+    """For rows with a run_id and a workload_id, and a gpu if it is known."""
+    start, kept = url("result", {}), carrying(run=None, workload=None, hardware=None)
+    picks = ({"run": r["run_id"], "workload": r["workload_id"], "hardware": r.get("gpu") or []} for r in results)
+    return [f"{start}?{urlencode(kept | pick, doseq=True)}" for pick in picks]
 
 
 def shown_values() -> dict[str, list[str]]:
@@ -144,6 +159,22 @@ def select(
     """A select box over `options`, which has a distinct label for each value."""
     value = choice(name, options) or default or next(iter(options))
     st.selectbox(label, list(options), format_func=options.__getitem__, **bound(name, value, resets))
+    return str(value)
+
+
+def tabs(
+    name: str, label: str, options: Mapping[str, str], default: str, resets: Sequence[str] = ()
+) -> str:
+    """`select` for a few options that should all be in view."""
+    value = choice(name, options) or default
+    st.segmented_control(
+        label,
+        list(options),
+        format_func=options.__getitem__,
+        required=True,
+        label_visibility="collapsed",
+        **bound(name, value, resets),
+    )
     return str(value)
 
 

@@ -5,7 +5,6 @@ built once, and what depends on the data is filled in.
 """
 
 import json
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,10 +13,12 @@ from typing import Any
 import altair as alt
 import polars as pl
 
+SLOT = "slot to fill"
+
 
 def slot(name: str) -> list[str]:
     """Stands in a design for a list, such as a scale's domain, that `Plot.lists` gives."""
-    return [f"slot:{name}"]
+    return [SLOT, name]
 
 
 def design(build: Callable[..., alt.TopLevelMixin]) -> Callable[..., str]:
@@ -41,10 +42,29 @@ class Plot:
 
     def spec(self) -> dict[str, Any]:
         """Vega-Lite, without the data."""
-        filled = re.sub(
-            r'\["slot:(\w+)"\]', lambda found: json.dumps(list(self.lists[found[1]])), self.design
-        )
-        return dict(json.loads(filled))
 
-    def chart(self) -> Any:
-        return alt.Chart.from_dict(self.spec() | {"data": {"name": "rows"}}).properties(data=self.data)
+        def filled(node: dict[str, Any]) -> dict[str, Any]:
+            for key, value in node.items():
+                if isinstance(value, list) and value[:1] == [SLOT]:
+                    node[key] = list(self.lists[value[1]])
+            return node
+
+        return dict(json.loads(self.design, object_hook=filled))
+
+    def figures(self) -> pl.DataFrame:
+        """What the marks and their tooltips say, for where a chart cannot be drawn."""
+        spec = self.spec()
+        titles: dict[str, str] = {}
+        for layer in [spec, *spec.get("layer", ())]:
+            encoding = layer.get("encoding", {})
+            tooltips = encoding.get("tooltip", [])
+            tooltips = tooltips if isinstance(tooltips, list) else [tooltips]
+            # Tooltips name a row themselves, unless they are all numbers.
+            named = any(entry.get("type") == "nominal" for entry in tooltips)
+            for entry in [*([] if named or not tooltips else [encoding.get("y", {})]), *tooltips]:
+                if entry.get("field") in self.data.columns:
+                    titles.setdefault(entry["field"], entry.get("title") or entry["field"])
+        shown = self.data.select(list(titles) or self.data.columns)
+        # A row's label begins with a number that is not drawn.
+        plain = pl.selectors.string().str.replace(r"^\d+\n", "").str.replace_all("\n", " ")
+        return shown.with_columns(plain).rename(titles if len(set(titles.values())) == len(titles) else {})

@@ -1,14 +1,15 @@
 """Drawing that also keeps a record, so that downloads and links are of exactly what the page shows."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from html import escape
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
 import streamlit as st
+from markupsafe import Markup
 
 from perf.formats import spreadsheet_value
-from perf.ui.kit import link
+from perf.ui.kit import link, markup
 from perf.ui.kit.plot import Plot
 from perf.ui.kit.text import small_print
 
@@ -22,8 +23,15 @@ KEY = "_report"
 class Report:
     title: str = "dorabench"
     blocks: list[tuple[Kind, Any]] = field(default_factory=list)
-    frames: list[pl.DataFrame] = field(default_factory=list)  # what the charts are drawn from
-    also_behind: list[pl.DataFrame] = field(default_factory=list)  # counts for a link, but is not downloaded
+    downloaded: list[pl.DataFrame] = field(default_factory=list)
+    digested: list[pl.DataFrame] = field(default_factory=list)  # a shared link notices when these change
+
+
+class Figure(NamedTuple):
+    value: str
+    meaning: str
+    source: str
+    kind: str  # a class in style.css
 
 
 def begin() -> None:
@@ -45,10 +53,15 @@ def heading(text: str, markdown: str | None = None) -> None:
     st.subheader(markdown or text, anchor=False)
 
 
-def answer(text: str, *, is_html: bool = False) -> None:
-    html = text if is_html else escape(text)
-    current().blocks.insert(0, ("answer", html))
-    st.html(f'<p style="font-size: 1.2rem; line-height: 1.5; margin: 0">{html}</p>')
+def answer(text: str) -> None:
+    """Plain text, or Markup."""
+    current().blocks.insert(0, ("answer", text))
+    st.html(markup.templates.answer(text))
+
+
+def figures(entries: Sequence[Figure]) -> None:
+    plain = pl.DataFrame([entry[:3] for entry in entries], ["Figure", "Meaning", "Source"], orient="row")
+    html(markup.templates.figures(entries), plain)
 
 
 def note(*sentences: str) -> None:
@@ -57,18 +70,22 @@ def note(*sentences: str) -> None:
         small_print(*sentences)
 
 
-def command(text: str, *, drawn: bool = True) -> None:
+def command(text: str, *, drawn: bool = True, language: str | None = None) -> None:
     current().blocks.append(("command", text))
     if drawn:
-        st.code(text, language=None, wrap_lines=True)
+        st.code(text, language=language, wrap_lines=True)
 
 
-def rows(frame: pl.DataFrame, *, downloaded: bool = True) -> None:
-    (current().frames if downloaded else current().also_behind).append(frame)
+def rows(frame: pl.DataFrame, *, downloaded: bool = True, digested: bool = True) -> None:
+    """The stored rows that the page is drawn from."""
+    if downloaded:
+        current().downloaded.append(frame)
+    if digested:
+        current().digested.append(frame)
 
 
 def chart(plot: Plot, description: str) -> None:
-    current().blocks.append(("chart", plot))
+    current().blocks.append(("chart", (plot, description)))
     st.vega_lite_chart(
         plot.data.to_arrow(compat_level=pl.CompatLevel.oldest()),
         plot.spec(),
@@ -77,14 +94,35 @@ def chart(plot: Plot, description: str) -> None:
     )
 
 
-def html(markup: str, cells: pl.DataFrame) -> None:
-    """A table that is already HTML. `cells` stands for it in Markdown."""
-    current().blocks.append(("html", (markup, cells)))
-    st.html(markup)
+def html(drawn: Markup, cells: pl.DataFrame) -> None:
+    """`cells` stands for it in Markdown."""
+    current().blocks.append(("html", (drawn, cells)))
+    st.html(drawn)
+
+
+def wrapped_table(
+    frame: pl.DataFrame,
+    formats: Mapping[str, str] | None = None,
+    of: pl.DataFrame | None = None,
+    urls: Sequence[str] = (),
+) -> None:
+    """For up to a few hundred rows. No cell is cut, and on a phone each row becomes a list.
+
+    `formats` has format strings, as in {:.2f}×. Rows link to the results in `of`, or to `urls`.
+    """
+    drawn = markup.table(frame, formats or {}, urls if of is None else _result_urls(of))
+    html(drawn, markup.as_text(frame, formats or {}))
+
+
+def _result_urls(results: pl.DataFrame) -> list[str]:
+    return link.result_urls(results.select("run_id", "workload_id", pl.col("^gpu$")).to_dicts())
 
 
 def table(frame: pl.DataFrame, formats: dict[str, Any] | None = None, of: pl.DataFrame | None = None) -> None:
-    """`formats` has printf formats or Streamlit's column types. Rows link to the results in `of`."""
+    """A grid that scrolls, for any number of rows and columns.
+
+    `formats` has printf formats or Streamlit's column types. Rows link to the results in `of`.
+    """
     current().blocks.append(("table", frame))
     config = {
         name: st.column_config.NumberColumn(format=form) if isinstance(form, str) else form
@@ -98,7 +136,7 @@ def table(frame: pl.DataFrame, formats: dict[str, Any] | None = None, of: pl.Dat
         for column in frame
     }
     if of is not None:
-        safe = {LINK_COLUMN: link.result_urls(of.select("run_id", "workload_id").rows()), **safe}
+        safe = {LINK_COLUMN: _result_urls(of), **safe}
         config[LINK_COLUMN] = st.column_config.LinkColumn(display_text="Open", width=60, pinned=True)
     height: Any = "auto" if len(frame) > ROWS_WITHOUT_SCROLLING else "content"
     st.dataframe(

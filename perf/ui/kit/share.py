@@ -8,6 +8,7 @@ import polars as pl
 import streamlit as st
 
 from perf.spec.workload import IMPLIED
+from perf.store import runs
 from perf.ui.kit import access, downloads, link, report
 from perf.ui.kit.data import snapshot
 
@@ -19,7 +20,7 @@ SIGNIFICANT_DIGITS = 9  # a parallel sum differs in its last ones from run to ru
 
 def digest(shown: report.Report) -> str | None:
     """Of the rows behind the page, in any order. None for a page that shows no stored rows."""
-    frames = shown.frames + shown.also_behind
+    frames = shown.digested
     lines: list[str] = []
     for frame in frames:
         known = [name for name in IDENTIFYING if name in frame.columns]
@@ -33,8 +34,7 @@ def digest(shown: report.Report) -> str | None:
 def lasting_url(shown: report.Report) -> str:
     values = link.parameters() | link.shown_values()
     if rows_digest := digest(shown):
-        newest = "SELECT max(coalesce(stored_at, created_at)) AS moment FROM visible"
-        cut_off = link.cut_off() or snapshot().rows(newest)[0]["moment"]
+        cut_off = link.cut_off() or runs.last_stored(snapshot())
         values |= {link.CUT_OFF: [f"{cut_off.isoformat()}Z"], link.DIGEST: [rows_digest]}
     return link.url(None, values)
 
@@ -53,7 +53,7 @@ def draw() -> None:
                 "The server answers on this machine only. To serve colleagues, start it with "
                 "`dorabench serve --host 0.0.0.0` and open it by this machine's name."
             )
-        if any(len(frame) for frame in shown.frames):
+        if any(len(frame) for frame in shown.downloaded):
             _draw_downloads(shown, url)
 
 

@@ -2,15 +2,51 @@
 
 import re
 from collections.abc import Iterable
-from html import escape
 
 import streamlit as st
 
-from perf.spec.implementations import IMPLEMENTATIONS
+from perf.spec.implementations import IMPLEMENTATIONS, implementation
+from perf.spec.setting import Row
+from perf.spec.workload import model_label, settings_labels
+from perf.ui.kit.markup import templates
+
+PHASE_TITLES = {"gradient": "Forward and backward", "inference": "Inference", "step": "Training step"}
+# One stalled sample of a short workload can spread the ends by many powers of ten.
+WIDEST_INTERVAL = 100
+
+
+def title_of(name: str) -> str:
+    """An implementation's, for a legend, a table or a control."""
+    return implementation(name).label
 
 
 def glossary(implementations: Iterable[str]) -> str:
-    return "\n".join(f"- `{name}`: {IMPLEMENTATIONS[name].meaning}" for name in implementations)
+    entries = [IMPLEMENTATIONS[name] for name in implementations]
+    return "\n".join(f"- **{entry.label}** (`{entry.name}`): {entry.meaning}" for entry in entries)
+
+
+def described(row: Row) -> str:
+    """A workload and its hardware in words."""
+    phase = PHASE_TITLES.get(row["phase"], "").lower()
+    facts = ", ".join(filter(None, [phase, *settings_labels(row)]))
+    return f"{model_label(row)} on {row['gpu'] or 'unknown hardware'}{': ' * bool(facts)}{facts}"
+
+
+def interval(low: float | None, high: float) -> str | None:
+    if low is None:
+        return None
+    return "too noisy" if high > WIDEST_INTERVAL * low else f"{low:.2f}–{high:.2f}"
+
+
+def span(values: Iterable[float], form: str = "{:.2f}") -> str:
+    """From the least to the greatest, or one figure where they read the same."""
+    ordered = sorted(values)
+    return "–".join(dict.fromkeys(map(form.format, (ordered[0], ordered[-1]))))
+
+
+def sentence_case(text: str) -> str:
+    """Unlike str.capitalize, it leaves DoRA and CPU as they are."""
+    return text[:1].upper() + text[1:]
 
 
 def code(text: object) -> str:
@@ -23,7 +59,7 @@ def code(text: object) -> str:
 def small_print(*sentences: str) -> None:
     """A caption that is not Markdown."""
     if sentences:
-        st.html(f'<p style="font-size: 0.875rem; opacity: 0.7; margin: 0">{escape(" ".join(sentences))}</p>')
+        st.html(templates.small_print(" ".join(sentences)))
 
 
 def caution(text: str) -> None:

@@ -1,47 +1,162 @@
-"""A frame of comparisons on the page: its chart with the small print, and its table."""
+"""Any frame of comparisons on a page: its sentence, its chart with the small print, and its table."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import polars as pl
 import streamlit as st
+from markupsafe import Markup
 
+from perf.spec.implementations import implementation
+from perf.spec.setting import Row
 from perf.ui.kit import charts, report
-from perf.ui.views import tables
+from perf.ui.kit.text import PHASE_TITLES, interval, listed, span, title_of
+from perf.ui.views import speedup_chart
 from perf.ui.views.comparisons import shared_facts
 
+MAX_NAMED_DEVICES = 6
 WIDENED = (
-    "Pale bars: this CPU only emulates half precision, and the torch_widened back end runs those products "
-    "in fp32 instead. That gain is real, but not from fusing DoRA."
+    "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
+    "instead. That gain is real, but not from fusing DoRA."
+)
+PAPERS_BASELINE = "In the paper, PEFT's DoRA is the authors' copy of PEFT 0.18's norm, not an installed PEFT."
+FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not in this run"}
+# Converting a frame's other columns to Python would take most of a click.
+SHOWN = (
+    *("name", "gpu", "implementation", "baseline", "facts", "source", "origin", "widened", "run_id", "workload_id"),
+    *("speedup", "speedup_low", "speedup_high", "time_ms", "baseline_time_ms", "lora_time_ms"),
+    *("peak_mib", "baseline_peak_mib", "status", "message", "baseline_status", "baseline_message"),
 )
 
 
-def draw_chart(frame: pl.DataFrame, baseline: str) -> None:
+def headline(frame: pl.DataFrame, phase: str, baseline: str) -> Markup | None:
+    """How much faster, than what, on which hardware. None if no row has a speedup."""
+    write = {"measured": _measured, "published": _published, "imported": _imported}
     timed = frame.drop_nulls("speedup")
-    if timed.is_empty():
+    clauses = [clause(part, baseline) for source, clause in write.items() if len(part := timed.filter(source=source))]
+    return Markup("{}: {}.").format(PHASE_TITLES[phase], Markup("; ").join(clauses)) if clauses else None
+
+
+def _measured(frame: pl.DataFrame, baseline: str) -> Markup:
+    # Widened products gain from the CPU, not from fusion, so they speak only when nothing else can.
+    like_for_like = frame.filter(~pl.col("widened"))
+    caveat = "" if len(like_for_like) else ", partly by widening emulated products to fp32"
+    frame = like_for_like if len(like_for_like) else frame
+    entries = [implementation(name) for name in frame["implementation"].unique(maintain_order=True)]
+    ours = len(entries) > 1 and all(entry.fused for entry in entries)
+    subject = "fused DoRA" if ours else listed(entry.title for entry in entries)
+    return Markup("{} measured {} the speed of {} on {}{}").format(
+        subject, _range(frame), implementation(baseline).title, _hardware(frame), caveat
+    )
+
+
+def _published(frame: pl.DataFrame, baseline: str) -> Markup:
+    subject, against = (
+        listed(implementation(name).published_title or name for name in names)
+        for names in (frame["implementation"], [baseline])
+    )
+    return Markup("the paper reports {} for {} over {} on {}").format(_range(frame), subject, against, _hardware(frame))
+
+
+def _imported(frame: pl.DataFrame, baseline: str) -> Markup:
+    subject = listed(implementation(name).title for name in frame["implementation"])
+    return Markup("imported results show {} for {} over {} on {}").format(
+        _range(frame), subject, implementation(baseline).title, _hardware(frame)
+    )
+
+
+def _range(frame: pl.DataFrame) -> Markup:
+    return Markup("<strong>{}×</strong>").format(span(frame["speedup"]))
+
+
+def _hardware(frame: pl.DataFrame) -> str:
+    names = frame["gpu"].fill_null("an unknown device").unique().sort()
+    return listed(names) if len(names) <= MAX_NAMED_DEVICES else f"{len(names)} kinds of device"
+
+
+def by_origin(frame: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame]]:
+    for origin in speedup_chart.MARKS:
+        if len(part := frame.filter(origin=origin)):
+            yield origin, part
+
+
+def labelled(frame: pl.DataFrame) -> list[tuple[list[str], list[Row]]]:
+    """A line of the chart for each row, whose label has all that tells it from the others."""
+    shared, several = shared_facts(frame), frame["implementation"].n_unique() > 1
+    lines: list[tuple[list[str], list[Row]]] = []
+    for row in frame.select(SHOWN).to_dicts():
+        facts = [title_of(row["implementation"])] * several + [f for f in row["facts"] if f not in shared]
+        lines.append(([f"{row['name']} · {row['gpu']}", ", ".join(facts)], [row]))
+    return lines
+
+
+def draw_chart(frame: pl.DataFrame, baseline: str) -> None:
+    lines, notes = [], []
+    for origin, timed in by_origin(frame.drop_nulls("speedup")):
+        drawn = timed.head(charts.MAX_BARS)
+        lines += labelled(drawn)
+        titles = list(dict.fromkeys(map(title_of, drawn["implementation"])))
+        if shared := [*(titles if len(titles) == 1 else []), *shared_facts(drawn)]:
+            notes.append(f"{speedup_chart.MARKS[origin].title}: {', '.join(shared)}.")
+        if len(drawn) < len(timed):
+            notes.append(f"The top {len(drawn)} of {timed['matches'][0]:,} {timed['source'][0]} are drawn.")
+    if not lines:
         st.info(f"No run here has times for both an implementation and `{baseline}`. The table says why.")
         return
-    drawn = timed.head(charts.MAX_BARS)
-    papers_peft = baseline == "peft" and frame["citation"].str.contains("2603.22276", literal=True).any()
-    report.chart(
-        charts.speedup_plot(frame, "PEFT 0.18's norm" if papers_peft else baseline),
-        f"Speedup of {frame['source'][0]} results over {baseline}, by model and GPU",
-    )
-    notes = []
-    if shared := shared_facts(drawn):
-        notes.append(f"Every bar: {', '.join(shared)}.")
-    if len(drawn) < len(timed):
-        notes.append(f"The top {len(drawn)} of {frame['matches'][0]:,} are drawn.")
-    if drawn["widened"].any():
-        notes.append(WIDENED)
+    title = implementation(baseline).title
+    report.chart(speedup_chart.speedup_plot(lines, title), f"Speedup over {title}, by model and hardware")
+    if any(row["widened"] for _, (row,) in lines):
+        notes.append(f"Pale points: {WIDENED}")
     report.note(*notes)
 
 
 def draw_table(frame: pl.DataFrame, baseline: str) -> None:
-    table = tables.ranked_table(frame, baseline)
-    amounts = [name for name in table.columns if name.endswith(("(ms)", "(MiB)"))]
-    right_aligned = dict.fromkeys(amounts, st.column_config.TextColumn(alignment="right"))
-    report.table(table, {"Speedup": "%.2f×", **right_aligned}, of=frame)
-    notes = [f"Every row: {', '.join(shared)}."] if (shared := shared_facts(frame)) else []
-    if len(frame) < frame["matches"][0]:
-        notes.append(
-            f"Of {frame['matches'][0]:,} matches, the fastest, slowest and failed {len(frame)} are listed."
-        )
-    report.note(*notes)
+    for origin, part in by_origin(frame):
+        if len(part) < len(frame):
+            report.heading(speedup_chart.MARKS[origin].title)
+        table = ranked_table(part, baseline)
+        amounts = dict.fromkeys((name for name in table.columns if name.endswith(("(ms)", "(MiB)"))), "{}")
+        report.wrapped_table(table, {"Speedup": "{:.2f}×", "95% interval": "{}", **amounts}, of=part)
+        notes = [f"Every row: {', '.join(shared)}."] if (shared := shared_facts(part)) else []
+        if frame["source"].eq(part["source"][0]).sum() < (matches := part["matches"][0]):
+            notes.append(f"Of {matches:,} matches, the fastest, slowest and failed are listed.")
+        report.note(*notes)
+
+
+def ranked_table(frame: pl.DataFrame, baseline: str) -> pl.DataFrame:
+    shared, rows = shared_facts(frame), frame.select(SHOWN).to_dicts()
+    columns: dict[str, list[Any]] = {
+        "#": [place if row["speedup"] else None for place, row in enumerate(rows, 1)],
+        "Model": [row["name"] for row in rows],
+        "Hardware": [row["gpu"] for row in rows],
+        "Implementation": [row["implementation"] for row in rows],
+        "Speedup": [row["speedup"] for row in rows],
+        "95% interval": [interval(row["speedup_low"], row["speedup_high"]) for row in rows],
+        "Time (ms)": [amount(row["time_ms"], row["status"]) for row in rows],
+        f"{baseline} (ms)": [amount(row["baseline_time_ms"], row["baseline_status"]) for row in rows],
+        "Peak (MiB)": [amount(row["peak_mib"], row["status"]) for row in rows],
+        f"{baseline} (MiB)": [amount(row["baseline_peak_mib"], row["baseline_status"]) for row in rows],
+    }
+    optional = {
+        "Settings": [", ".join(fact for fact in row["facts"] if fact not in shared) for row in rows],
+        "Note": [failure_note(row) for row in rows],
+    }
+    return pl.DataFrame(columns | {name: cells for name, cells in optional.items() if any(cells)})
+
+
+def amount(value: float | None, status: str | None) -> str | None:
+    """Text, so that a cell can say why it has no number."""
+    if status == "oom":
+        return "out of memory"
+    return None if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def failure_note(row: Row) -> str:
+    notes = []
+    for side, name in (("", row["implementation"]), ("baseline_", row["baseline"])):
+        status, message = row[f"{side}status"], row[f"{side}message"]
+        if status in FAILURES:
+            notes.append(f"{name} {FAILURES[status]}.")
+        if message and status != "oom":
+            notes.append(message)
+    return " ".join(dict.fromkeys(notes))

@@ -1,39 +1,43 @@
 """Choosing a run, and a workload within it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from perf.spec.workload import describe
-from perf.store.schema import WORKLOAD
+from perf.spec.setting import Row
+from perf.store import runs
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import snapshot
+from perf.ui.kit.text import described
 
-MAX_RUNS = 100
-DESCRIBING = ", ".join(f'"{name}"' for name in (*WORKLOAD, "gpu", "source", "created_at"))
-RUNS = f"""
-    WITH listed AS MATERIALIZED (
-        SELECT run_id, count(*) AS size, min(row_key) AS example,
-            min(workload_id) != max(workload_id) AS mixed,
-               max(created_at) AS moment
-        FROM visible WHERE run_id IN $named OR ({filters.MATCH} AND ({{condition}}))
-        GROUP BY run_id ORDER BY run_id IN $named DESC, moment DESC NULLS LAST, run_id LIMIT {MAX_RUNS}
-    )
-    SELECT listed.*, {DESCRIBING} FROM listed JOIN visible ON row_key = example
-    ORDER BY moment DESC NULLS LAST, listed.run_id"""
+PARAMETERS = ("run", "workload", "hardware")
+RUNS = runs.RUNS
 
 
-def options(named: Sequence[str], condition: str = "true") -> dict[str, str]:
-    """Labels for the newest runs that pass the filters and the SQL `condition`, and for those `named`."""
-    rows = snapshot().rows(RUNS.format(condition=condition), named=list(named), **filters.chosen())
+def options(timed: bool = False) -> dict[str, str]:
+    """Labels for the newest runs that pass the filters, and for the link's."""
+    rows = runs.newest(snapshot(), filters.chosen(), link.values("run"), timed)
     return {row["run_id"]: _label(row) for row in rows}
 
 
-def _label(row: Mapping[str, Any]) -> str:
-    what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else describe(row)
-    return f"{row['run_id']} · {row['source']} · {what}"
+def _label(row: Row) -> str:
+    what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else described(row)
+    whose = "yours" if row["source"] == "measured" and not row["shipped"] else row["source"]
+    return f"{what} · {whose} · {row['run_id']}"
 
 
-def choose_workload(rows: Sequence[Mapping[str, Any]]) -> str:
-    """There is a control only where there is a choice."""
-    labels = {row["workload_id"]: f"{describe(row)} · {row['workload_id'][:6]}" for row in rows}
-    return link.select("workload", "Workload", labels) if len(labels) > 1 else next(iter(labels))
+def choose_workload(rows: Sequence[Row]) -> str:
+    """Of those that pass the filters, and the link's. There is a control only where there is a choice."""
+    named = link.values("workload")
+    offered = [row for row in rows if filters.passes(row) or row["workload_id"] in named] or rows
+    labels = {row["workload_id"]: f"{described(row)} · {row['workload_id'][:6]}" for row in offered}
+    return link.select("workload", "Workload", labels) if len(labels) > 1 else str(next(iter(labels)))
+
+
+def choose_result(rows: Sequence[Row]) -> list[Row]:
+    """Those of a run's `rows` that belong side by side. An imported run may have one workload on two GPUs."""
+    workload = choose_workload(rows)
+    rows = [row for row in rows if row["workload_id"] == workload]
+    named = link.values("hardware")
+    offered = [row for row in rows if filters.passes(row) or row["gpu"] in named] or rows
+    gpus = {row["gpu"] or "unknown": row["gpu"] for row in offered}
+    name = link.select("hardware", "Hardware", {gpu: gpu for gpu in gpus}) if len(gpus) > 1 else next(iter(gpus))
+    return [row for row in rows if row["gpu"] == gpus[name]]

@@ -12,7 +12,7 @@ from perf.ui.kit.plot import Plot, design, slot
 
 MAX_DOTS = 150
 VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}
-RATIOS = ("time_ratio", "ratio_low", "ratio_high")
+RATIOS = {"time_ratio": "B over A", "ratio_low": "95% interval, from", "ratio_high": "95% interval, to"}
 HISTORY = (
     "run_id",
     "implementation",
@@ -27,10 +27,10 @@ HISTORY = (
 
 def samples_chart(series: Sequence[tuple[str, str, Sequence[float] | None]]) -> Plot:
     """A line of dots for each label, group and list of samples. Of a long list, evenly spaced ones."""
+    drawn = [(label, group, samples) for label, group, samples in series if samples]
     dots = [
-        (label, group, index + 1, samples[index], middle)
-        for label, group, samples in series
-        if samples
+        (charts.row_label(place, label), group, index + 1, samples[index], middle)
+        for place, (label, group, samples) in enumerate(drawn)
         for middle in [pl.Series(samples).median()]
         for index in range(0, len(samples), -(-len(samples) // MAX_DOTS))
     ]
@@ -41,7 +41,7 @@ def samples_chart(series: Sequence[tuple[str, str, Sequence[float] | None]]) -> 
 @design
 def _samples_design() -> alt.TopLevelMixin:
     base = alt.Chart().encode(
-        y=alt.Y("label:N", sort=None, title=None, axis=alt.Axis(labelColor=INK, labelLimit=300))
+        y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis())
     )
     points = base.mark_circle(size=60, opacity=0.6).encode(
         x=alt.X(
@@ -51,10 +51,10 @@ def _samples_design() -> alt.TopLevelMixin:
             axis=alt.Axis(tickCount=6),
         ),
         color=colored("group", legend=False),
-        tooltip=["sample:Q", alt.Tooltip("ms:Q", format=".5~r")],
+        tooltip=[alt.Tooltip("sample:Q", title="Sample"), alt.Tooltip("ms:Q", title="Time (ms)", format=".5~r")],
     )
-    median = base.mark_tick(color=INK, thickness=2, size=18).encode(x="median:Q")
-    return alt.layer(points, median).properties(height=alt.Step(28))
+    median = base.mark_tick(color=INK, thickness=2, size=14).encode(x="median:Q")
+    return alt.layer(points, median).properties(height=alt.Step(36))
 
 
 def ratio_chart(changes: Sequence[Mapping[str, Any]]) -> Plot:
@@ -81,16 +81,16 @@ def _cut(row: Mapping[str, Any]) -> tuple[float, float]:
 @design
 def _ratio_design(step: int) -> alt.TopLevelMixin:
     base = alt.Chart().encode(
-        y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis()), color=colored("verdict")
+        y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis()), color=colored("verdict", entry_pixels=95)
     )
     dots = base.mark_circle(size=110, opacity=1).encode(
         x=alt.X(
             "time_ratio:Q",
-            axis=alt.Axis(tickCount=8),
+            axis=alt.Axis(tickCount=5),
             title="B's time over A's, with its 95% interval",
             scale=alt.Scale(domain=slot("domain"), nice=False, clamp=True),
         ),
-        tooltip=[alt.Tooltip(f"{name}:Q", format=".3f") for name in RATIOS],
+        tooltip=[alt.Tooltip(f"{name}:Q", title=title, format=".3f") for name, title in RATIOS.items()],
     )
     whiskers = base.mark_rule(strokeWidth=2).encode(x="ratio_low:Q", x2="ratio_high:Q")
     return alt.layer(dots, whiskers, charts.reference_line("x", 1.0)).properties(height=alt.Step(step))

@@ -8,8 +8,8 @@ import polars as pl
 from perf.spec.workload import model_label, tokens_label
 from perf.ui.kit import heat_map, link, report
 from perf.ui.kit.heat_map import Cell
+from perf.ui.kit.text import interval
 from perf.ui.views import run_form
-from perf.ui.views.tables import interval
 
 MAX_ROWS, MAX_COLUMNS = 20, 10
 STATUSES = {"oom": "out of memory", "mismatch": "failed its check", "error": "crashed", "ok": "no baseline"}
@@ -24,9 +24,9 @@ def draw_rank_by_tokens(own: pl.DataFrame, setup: Mapping[str, Any], baseline: s
         if (row := measured.get((rank, seq_len))) is None:
             settings = {**setup, "rank": rank, "seq_len": seq_len, "backend": backend}
             settings["loss_tokens"] = setup["loss_tokens"] or seq_len
-            return Cell(run_form.url_for(settings, [baseline, setup["implementation"]]))
+            return Cell(run_form.url_for(settings, [baseline, own["implementation"][0]]))
         detail = interval(row["speedup_low"], row["speedup_high"]) or "one sample"
-        (url,) = link.result_urls([(row["run_id"], row["workload_id"])])
+        (url,) = link.result_urls([row])
         return Cell(url, row["speedup"], detail if row["speedup"] else STATUSES.get(row["status"], "failed"))
 
     cells = {(str(r), tokens_label(t)): cell(r, t) for r in ranks[:MAX_ROWS] for t in lengths[:MAX_COLUMNS]}
@@ -39,22 +39,20 @@ def draw_model_by_gpu(means: pl.DataFrame, among: pl.DataFrame, baseline: str) -
     measured = {(model_label(row), row["gpu"]): row for row in rows}
     examples = {model_label(row): row for row in [*rows, *among.to_dicts(), *rows]}
     gpus = list(dict.fromkeys([*sorted(row["gpu"] for row in rows), *among["gpu"].drop_nulls().sort()]))
-    carried = link.parameters()
 
     def cell(model: str, gpu: str) -> Cell:
         if (row := measured.get((model, gpu))) is None:
             like = {**examples[model], "gpu": gpu}
             return Cell(run_form.url_for(like, [baseline, rows[0]["implementation"]]))
-        view = {name: row[name] for name in ("model", "gpu", "source", "implementation")} | {"rank": "all"}
+        view = {name: row[name] for name in ("model", "gpu", "source", "implementation")} 
         detail = f"{row['matched']} of {row['total']}{', widened' if row['widened'] else ''}"
-        return Cell(link.url("", carried | view), row["speedup"], detail)
+        return Cell(link.to("", job="all", rank="all", extras="on", **view), row["speedup"], detail)
 
     cells = {(m, gpu): cell(m, gpu) for m in list(examples)[:MAX_ROWS] for gpu in gpus[:MAX_COLUMNS]}
     _draw("Model", cells, len(examples), len(gpus))
 
 
 def _draw(corner: str, cells: Mapping[tuple[str, str], Cell], rows: int, columns: int) -> None:
-    shown_rows, shown_columns = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
-    heat_map.draw(corner, shown_rows, shown_columns, cells)
+    heat_map.draw(corner, cells)
     if len(cells) < rows * columns:
         report.note(f"Only {len(cells):,} of {rows * columns:,} cells are drawn; the SQL page reaches all.")

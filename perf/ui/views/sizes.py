@@ -2,66 +2,26 @@
 
 import statistics
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import polars as pl
 
 from perf.spec.implementations import implementation
-from perf.spec.workload import IMPLIED, model_label, settings_labels, tokens_label
+from perf.spec.workload import model_label, settings_labels, tokens_label
+from perf.store import comparisons
+from perf.store.comparisons import SETUP, Selection
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
-from perf.ui.views.comparisons import PAIRS, Selection, threads_label, with_interval
+from perf.ui.kit.text import title_of
+from perf.ui.views.comparisons import threads_label, with_interval
 
-MAX_SETUPS, MAX_CELLS = 100, 400
-# A set-up is all that is left of a comparison without its rank and its tokens.
-SETUP = (
-    *(name for name in WORKLOAD if name not in ("rank", "seq_len", "loss_tokens")),
-    *("source", "gpu", "machine_id", "implementation", "backend", "threads"),
-)
-COLUMNS = ", ".join(f'"{name}"' for name in SETUP)
-# Links hold a set-up's id, so what was added later leaves the ids of older set-ups as they were.
-IN_THE_ID = ", ".join(
-    f"nullif({name}, '{IMPLIED[name]}')" if name in IMPLIED else f'"{name}"'
-    for name in SETUP
-    if name != "threads"
-)
-SHORT_LOSS = "nullif(loss_tokens, seq_len)"
-SETUPS = f"""{PAIRS},
-    grouped AS (
-        SELECT {COLUMNS}, {SHORT_LOSS} AS short_loss, count(*) AS cells, count(speedup) AS matched,
-            sum(ln(speedup)) AS log_sum, max(created_at) AS newest, max(rank) AS max_rank,
-            max(seq_len) AS max_tokens
-        FROM pairs JOIN visible ON row_key = own_key WHERE rank > 0 AND seq_len > 0 GROUP BY ALL
-    ),
-    named AS (SELECT *, left(md5(concat_ws('|', {IN_THE_ID}, short_loss)), 8) AS id FROM grouped)
-    SELECT * EXCLUDE (id),
-        concat_ws('-', id, nullif(row_number() OVER (alike ORDER BY threads DESC, {COLUMNS}), 1)) AS setup,
-        count(*) OVER alike > 1 AS threads_vary,
-        coalesce(backend LIKE '%widened%', false) AS widened
-    FROM named WINDOW alike AS (PARTITION BY id)
-    ORDER BY cells DESC, widened, source = 'measured' DESC, newest DESC, setup"""
-SAME_SETUP = " AND ".join(f'"{name}" IS NOT DISTINCT FROM ${name}' for name in SETUP)
-CELLS = f"""
-    WITH own_rows AS (
-        FROM visible
-        WHERE {SAME_SETUP} AND {SHORT_LOSS} IS NOT DISTINCT FROM $short_loss AND rank > 0 AND seq_len > 0
-    ),
-    base_rows AS (FROM visible WHERE implementation = $baseline AND model = $model),
-    cells AS (
-        SELECT arg_max(pair_key, (base_key IS NOT NULL, created_at)) AS pair_key
-        FROM paired('own_rows', 'base_rows') GROUP BY rank, seq_len
-        ORDER BY max(created_at) DESC, rank, seq_len LIMIT {MAX_CELLS}
-    ),
-    beside AS (FROM visible SEMI JOIN cells USING (pair_key))
-    SELECT * EXCLUDE (row_key, pair_key, kind_key, profile_ms, operators, base_key, baseline)
-    FROM paired('beside', 'base_rows')"""
+PARAMETERS = ("setup", "against", "cell")
+MAX_SETUPS = 100
 MAP_KEYS = ("source", "implementation", "model", "layers", "gpu")
 
 
 def setups(store: Snapshot, selection: Selection) -> pl.DataFrame:
-    """Those with the most sizes first."""
-    return pl.DataFrame(store.query(SETUPS, asdict(selection)))
+    return pl.DataFrame(comparisons.setups(store, selection))
 
 
 def listed_setups(found: pl.DataFrame, wanted: list[str]) -> dict[str, dict[str, Any]]:
@@ -71,21 +31,31 @@ def listed_setups(found: pl.DataFrame, wanted: list[str]) -> dict[str, dict[str,
     return {row["setup"]: row for row in sizeless.to_dicts()}
 
 
-def setup_label(setup: Mapping[str, Any]) -> str:
+def settings_of(setup: Mapping[str, Any]) -> str:
     facts = [*settings_labels(setup), *([f"{setup['backend']} back end"] if setup["backend"] else [])]
     facts += [threads_label(setup["threads"])] if setup["threads_vary"] and setup["threads"] else []
+    return ", ".join(facts)
+
+
+def setup_label(setup: Mapping[str, Any]) -> str:
+    whose = "yours" if setup["source"] == "measured" and not setup["given"] else setup["source"]
     return (
-        f"{setup['implementation']}: {model_label(setup)} on {setup['gpu']}, {', '.join(facts)} "
-        f"({setup['source']}, {setup['cells']} {'size' if setup['cells'] == 1 else 'sizes'}, "
-        f"{setup['setup']})"
+        f"{model_label(setup)} on {setup['gpu']} · {title_of(setup['implementation'])} · {setup['cells']} "
+        f"{'size' if setup['cells'] == 1 else 'sizes'} · {settings_of(setup)} · {whose} · {setup['setup']}"
     )
 
 
 def cells(store: Snapshot, setup: Mapping[str, Any], baseline: str) -> pl.DataFrame:
-    """Every implementation that ran beside the set-up's own, in the newest run of each size."""
-    parameters = {name: setup[name] for name in (*SETUP, "short_loss")} | {"baseline": baseline}
-    frame = with_interval(pl.DataFrame(store.query(CELLS, parameters)))
+    frame = with_interval(pl.DataFrame(comparisons.cells(store, setup, baseline)))
     return frame.sort("rank", "seq_len", "implementation")
+
+
+def subject(frame: pl.DataFrame, setup: Mapping[str, Any], baseline: str) -> str:
+    """The set-up's implementation. Where that is the baseline, the nearest that ran beside it."""
+    beside = [implementation(name) for name in frame["implementation"].unique().sort() if name != baseline]
+    if setup["implementation"] != baseline or not beside:
+        return str(setup["implementation"])
+    return max(beside, key=lambda entry: (entry.fused, entry.name == "peft")).name
 
 
 def by_model_and_gpu(found: pl.DataFrame) -> pl.DataFrame:
@@ -102,15 +72,29 @@ def by_model_and_gpu(found: pl.DataFrame) -> pl.DataFrame:
     )
     # Widened products gain from the CPU, not from fusion, so they count only where nothing else does.
     best = means.sort(pl.col("matched") == 0, "widened").unique(MAP_KEYS, keep="first")
-    return best.sort(pl.col("source") != "measured", *MAP_KEYS)
+    return best.sort(pl.col("source") != "measured", "source", pl.col("implementation") != "fused_adapter_dropout", "implementation", pl.col("model").str.starts_with("linear-"), *MAP_KEYS[2:])
+
+
+def map_figures(means: pl.DataFrame, baseline: str) -> pl.DataFrame:
+    """The maps, for a download, where they follow the rows of the curves."""
+    return means.select(
+        *MAP_KEYS,
+        "widened",
+        figure=pl.lit("by model and GPU"),
+        baseline=pl.lit(baseline),
+        mean_speedup="speedup",
+        configurations_matched="matched",
+        configurations="total",
+    )
 
 
 def sentence(own: pl.DataFrame, setup: Mapping[str, Any], baseline: str) -> str:
-    """`own` has the rows of the set-up's implementation."""
+    """`own` has the rows of one implementation."""
     place = f"{setup['source'].capitalize()} on {setup['gpu']} for {model_label(setup)}"
+    ours, theirs = (implementation(name).title for name in (own["implementation"][0], baseline))
     timed = own.drop_nulls("speedup").sort("speedup").select("speedup", "rank", "seq_len").to_dicts()
     if not timed:
-        return f"{place}: no size has times for both {baseline} and {setup['implementation']}."
+        return f"{place}: no size has times for both {theirs} and {ours}."
 
     def at(row: Mapping[str, Any]) -> str:
         return f"{row['speedup']:.2f}× at rank {row['rank']} and {tokens_label(row['seq_len'])}"
@@ -120,8 +104,8 @@ def sentence(own: pl.DataFrame, setup: Mapping[str, Any], baseline: str) -> str:
     losses = sum(row["speedup"] < 1 for row in timed)
     caveat = " Part of that is from widening emulated products, not from fusion." if setup["widened"] else ""
     return (
-        f"{place}: {setup['implementation']} has {mean:.2f}× the speed of {baseline}, as a geometric mean "
-        f"over {len(timed)} of {len(own)} sizes{spread}. It is slower at {losses or 'none'} of them.{caveat}"
+        f"{place}: {ours} has {mean:.2f}× the speed of {theirs}, as a geometric mean over {len(timed)} of "
+        f"{len(own)} sizes{spread}. It is slower at {losses or 'none'} of them.{caveat}"
     )
 
 

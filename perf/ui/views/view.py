@@ -1,15 +1,15 @@
 """The controls that pick a comparison, and the selections that they make."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import streamlit as st
 
 from perf.spec.implementations import ADAPTERS
 from perf.spec.workload import PHASES, WORKLOAD_SETTINGS
+from perf.store.comparisons import Selection
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import store
-from perf.ui.kit.text import glossary
-from perf.ui.views.comparisons import Selection
+from perf.ui.kit.text import PHASE_TITLES, glossary, title_of
 
 PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
 SOURCES = ("measured", "published", "imported")
@@ -17,7 +17,7 @@ PHASE_HELP = WORKLOAD_SETTINGS["phase"].help
 # Defaults never depend on the data: a link that leaves one out must keep its meaning.
 DEFAULT_IMPLEMENTATIONS = ("fused", "fused_reuse", "fused_adapter_dropout", "paper_fused")
 LEADERBOARD_RANK = 384
-RANK_LABELS = {"default": f"Any; paper's {LEADERBOARD_RANK}", "all": "Any"}
+RANK_LABELS = {"default": f"Any; the paper's {LEADERBOARD_RANK}", "all": "Any"}
 MAX_RANK_DIGITS = 9
 
 
@@ -29,60 +29,49 @@ class View:
     source: str
     implementations: list[str]
 
-    def selections(self) -> dict[str, Selection]:
-        return {
-            source: Selection(
-                source,
-                self.phase,
-                self.baseline,
-                self.implementations or DEFAULT_IMPLEMENTATIONS,
-                rank=self._rank_of(source),
-                **filters.chosen(),  # type: ignore[arg-type]
-            )
-            for source in SOURCES
-            if self.source in ("all", source)
-        }
-
     def selection(self) -> Selection:
-        """All of `selections` in one, which takes one query."""
-        return replace(
-            next(iter(self.selections().values())),
-            source=None if self.source == "all" else self.source,
-            published_rank=self._rank_of("published"),
+        return Selection(
+            None if self.source == "all" else self.source,
+            self.phase,
+            self.baseline,
+            self.implementations or DEFAULT_IMPLEMENTATIONS,
+            rank=None if self.rank in RANK_LABELS else int(self.rank),
+            published_rank=LEADERBOARD_RANK if self.rank == "default" else None,
+            **filters.chosen(),  # type: ignore[arg-type]
         )
 
-    def _rank_of(self, source: str) -> int | None:
-        if self.rank == "default" and source == "published":
-            return LEADERBOARD_RANK
-        return None if self.rank in RANK_LABELS else int(self.rank)
+
+DEFAULT = View(phase="gradient", rank="default", baseline="peft", source="all", implementations=[])
 
 
 def draw(*, with_rank: bool = True) -> View:
     view = View(
-        phase=link.choice("phase", PHASES) or "gradient",
-        rank=(link.one("rank", _rank) or "default") if with_rank else "all",
-        baseline=link.choice("baseline", ADAPTERS) or "peft",
-        source=link.choice("source", ["all", *SOURCES]) or "all",
+        phase=link.choice("phase", PHASES) or DEFAULT.phase,
+        rank=(link.one("rank", _rank) or DEFAULT.rank) if with_rank else "all",
+        baseline=link.choice("baseline", ADAPTERS) or DEFAULT.baseline,
+        source=link.choice("source", ["all", *SOURCES]) or DEFAULT.source,
         implementations=link.several("implementation", ADAPTERS),
     )
-    ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, store().distinct("rank")), view.rank]))
     meanings = glossary(ADAPTERS)
-
-    phase, *rank, baseline, source, shown = st.columns([2, 3, 3, 2, 4] if with_rank else [2, 3, 2, 4])
-    phase.selectbox("Phase", PHASES, help=PHASE_HELP, **link.bound("phase", view.phase, filters.DEPENDENT))
-    if with_rank:
-        rank[0].selectbox(
-            "Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank)
+    # Unlike columns, these wrap before their text is cut.
+    with st.container(horizontal=True, key="controls"):
+        phase = link.bound("phase", view.phase, filters.DEPENDENT)
+        st.selectbox("Phase", PHASES, format_func=PHASE_TITLES.__getitem__, help=PHASE_HELP, **phase)
+        if with_rank:
+            ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, store().distinct("rank")), view.rank]))
+            st.selectbox("Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank))
+        st.selectbox("Baseline", ADAPTERS, format_func=title_of, help=meanings, **link.bound("baseline", view.baseline))
+        source = link.bound("source", view.source, filters.DEPENDENT)
+        st.selectbox("Source", ["all", *SOURCES], format_func=str.capitalize, **source)
+        st.multiselect(
+            "Implementations",
+            list(dict.fromkeys([*ADAPTERS, *view.implementations])),
+            format_func=title_of,
+            placeholder="The fused ones",
+            select_all=False,
+            help=meanings,
+            **link.bound("implementation", view.implementations, filters.DEPENDENT),
         )
-    baseline.selectbox("Baseline", ADAPTERS, help=meanings, **link.bound("baseline", view.baseline))
-    source.selectbox("Source", ["all", *SOURCES], **link.bound("source", view.source, filters.DEPENDENT))
-    shown.multiselect(
-        "Implementations",
-        list(dict.fromkeys([*ADAPTERS, *view.implementations])),
-        placeholder=", ".join(DEFAULT_IMPLEMENTATIONS),
-        help=meanings,
-        **link.bound("implementation", view.implementations, filters.DEPENDENT),
-    )
     link.spell_out("implementation", view.implementations or DEFAULT_IMPLEMENTATIONS)
     return view
 

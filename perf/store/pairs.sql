@@ -14,8 +14,14 @@ WITH matching AS MATERIALIZED (
         AND ($rank IS NULL OR rank = $rank)
         AND ($published_rank IS NULL OR source != 'published' OR rank = $published_rank)
         AND ($run_id IS NULL OR run_id = $run_id)
+        AND (len($run_ids) = 0 OR run_id IN $run_ids)
+        AND ($dropout IS NULL OR dropout = $dropout)
+        AND ($quantization IS NULL OR quantization = $quantization)
+        AND ($extras OR NOT (shipped AND (model LIKE 'linear-%' OR backend = 'torch_widened')))
 ),
-own_rows AS (FROM matching WHERE implementation != $baseline),
+own_rows AS (
+    FROM matching WHERE implementation != $baseline OR ($with_baseline AND implementation IN $implementations)
+),
 base_rows AS (FROM matching WHERE implementation = $baseline),
 ranked AS (
     -- Any run with the baseline outranks those without.
