@@ -70,7 +70,9 @@ else:
     stored = snapshot().query(OF_RUN, {"run": run})
     rows = runs.choose_result(stored.to_pylist(maps_as_pydicts="lossy"))
     first = rows[0]
-    frame = pl.DataFrame(stored).filter(pl.col("gpu").eq_missing(first["gpu"]), workload_id=first["workload_id"])
+    frame = pl.DataFrame(stored).filter(
+        pl.col("gpu").eq_missing(first["gpu"]), workload_id=first["workload_id"]
+    )
     report.rows(frame)
     with answer:
         own = first["source"] == "measured" and not first["shipped"]
@@ -84,7 +86,9 @@ else:
         report.chart(sample_charts.samples_chart(series), "Each implementation's raw samples")
     else:
         report.note("This result has no raw samples.")
-    shown = frame.with_columns(over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms"))
+    shown = frame.with_columns(
+        over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms")
+    )
     report.wrapped_table(
         shown.select(**{name: column for name, column in OUTCOME.items() if shown[column].count()}), FORMATS
     )
@@ -97,7 +101,9 @@ else:
 
     if sum(row["status"] == "ok" for row in rows) > 1:
         picked = {"run": run, "workload": first["workload_id"], "hardware": first["gpu"]}
-        link.page_link(link.WHY_PAGE, "Why the times differ", "query_stats", explain=None, estimate=None, **picked)
+        link.page_link(
+            link.WHY_PAGE, "Why the times differ", "query_stats", explain=None, estimate=None, **picked
+        )
 
     report.heading("Where it comes from")
     cited = first["citation"] or (

@@ -15,7 +15,8 @@ answer = st.container()
 chosen = view.draw(with_rank=False)
 selection = chosen.selection()
 found = sizes.setups(snapshot(), selection)
-setups = sizes.listed_setups(found, link.values("setup"))
+opening = sizes.opening(snapshot(), selection, found, link.values("run"))
+setups = sizes.listed_setups(found, [*link.values("setup"), *opening])
 
 if not setups:
     report.rows(pl.DataFrame())
@@ -29,7 +30,7 @@ if not setups:
     )
 else:
     labels = {key: sizes.setup_label(row) for key, row in setups.items()}
-    setup = setups[link.select("setup", "Set-up", labels, resets=["cell"])]
+    setup = setups[link.select("setup", "Set-up", labels, next(iter(opening), None), resets=["cell"])]
     frame = sizes.cells(snapshot(), setup, chosen.baseline)
     own = frame.filter(implementation=sizes.subject(frame, setup, chosen.baseline))
     report.rows(frame.with_columns(figure=pl.lit("by rank and tokens"), baseline=pl.lit(chosen.baseline)))
@@ -39,8 +40,8 @@ else:
     report.heading("Speedup by rank and tokens")
     size_maps.draw_rank_by_tokens(own, setup, chosen.baseline)
     report.note(
-        f"Every size: {sizes.settings_of(setup)}. Each is one run, with its 95% interval. Red cells lose. A cell "
-        "opens its result, and a + the form to measure it."
+        f"Every size: {sizes.settings_of(setup)}. Each is one run, with its 95% interval. Red cells lose. "
+        "A cell opens its result, and a + the form to measure it."
     )
 
     report.heading("Beside the other implementations")
@@ -65,9 +66,9 @@ else:
         with front:
             report.chart(size_charts.pareto(points), f"Time against peak memory at {cells[size].lower()}")
     report.note(
-        f"The curves are at {held}, and speedup is over {implementation(chosen.baseline).title}. Time against "
-        f"memory is at {cells[size].lower()}; its ringed points are the Pareto front, which no other DoRA beats in "
-        "both. LoRA is not a DoRA: it is the price to beat. A point opens its result."
+        f"The curves are at {held}, and speedup is over {implementation(chosen.baseline).title}. "
+        f"Time against memory is at {cells[size].lower()}; its ringed points are the Pareto front, which no "
+        "other DoRA beats in both. LoRA is not a DoRA: it is the price to beat. A point opens its result."
     )
 
     report.heading("Speedup by model and GPU")

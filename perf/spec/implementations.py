@@ -202,7 +202,9 @@ _DECLARED = (
         phases=(),
         norm="dense",
     ),
-    Implementation(FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None, saved_outputs=0),
+    Implementation(
+        FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None, saved_outputs=0
+    ),
 )
 IMPLEMENTATIONS = {entry.name: entry for entry in _DECLARED}
 RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]

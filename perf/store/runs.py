@@ -41,12 +41,18 @@ OWN = f"""
     FROM results SEMI JOIN newest USING (run_id) WHERE phase IS NOT NULL GROUP BY ALL ORDER BY ALL"""
 
 
-def newest(store: Snapshot, filters: Filters, named: Sequence[str] = (), timed: bool = False) -> list[dict[str, Any]]:
+def newest(
+    store: Snapshot, filters: Filters, named: Sequence[str] = (), timed: bool = False
+) -> list[dict[str, Any]]:
     """Those that pass the filters, and those `named`. With `timed`, only where an adapter has a time."""
-    return store.rows(RUNS.format(condition=TIMED_ADAPTERS if timed else "true"), named=list(named), **filters)
+    return store.rows(
+        RUNS.format(condition=TIMED_ADAPTERS if timed else "true"), named=list(named), **filters
+    )
 
 
-def most_telling(store: Snapshot, filters: Filters, listed: Sequence[str], steps: Sequence[str]) -> str | None:
+def most_telling(
+    store: Snapshot, filters: Filters, listed: Sequence[str], steps: Sequence[str]
+) -> str | None:
     rows = store.rows(MOST_TELLING, steps=list(steps), listed=list(listed), **filters)
     return rows[0]["run_id"] if rows else None
 

@@ -1,13 +1,13 @@
 from datetime import datetime
+from html import unescape
 
 import pytest
 
 from perf.store.database import Store
-from perf.ui.kit.charts import speedup_chart
+from perf.ui.kit import markup
+from perf.ui.views import panels, view
 from perf.ui.views.comparisons import Selection, comparisons
-from perf.ui.views.headline import headline
-from perf.ui.views.tables import ranked_table
-from perf.ui.views.view import View
+from perf.ui.views.panels import headline, ranked_table
 from tests.helpers import store_run
 
 LATER = datetime(2026, 7, 1)
@@ -26,15 +26,14 @@ def speedups(frame):
 
 
 def bar_labels(frame):
-    datasets = speedup_chart(frame, "peft").to_dict()["datasets"].values()
-    return [row["label"].partition("\n")[2] for rows in datasets for row in rows if "label" in row]
+    return list(map(tuple, panels.labelled(frame.drop_nulls("speedup").to_dicts())))
 
 
 def test_the_default_view_is_the_papers_leaderboard():
-    frame = comparisons(Store(), View("gradient", "default", "peft", "all", []).selections()["published"])
+    frame = comparisons(Store(), view.DEFAULT.selection()).filter(source="published")
     assert (len(bar_labels(frame)), frame["status"].to_list().count("oom")) == (16, 2)
-    assert headline({"published": frame}, "gradient", "peft") == (
-        "For computing gradients, the paper reports <strong>1.46–1.87×</strong> for its own kernels over "
+    assert unescape(str(headline(frame, "gradient", "peft"))) == (
+        "Forward and backward: the paper reports <strong>1.46–1.87×</strong> for its own kernels over "
         "its copy of PEFT 0.18's norm on B200, H200 and RTX PRO 6000."
     )
 
@@ -86,11 +85,11 @@ def test_the_table_says_why_there_is_no_speedup():
     store_run("c", {"fused": [1.0]}, rank=2)
     frame = frame_of()
     assert set(ranked_table(frame, "peft").select("Time (ms)", "peft (ms)", "Note").rows()) == {
-        ("1,234.50", "out of memory", ""),
+        ("1,234", "out of memory", ""),
         (None, "1.00", "fused failed its check."),
-        ("    1.00", None, "peft was not in this run."),
+        ("1.00", None, "peft was not in this run."),
     }
-    assert headline({"measured": frame}, "gradient", "peft") is None
+    assert headline(frame, "gradient", "peft") is None
 
 
 def test_a_stalled_sample_gives_a_bar_and_no_absurd_interval():
@@ -103,16 +102,16 @@ def test_a_stalled_sample_gives_a_bar_and_no_absurd_interval():
 
 def test_widened_products_never_pass_for_fusion():
     store_run("a", timed(3), backend="torch_widened")
-    assert "3.00×</strong> the speed" in (alone := headline({"measured": frame_of()}, "gradient", "peft"))
+    assert "3.00×</strong> the speed" in (alone := headline(frame_of(), "gradient", "peft"))
     assert "widening" in alone
     store_run("b", timed(2))
     assert speedups(frame_of()) == [2, 3]
-    assert "<strong>2.00×</strong>" in headline({"measured": frame_of()}, "gradient", "peft")
+    assert "<strong>2.00×</strong>" in headline(frame_of(), "gradient", "peft")
 
 
 def test_stored_text_stays_text():
     gpu = "=1+1'); <img src=x>"
     store_run("a", timed(2), gpu=gpu)
     frame = frame_of(gpu)
-    assert "&lt;img src=x&gt;" in headline({"measured": frame}, "gradient", "peft")
-    assert ranked_table(frame, "peft")["GPU"].to_list() == [f"'{gpu}"]
+    assert "&lt;img src=x&gt;" in headline(frame, "gradient", "peft")
+    assert "&lt;img src=x&gt;" in markup.table(ranked_table(frame, "peft"), {})

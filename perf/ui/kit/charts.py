@@ -28,18 +28,18 @@ def titled(value: str) -> str:
     return f"{json.dumps(titles)}[indexof({json.dumps(names)}, {value})] || {value}"
 
 
-def wrapping_legend(entry_pixels: int = 170) -> alt.Legend:
+def wrapping_legend(entry_pixels: int = 200) -> alt.Legend:
     """Vega's own keeps to one line, and is cut."""
     return alt.Legend(
         title=None,
         orient="bottom",
         labelExpr=titled("datum.label"),
-        labelLimit=entry_pixels - 15,
-        columns=alt.ExprRef(f"max(1, floor({WIDTH} / {entry_pixels + 20}))"),
+        labelLimit=entry_pixels,
+        columns=alt.ExprRef(f"max(1, floor({WIDTH} / {entry_pixels + 25}))"),
     )
 
 
-def colored(field: str, legend: bool = True, entry_pixels: int = 170) -> alt.Color:
+def colored(field: str, legend: bool = True, entry_pixels: int = 200) -> alt.Color:
     """A design's colour, which `palette` fills in."""
     scale = alt.Scale(domain=slot("names"), range=slot("colors"))
     return alt.Color(f"{field}:N", scale=scale, legend=wrapping_legend(entry_pixels) if legend else None)
@@ -75,6 +75,7 @@ def row_axis() -> alt.Axis:
         labelOffset=alt.ExprRef(f"{NARROW} ? {above} : {beside}"),
         labelPadding=alt.ExprRef(f"{NARROW} ? -4 : 10"),
         labelLimit=alt.ExprRef(f"min(400, {WIDTH} - 20)"),
+        labelBaseline="middle",
         labelColor=INK,
         labelFontSize=12,
         labelLineHeight=LINE_PIXELS,
@@ -93,5 +94,3 @@ def row_label(index: int, *lines: str) -> str:
 
 def row_pixels(labels: Iterable[str]) -> int:
     return GAP_PIXELS + LINE_PIXELS * max(label.count("\n") for label in labels)
-
-

@@ -37,4 +37,6 @@ def draw(corner: str, cells: Mapping[tuple[str, str], Cell]) -> None:
     """`cells` has one for every row and column, in their order."""
     rows, columns = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
     plain = {column: [cells[row, column].text for row in rows] for column in columns}
-    report.html(markup.templates.heat_map(corner, rows, columns, cells), pl.DataFrame({corner: rows, **plain}))
+    report.html(
+        markup.templates.heat_map(corner, rows, columns, cells), pl.DataFrame({corner: rows, **plain})
+    )

@@ -59,7 +59,9 @@ def page_link(script: str, label: str, icon: str, **changes: Any) -> None:
 def result_urls(results: Iterable[Mapping[str, Any]]) -> list[str]:
     """For rows with a run_id and a workload_id, and a gpu if it is known."""
     start, kept = url("result", {}), carrying(run=None, workload=None, hardware=None)
-    picks = ({"run": r["run_id"], "workload": r["workload_id"], "hardware": r.get("gpu") or []} for r in results)
+    picks = (
+        {"run": r["run_id"], "workload": r["workload_id"], "hardware": r.get("gpu") or []} for r in results
+    )
     return [f"{start}?{urlencode(kept | pick, doseq=True)}" for pick in picks]
 
 
@@ -162,9 +164,7 @@ def select(
     return str(value)
 
 
-def tabs(
-    name: str, label: str, options: Mapping[str, str], default: str, resets: Sequence[str] = ()
-) -> str:
+def tabs(name: str, label: str, options: Mapping[str, str], default: str, resets: Sequence[str] = ()) -> str:
     """`select` for a few options that should all be in view."""
     value = choice(name, options) or default
     st.segmented_control(

@@ -13,7 +13,9 @@ from perf.formats import readable
 HERE = Path(__file__).parent
 STYLE = Markup((HERE / "style.css").read_text(encoding="utf-8"))
 SORTING = Markup("<script>{}</script>").format(Markup((HERE / "sort_rows.js").read_text(encoding="utf-8")))
-_environment = Environment(loader=FileSystemLoader(HERE), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_environment = Environment(
+    loader=FileSystemLoader(HERE), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
 templates: Any = _environment.get_template("templates.html").module
 
 
@@ -31,5 +33,7 @@ def as_text(frame: pl.DataFrame, formats: Mapping[str, str]) -> pl.DataFrame:
 
 def table(frame: pl.DataFrame, formats: Mapping[str, str], urls: Sequence[str] = ()) -> Markup:
     """A column is aligned and sorted as numbers if it holds them, or has a format."""
-    columns = [{"name": name, "numeric": kind.is_numeric() or name in formats} for name, kind in frame.schema.items()]
+    columns = [
+        {"name": name, "numeric": kind.is_numeric() or name in formats} for name, kind in frame.schema.items()
+    ]
     return Markup(templates.table(columns, as_text(frame, formats).rows(), urls))

@@ -42,7 +42,9 @@ def draw() -> None:
             st.info("No measured result matches this selection.")
         with st.container(horizontal=True):
             form = run_form.prefilled(selection)
-            st.page_link(link.RUN_PAGE, label="Run this benchmark", icon=":material/play_circle:", query_params=form)
+            st.page_link(
+                link.RUN_PAGE, label="Run this benchmark", icon=":material/play_circle:", query_params=form
+            )
             link.page_link(link.SPEEDUP_PAGE, "Estimates for a typical fine-tune", "calculate", job="typical")
     if len(frame):
         draw_rows(frame, selection)
@@ -55,7 +57,13 @@ def draw_rows(frame: pl.DataFrame, selection: Selection) -> None:
         "intervals: one that crosses the dashed line at 1× may be noise. Each row is the newest run of its "
         "configuration. Speedups from different hardware are not comparable. A point opens its result."
     ]
-    if citations := frame.filter(pl.col("source") != "measured")["citation"].drop_nulls().unique().sort().to_list():
+    if (
+        citations := frame.filter(pl.col("source") != "measured")["citation"]
+        .drop_nulls()
+        .unique()
+        .sort()
+        .to_list()
+    ):
         notes += [*(f"From {citation}." for citation in citations), panels.PAPERS_BASELINE]
     if (selection.phase, selection.baseline) == ("inference", "peft") and "measured" in frame["source"]:
         notes.append("PEFT can cache its norm for inference, so peft_cached is the fair baseline here.")

@@ -1,6 +1,7 @@
 """Any frame of comparisons on a page: its sentence, its chart with the small print, and its table."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
@@ -23,7 +24,18 @@ PAPERS_BASELINE = "In the paper, PEFT's DoRA is the authors' copy of PEFT 0.18's
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not in this run"}
 # Converting a frame's other columns to Python would take most of a click.
 SHOWN = (
-    *("name", "gpu", "implementation", "baseline", "facts", "source", "origin", "widened", "run_id", "workload_id"),
+    *(
+        "name",
+        "gpu",
+        "implementation",
+        "baseline",
+        "facts",
+        "source",
+        "origin",
+        "widened",
+        "run_id",
+        "workload_id",
+    ),
     *("speedup", "speedup_low", "speedup_high", "time_ms", "baseline_time_ms", "lora_time_ms"),
     *("peak_mib", "baseline_peak_mib", "status", "message", "baseline_status", "baseline_message"),
 )
@@ -33,7 +45,9 @@ def headline(frame: pl.DataFrame, phase: str, baseline: str) -> Markup | None:
     """How much faster, than what, on which hardware. None if no row has a speedup."""
     write = {"measured": _measured, "published": _published, "imported": _imported}
     timed = frame.drop_nulls("speedup")
-    clauses = [clause(part, baseline) for source, clause in write.items() if len(part := timed.filter(source=source))]
+    clauses = [
+        clause(part, baseline) for source, clause in write.items() if len(part := timed.filter(source=source))
+    ]
     return Markup("{}: {}.").format(PHASE_TITLES[phase], Markup("; ").join(clauses)) if clauses else None
 
 
@@ -55,7 +69,9 @@ def _published(frame: pl.DataFrame, baseline: str) -> Markup:
         listed(implementation(name).published_title or name for name in names)
         for names in (frame["implementation"], [baseline])
     )
-    return Markup("the paper reports {} for {} over {} on {}").format(_range(frame), subject, against, _hardware(frame))
+    return Markup("the paper reports {} for {} over {} on {}").format(
+        _range(frame), subject, against, _hardware(frame)
+    )
 
 
 def _imported(frame: pl.DataFrame, baseline: str) -> Markup:
@@ -80,24 +96,36 @@ def by_origin(frame: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame]]:
             yield origin, part
 
 
-def labelled(frame: pl.DataFrame) -> list[tuple[list[str], list[Row]]]:
-    """A line of the chart for each row, whose label has all that tells it from the others."""
-    shared, several = shared_facts(frame), frame["implementation"].n_unique() > 1
-    lines: list[tuple[list[str], list[Row]]] = []
-    for row in frame.select(SHOWN).to_dicts():
-        facts = [title_of(row["implementation"])] * several + [f for f in row["facts"] if f not in shared]
-        lines.append(([f"{row['name']} · {row['gpu']}", ", ".join(facts)], [row]))
-    return lines
+def labelled(rows: Sequence[Row]) -> list[list[str]]:
+    """For each row its model and hardware, and then what tells it from others of the same."""
+    facts = [[title_of(row["implementation"]), *row["facts"]] for row in rows]
+    namesakes = defaultdict(list)
+    for row, own in zip(rows, facts, strict=True):
+        namesakes[row["name"], row["gpu"]].append(set(own))
+    return [
+        [
+            f"{row['name']} · {row['gpu']}",
+            ", ".join(fact for fact in own if not all(fact in other for other in namesakes[row["name"], row["gpu"]])),
+        ]
+        for row, own in zip(rows, facts, strict=True)
+    ]
+
+
+def shared_settings(origin: str, frame: pl.DataFrame) -> str:
+    """What the points of one origin have in common, and whether that is all."""
+    titles = list(dict.fromkeys(map(title_of, frame["implementation"])))
+    shared = [*(titles if len(titles) == 1 else []), *shared_facts(frame)]
+    differ = "other settings differ, as tooltips and the table say" * (frame["facts"].n_unique() > 1)
+    return f"{speedup_chart.MARKS[origin].title}: {'; '.join(filter(None, [', '.join(shared), differ]))}."
 
 
 def draw_chart(frame: pl.DataFrame, baseline: str) -> None:
     lines, notes = [], []
     for origin, timed in by_origin(frame.drop_nulls("speedup")):
         drawn = timed.head(charts.MAX_BARS)
-        lines += labelled(drawn)
-        titles = list(dict.fromkeys(map(title_of, drawn["implementation"])))
-        if shared := [*(titles if len(titles) == 1 else []), *shared_facts(drawn)]:
-            notes.append(f"{speedup_chart.MARKS[origin].title}: {', '.join(shared)}.")
+        rows = drawn.select(SHOWN).to_dicts()
+        lines += [(label, [row]) for label, row in zip(labelled(rows), rows, strict=True)]
+        notes.append(shared_settings(origin, drawn))
         if len(drawn) < len(timed):
             notes.append(f"The top {len(drawn)} of {timed['matches'][0]:,} {timed['source'][0]} are drawn.")
     if not lines:

@@ -39,5 +39,7 @@ def choose_result(rows: Sequence[Row]) -> list[Row]:
     named = link.values("hardware")
     offered = [row for row in rows if filters.passes(row) or row["gpu"] in named] or rows
     gpus = {row["gpu"] or "unknown": row["gpu"] for row in offered}
-    name = link.select("hardware", "Hardware", {gpu: gpu for gpu in gpus}) if len(gpus) > 1 else next(iter(gpus))
+    name = (
+        link.select("hardware", "Hardware", {gpu: gpu for gpu in gpus}) if len(gpus) > 1 else next(iter(gpus))
+    )
     return [row for row in rows if row["gpu"] == gpus[name]]

@@ -40,9 +40,7 @@ def samples_chart(series: Sequence[tuple[str, str, Sequence[float] | None]]) -> 
 
 @design
 def _samples_design() -> alt.TopLevelMixin:
-    base = alt.Chart().encode(
-        y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis())
-    )
+    base = alt.Chart().encode(y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis()))
     points = base.mark_circle(size=60, opacity=0.6).encode(
         x=alt.X(
             "ms:Q",
@@ -51,7 +49,10 @@ def _samples_design() -> alt.TopLevelMixin:
             axis=alt.Axis(tickCount=6),
         ),
         color=colored("group", legend=False),
-        tooltip=[alt.Tooltip("sample:Q", title="Sample"), alt.Tooltip("ms:Q", title="Time (ms)", format=".5~r")],
+        tooltip=[
+            alt.Tooltip("sample:Q", title="Sample"),
+            alt.Tooltip("ms:Q", title="Time (ms)", format=".5~r"),
+        ],
     )
     median = base.mark_tick(color=INK, thickness=2, size=14).encode(x="median:Q")
     return alt.layer(points, median).properties(height=alt.Step(36))
@@ -81,7 +82,8 @@ def _cut(row: Mapping[str, Any]) -> tuple[float, float]:
 @design
 def _ratio_design(step: int) -> alt.TopLevelMixin:
     base = alt.Chart().encode(
-        y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis()), color=colored("verdict", entry_pixels=95)
+        y=alt.Y("label:N", sort=None, title=None, axis=charts.row_axis()),
+        color=colored("verdict", entry_pixels=95),
     )
     dots = base.mark_circle(size=110, opacity=1).encode(
         x=alt.X(

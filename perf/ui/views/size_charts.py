@@ -12,7 +12,9 @@ AXES = {"seq_len": "Tokens", "rank": "Rank"}
 
 
 def _urls(frame: pl.DataFrame) -> pl.Series:
-    return pl.Series(link.result_urls(frame.select("run_id", "workload_id", "gpu").to_dicts()), dtype=pl.String)
+    return pl.Series(
+        link.result_urls(frame.select("run_id", "workload_id", "gpu").to_dicts()), dtype=pl.String
+    )
 
 
 def _tooltips(*columns: str) -> list[alt.Tooltip]:
@@ -33,7 +35,11 @@ def curves(frame: pl.DataFrame, metric: str, against: str) -> Plot:
 
 @design
 def _curves_design(metric: str, against: str) -> alt.TopLevelMixin:
-    scale = alt.Scale(type="log", nice=False, padding=10) if metric == "time_ms" else alt.Scale(zero=metric == "peak_mib")
+    scale = (
+        alt.Scale(type="log", nice=False, padding=10)
+        if metric == "time_ms"
+        else alt.Scale(zero=metric == "peak_mib")
+    )
     lines = (
         alt.Chart()
         .mark_line(point=True)
@@ -50,7 +56,9 @@ def _curves_design(metric: str, against: str) -> alt.TopLevelMixin:
             tooltip=_tooltips("rank", "seq_len", metric),
         )
     )
-    return alt.layer(lines, *[reference_line("y", 1.0)] * (metric == "speedup")).properties(height=340 if metric == "speedup" else 240)
+    return alt.layer(lines, *[reference_line("y", 1.0)] * (metric == "speedup")).properties(
+        height=340 if metric == "speedup" else 240
+    )
 
 
 def pareto(points: pl.DataFrame) -> Plot:

@@ -44,7 +44,7 @@ def draw_model_by_gpu(means: pl.DataFrame, among: pl.DataFrame, baseline: str) -
         if (row := measured.get((model, gpu))) is None:
             like = {**examples[model], "gpu": gpu}
             return Cell(run_form.url_for(like, [baseline, rows[0]["implementation"]]))
-        view = {name: row[name] for name in ("model", "gpu", "source", "implementation")} 
+        view = {name: row[name] for name in ("model", "gpu", "source", "implementation")}
         detail = f"{row['matched']} of {row['total']}{', widened' if row['widened'] else ''}"
         return Cell(link.to("", job="all", rank="all", extras="on", **view), row["speedup"], detail)
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -22,6 +23,14 @@ MAP_KEYS = ("source", "implementation", "model", "layers", "gpu")
 
 def setups(store: Snapshot, selection: Selection) -> pl.DataFrame:
     return pl.DataFrame(comparisons.setups(store, selection))
+
+
+def opening(store: Snapshot, selection: Selection, found: pl.DataFrame, runs: list[str]) -> list[str]:
+    """The id of the set-up to which the last of `runs` belongs, if it is among those `found`."""
+    if not runs:
+        return []
+    of_run = setups(store, replace(selection, run_id=runs[-1])).head(1)
+    return found.join(of_run, on=[*SETUP, "short_loss"], how="semi", nulls_equal=True)["setup"].to_list()
 
 
 def listed_setups(found: pl.DataFrame, wanted: list[str]) -> dict[str, dict[str, Any]]:
@@ -72,7 +81,14 @@ def by_model_and_gpu(found: pl.DataFrame) -> pl.DataFrame:
     )
     # Widened products gain from the CPU, not from fusion, so they count only where nothing else does.
     best = means.sort(pl.col("matched") == 0, "widened").unique(MAP_KEYS, keep="first")
-    return best.sort(pl.col("source") != "measured", "source", pl.col("implementation") != "fused_adapter_dropout", "implementation", pl.col("model").str.starts_with("linear-"), *MAP_KEYS[2:])
+    return best.sort(
+        pl.col("source") != "measured",
+        "source",
+        pl.col("implementation") != "fused_adapter_dropout",
+        "implementation",
+        pl.col("model").str.starts_with("linear-"),
+        *MAP_KEYS[2:],
+    )
 
 
 def map_figures(means: pl.DataFrame, baseline: str) -> pl.DataFrame:

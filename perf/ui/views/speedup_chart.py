@@ -9,7 +9,15 @@ import polars as pl
 from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.setting import Row
 from perf.ui.kit import link
-from perf.ui.kit.charts import INK, LINE_PIXELS, reference_line, row_axis, row_label, row_pixels, wrapping_legend
+from perf.ui.kit.charts import (
+    INK,
+    LINE_PIXELS,
+    reference_line,
+    row_axis,
+    row_label,
+    row_pixels,
+    wrapping_legend,
+)
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.kit.text import interval, title_of
 
@@ -140,7 +148,9 @@ def _design(baseline_title: str, step: int) -> alt.TopLevelMixin:
         ],
     )
     ours = base.transform_filter("isValid(datum.value)")
-    stems = ours.mark_bar(size=6, opacity=0.22, color="#8a94a0").encode(x=x, x2=alt.datum(1), description="spoken:N")
+    stems = ours.mark_bar(size=6, opacity=0.22, color="#8a94a0").encode(
+        x=x, x2=alt.datum(1), description="spoken:N"
+    )
     whiskers = ours.mark_rule(color=INK, strokeWidth=1.2, aria=False).encode(x="low:Q", x2="high:Q")
     points = base.mark_point(size=130, strokeWidth=2).encode(
         x="speedup:Q",
@@ -150,7 +160,9 @@ def _design(baseline_title: str, step: int) -> alt.TopLevelMixin:
         opacity=alt.Opacity("opacity:Q", scale=None),
         description="spoken:N",
     )
-    values = ours.mark_text(align="left", color=INK, fontSize=12, dy=alt.ExprRef("datum.offset"), aria=False).encode(
-        x=alt.value(alt.ExprRef(f"width - {VALUE_PIXELS - 14}")), text="value:N"
+    values = ours.mark_text(
+        align="left", color=INK, fontSize=12, dy=alt.ExprRef("datum.offset"), aria=False
+    ).encode(x=alt.value(alt.ExprRef(f"width - {VALUE_PIXELS - 14}")), text="value:N")
+    return alt.layer(stems, reference_line("x", 1.0), whiskers, points, values).properties(
+        height=alt.Step(step)
     )
-    return alt.layer(stems, reference_line("x", 1.0), whiskers, points, values).properties(height=alt.Step(step))

@@ -59,8 +59,12 @@ def draw(*, with_rank: bool = True) -> View:
         st.selectbox("Phase", PHASES, format_func=PHASE_TITLES.__getitem__, help=PHASE_HELP, **phase)
         if with_rank:
             ranks = list(dict.fromkeys([*RANK_LABELS, *map(str, store().distinct("rank")), view.rank]))
-            st.selectbox("Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank))
-        st.selectbox("Baseline", ADAPTERS, format_func=title_of, help=meanings, **link.bound("baseline", view.baseline))
+            st.selectbox(
+                "Rank", ranks, format_func=lambda r: RANK_LABELS.get(r, r), **link.bound("rank", view.rank)
+            )
+        st.selectbox(
+            "Baseline", ADAPTERS, format_func=title_of, help=meanings, **link.bound("baseline", view.baseline)
+        )
         source = link.bound("source", view.source, filters.DEPENDENT)
         st.selectbox("Source", ["all", *SOURCES], format_func=str.capitalize, **source)
         st.multiselect(
