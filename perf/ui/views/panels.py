@@ -105,7 +105,9 @@ def labelled(rows: Sequence[Row]) -> list[list[str]]:
     return [
         [
             f"{row['name']} · {row['gpu']}",
-            ", ".join(fact for fact in own if not all(fact in other for other in namesakes[row["name"], row["gpu"]])),
+            ", ".join(
+                fact for fact in own if not all(fact in other for other in namesakes[row["name"], row["gpu"]])
+            ),
         ]
         for row, own in zip(rows, facts, strict=True)
     ]
