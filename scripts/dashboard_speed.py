@@ -30,8 +30,9 @@ from scripts.visitor import Visitor
 
 FILES, COLD_STARTS, VISITORS = 2000, 5, 10
 # Rows in a file, with the target for a filter change in seconds.
-SIZES = {50: 0.3, 500: 1.0}
+SIZES = {50: 0.2, 500: 1.0}
 COLD_START_TARGET = 3.0
+SMALL_FILES, OPENING_TARGET = 5000, 3.0
 MODELS = [f"model-{index}" for index in range(VISITORS)]
 GPUS, PRECISIONS = ("H100", "H200", "B200", "L40S"), ("bf16", "fp16", "fp32")
 OTHER_PAGES = ("size", "why", "compare", "throughput")
@@ -128,6 +129,25 @@ def cold_starts(folder: Path) -> Iterator[dict[str, Any]]:
     yield line("cold start to the whole page sent", on_server)
 
 
+def openings(folder: Path) -> Iterator[dict[str, Any]]:
+    """Each file is one run of a real model, and no two share a workload: the worst case."""
+    shared = {"source": "measured", "model": "Llama-3.1-8B", "gpu": "H100", "phase": "gradient", "rank": 16}
+    shared |= {"status": "ok", "samples_ms": [9.0, 10.0, 11.0], "time_ms": 10.0, "n": 3}
+    for index in range(SMALL_FILES):
+        run = shared | {"run_id": f"run-{index}", "created_at": datetime(2026, 1, 1), "seq_len": 1 + index}
+        write_run(to_table(run | {"implementation": name} for name in ("peft", "lora", "fused")), folder)
+
+    def command() -> float:
+        words, started = [sys.executable, "-m", "perf", "query", "SELECT 1"], time.perf_counter()
+        environment = os.environ | {"DORABENCH_DATA": str(folder)}
+        subprocess.run(words, env=environment, stdout=subprocess.DEVNULL, check=True)
+        return time.perf_counter() - started
+
+    yield line(f"{SMALL_FILES:,} files: the first `dorabench query`", [command()])
+    later = [command() for _ in range(COLD_STARTS)]
+    yield line(f"{SMALL_FILES:,} files: each later one", later, OPENING_TARGET)
+
+
 def filter_changes(url: str, rows: int, target: float) -> Iterator[dict[str, Any]]:
     """No link is opened twice."""
     queries = [f"model={model}" for model in MODELS] + [f"gpu={gpu}" for gpu in GPUS]
@@ -164,6 +184,8 @@ def line(what: str, seconds: list[float], target: float | None = None) -> dict[s
 def main() -> None:
     with tempfile.TemporaryDirectory() as empty:
         lines = list(cold_starts(Path(empty)))
+    with tempfile.TemporaryDirectory() as folder:
+        lines += openings(Path(folder))
     for rows_in_a_file, target in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             fill(Path(folder), rows_in_a_file)

@@ -42,27 +42,34 @@ def choose_runs() -> tuple[str, str]:
 
 
 def labels(listed: Sequence[Row]) -> dict[str, str]:
-    """A narrow box cuts a label's end, so it starts with what people tell runs apart by."""
-    details = [[] if row["mixed"] else _details(row) for row in listed]
-    shared = set.intersection(*map(set, filter(None, details))) if any(details) else set()
+    """A narrow box cuts a label's end, so other settings follow only where they tell two runs apart."""
+    outlines, details = [_outline(row) for row in listed], [_details(row) for row in listed]
+    shared: dict[str, set[str]] = {}
+    for outline, own in zip(outlines, details, strict=True):
+        shared[outline] = shared.get(outline, set(own)) & set(own)
     return {
-        row["run_id"]: " · ".join([*_outline(row), *(d for d in own if d not in shared), row["run_id"]])
-        for row, own in zip(listed, details, strict=True)
+        row["run_id"]: " · ".join(
+            [_moment(row), outline, *(text for text in own if text not in shared[outline]), row["run_id"]]
+        )
+        for row, outline, own in zip(listed, outlines, details, strict=True)
     }
 
 
-def _outline(row: Row) -> list[str]:
-    moment = f"{row['moment']:%b %d %H:%M}" if row["moment"] else "Undated"
+def _moment(row: Row) -> str:
+    return f"{row['moment']:%b %d %H:%M}" if row["moment"] else "Undated"
+
+
+def _outline(row: Row) -> str:
     if row["mixed"]:
-        return [moment, f"{row['size']} {row['source']} results on {row['gpu']}"]
+        return f"{row['size']} {row['source']} results on {row['gpu']}"
     sizes = [row["rank"] and f"rank {row['rank']}", row["seq_len"] and tokens_label(row["seq_len"])]
-    return [moment, row["model"].rpartition("/")[2], *filter(None, sizes)]
+    return " · ".join([row["model"].rpartition("/")[2], *filter(None, sizes)])
 
 
 def _details(row: Row) -> list[str]:
     layers = row["layers"] and f"{row['layers']} layer{'s' * (row['layers'] > 1)}"
-    settings = [text for text in settings_labels(row) if text not in _outline(row)]
-    return list(filter(None, [layers, *settings, row["phase"], row["gpu"], row["source"]]))
+    texts = [row["gpu"], layers, *settings_labels(row), row["phase"], row["source"]]
+    return [] if row["mixed"] else list(filter(None, texts))
 
 
 def _in_full(row: Row) -> str:
