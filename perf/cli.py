@@ -9,6 +9,7 @@ from typer import Option
 
 from perf import paths
 from perf.commands.compare import compare
+from perf.commands.estimate import estimate
 from perf.commands.imports import import_files
 from perf.commands.options import FormatOption
 from perf.commands.plan import plan
@@ -31,6 +32,7 @@ app.command()(run)
 app.command()(query)
 app.command()(compare)
 app.command("import")(import_files)
+app.command()(estimate)
 app.command()(plan)
 app.command()(sweep)
 

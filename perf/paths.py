@@ -10,6 +10,7 @@ ROOT = PACKAGE.parent if IN_CHECKOUT else PACKAGE / "_files"
 
 APP = ROOT / "app.py"
 CATALOG = ROOT / "data" / "catalog"
+ESTIMATES = ROOT / "data" / "estimates"
 PUBLISHED = ROOT / "data" / "published"
 SHIPPED = ROOT / "data" / "shipped"
 SWEEPS = ROOT / "data" / "sweeps"
@@ -28,6 +29,10 @@ def results_dir() -> Path:
 
 def jobs_dir() -> Path:
     return results_dir() / ".jobs"
+
+
+def dry_runs_dir() -> Path:
+    return results_dir() / ".dry-runs"
 
 
 def locks_dir() -> Path:

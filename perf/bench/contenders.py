@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms, unfuse
-from perf.dora.ops.backends import TORCH, best_backend
+from perf.dora.ops.backends import TORCH, backend_for
 from perf.dora.ops.norm import norms_from
 from perf.dora.ops.torch_backend import TorchBackend, row_squares
 from perf.dora.profiling import NORM_SPAN, span
@@ -178,7 +178,7 @@ def _matmuls(subject: Subject, requested_backend: str) -> Iterator[Contender]:
     """The floor: a LoRA layer's eight matrix products on `fused`'s back end, with no elementwise pass."""
     dtype = DTYPES[subject.workload.precision]
     on_cpu = subject.device.type == "cpu"
-    backend = best_backend(subject.device, dtype, dtype) if on_cpu and requested_backend == "auto" else TORCH
+    backend = backend_for(not on_cpu or requested_backend != "auto", subject.device, dtype, dtype)
 
     def forward_of(layer: Any) -> Any:
         a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight

@@ -3,7 +3,7 @@
 import copy
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from perf import catalog
 from perf.bench import four_bit
 from perf.errors import InputError
 from perf.spec.models import folder_of, linear_features, unknown_model
-from perf.spec.workload import NF4, Workload
+from perf.spec.workload import NF4, PLAIN_LOSS, Workload
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,15 +33,15 @@ class SingleLayer(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Logits for the last `loss_tokens` positions only, as in the paper."""
+    """Logits for the last `loss_tokens` positions only, as in the paper. Some losses apply the head itself."""
 
     def __init__(self, body: Any, head: nn.Linear) -> None:
         super().__init__()
-        self.body, self.head, self.loss_tokens = body, head, 1
+        self.body, self.head, self.loss_tokens, self.applies_head = body, head, 1, True
 
     def forward(self, tokens: Tensor) -> Tensor:
-        hidden = self.body(input_ids=tokens, use_cache=False)[0]
-        return self.head(hidden[:, -self.loss_tokens :].flatten(0, 1))
+        hidden = self.body(input_ids=tokens, use_cache=False)[0][:, -self.loss_tokens :].flatten(0, 1)
+        return self.head(hidden) if self.applies_head else hidden
 
 
 def adaptable(model: nn.Module) -> dict[str, nn.Module]:
@@ -87,22 +87,29 @@ class TransformerBlueprint(Blueprint):
     def random_model(self, config: Any, dtype: torch.dtype) -> LanguageModel:
         """On the default device."""
 
-    def layer_names(self) -> dict[str, int]:
+    def on_meta(self) -> LanguageModel:
         with torch.device("meta"):
-            model = self.random_model(copy.deepcopy(self.config), torch.float32)
-        paths = [name.split(".") for name in reversed(adaptable(model))]
+            return self.random_model(copy.deepcopy(self.config), torch.float32)
+
+    def layer_names(self) -> dict[str, int]:
+        paths = [name.split(".") for name in reversed(adaptable(self.on_meta()))]
         return {path[-1]: 1 + int(next(filter(str.isdecimal, path), 0)) for path in paths}
 
-    def build(self, workload: Workload, device: torch.device) -> nn.Module:
+    def config_of(self, blocks: Sequence[int]) -> Any:
+        """For a model of only these blocks."""
         config = copy.deepcopy(self.config)
-        if workload.layers:
-            text = config.get_text_config()
-            for name, kinds in list(vars(text).items()):
-                if name.endswith("layer_types") and kinds:
-                    setattr(text, name, kinds[: workload.layers])
-            text.num_hidden_layers = workload.layers
+        text = config.get_text_config()
+        for name, kinds in list(vars(text).items()):
+            if name.endswith("layer_types") and kinds:
+                setattr(text, name, [kinds[index] for index in blocks])
+        text.num_hidden_layers = len(blocks)
+        return config
+
+    def build(self, workload: Workload, device: torch.device) -> nn.Module:
+        config = self.config_of(range(workload.layers)) if workload.layers else copy.deepcopy(self.config)
         model = self.with_weights(config, workload, device)
         model.loss_tokens = workload.loss_tokens or workload.seq_len
+        model.applies_head = workload.loss == PLAIN_LOSS
         if workload.checkpointing:
             # transformers is renaming this method.
             enable = getattr(model.body, "activation_checkpointing_enable", None)

@@ -8,17 +8,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from perf.bench import four_bit
+from perf.bench import four_bit, losses
 from perf.bench.models import DTYPES, Blueprint, adaptable
 from perf.dora.report import dora_layers
 from perf.errors import InputError
 from perf.spec.models import linear_features
 from perf.spec.shape import target_names
-from perf.spec.workload import NF4, Workload
+from perf.spec.workload import ADAMW_8BIT, MUON, NF4, Workload
 
 ADAPTER = "default"
+HEAD = "base_model.model.head"
 SCALING = 2
 # ‖sBA‖ over ‖W‖, and the spread of the magnitudes. A fresh adapter would hide nearly any fault.
 ADAPTER_STRENGTH = 0.3
@@ -45,7 +45,7 @@ class Subject:
         self.inputs, self.targets = _random_batch(self.model, self.workload, self.device)
 
     def autocast(self) -> torch.autocast:
-        half = self.workload.precision != "fp32"
+        half = self.workload.precision != "fp32" and self.workload.autocast
         return torch.autocast(
             self.device.type, DTYPES[self.workload.precision] if half else None, enabled=half
         )
@@ -60,10 +60,12 @@ class Subject:
             y = forward(x)
             y.backward(self.targets)
             return y.detach(), x.grad
-        logits = forward(self.inputs)
-        loss = cross_entropy(logits.float(), self.targets.flatten())
+        output = forward(self.inputs)
+        loss = losses.BY_NAME[self.workload.loss](
+            output, self.model.get_submodule(HEAD), self.targets.flatten()
+        )
         (loss * FP16_LOSS_SCALE if self.workload.precision == "fp16" else loss).backward()
-        return logits.detach(), None
+        return output.detach(), None
 
     def magnitudes(self) -> list[Any]:
         """The modules in which PEFT computes its norm."""
@@ -79,7 +81,7 @@ class Subject:
             yield module.get_parameter("weight").quant_state.absmax  # type: ignore[attr-defined]
         for optimizer in self.optimizers:
             for state in optimizer.state.values():
-                yield from state.values()
+                yield from filter(torch.is_tensor, state.values())
 
 
 def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
@@ -102,8 +104,8 @@ def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
             layer.get_parameter(f"{part}.{ADAPTER}.weight") for part in ("lora_B", "lora_magnitude_vector")
         )
         # PEFT draws A so that its rows have a squared norm of 1/3.
-        spread = ADAPTER_STRENGTH * magnitude.mean().item() / (SCALING * (workload.rank / 3) ** 0.5)
-        b.data.normal_(std=spread)
+        spread = ADAPTER_STRENGTH * magnitude.data.mean() / (SCALING * (workload.rank / 3) ** 0.5)
+        b.data.normal_().mul_(spread)
         magnitude.data *= torch.empty_like(magnitude).uniform_(1 - MAGNITUDE_SPREAD, 1 + MAGNITUDE_SPREAD)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -120,7 +122,7 @@ def _random_batch(model: nn.Module, workload: Workload, device: torch.device) ->
         return torch.randn(*size, features[0], device=device, dtype=dtype), torch.randn(
             dy_size, device=device, dtype=dtype
         )
-    vocab = model.get_submodule("base_model.model.head").get_parameter("weight").shape[0]
+    vocab = model.get_submodule(HEAD).get_parameter("weight").shape[0]
     labels = torch.randint(vocab, (workload.batch, workload.loss_tokens or workload.seq_len), device=device)
     return torch.randint(vocab, size, device=device), labels
 
@@ -131,10 +133,15 @@ def _idle_optimizers(parameters: list[nn.Parameter], kind: str | None) -> list[t
         return []
     optimizers: list[torch.optim.Optimizer] = []
     for_adamw = parameters
-    if kind == "muon+adamw":
+    if kind == MUON:
         optimizers.append(torch.optim.Muon([p for p in parameters if p.ndim == 2], lr=0.0))
         for_adamw = [p for p in parameters if p.ndim != 2]
-    optimizers.append(torch.optim.AdamW(for_adamw, lr=0.0, fused=True))
+    if kind == ADAMW_8BIT:
+        from bitsandbytes.optim import AdamW8bit
+
+        optimizers.append(AdamW8bit(for_adamw, lr=0.0))
+    else:
+        optimizers.append(torch.optim.AdamW(for_adamw, lr=0.0, fused=True))
 
     # A first step allocates the state, which is then part of every implementation's peak.
     for parameter in parameters:

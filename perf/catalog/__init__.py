@@ -94,6 +94,7 @@ class Gpu:
     name: str
     device_name: str
     memory_mib: int  # as the driver shows it, or else the nominal size
+    bandwidth_gb_s: float  # 0 where it is unknown
     peak_tflops: dict[str, float]  # dense, by precision; only those that are known
     half_precision: str  # that it trains in
     note: str
@@ -106,6 +107,7 @@ def gpus() -> dict[str, Gpu]:
             row["gpu"],
             row["device_name"],
             int(row["memory_mib"] or 1024 * int(row["memory_gb"])),
+            float(row["bandwidth_gb_s"] or 0),
             {
                 precision: float(row[column])
                 for precision, column in PEAK_COLUMNS.items()

@@ -1,5 +1,6 @@
 """Named spans in a torch.profiler trace. While no profiler runs, one costs a look at a flag."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 
 PREFIX = "dorabench: "
 NORM_SPAN, PRODUCT_SPAN = "norm", "product"
+# A dry run has no profiler, and hears of the spans here.
+listener: Callable[[str, tuple[int, ...]], AbstractContextManager[Any]] | None = None
 
 
 def span(name: str, *sizes: int) -> AbstractContextManager[Any]:
     if not torch.autograd._profiler_enabled():
-        return nullcontext()
+        return listener(name, sizes) if listener else nullcontext()
     return torch.profiler.record_function(" ".join([PREFIX + name, *map(str, sizes)]))

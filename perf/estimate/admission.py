@@ -14,7 +14,7 @@ from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.models import linear_features, own_quantization
 from perf.spec.request import Plan, require_runnable
 from perf.spec.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_of, target_names
-from perf.spec.workload import NF4, Workload, model_label
+from perf.spec.workload import ADAMW_8BIT, NF4, Workload, model_label
 
 # The estimate counts tensors only, so a suggestion leaves room for the process and for fragmentation.
 # On a CPU, glibc's heap grows to several times the size of PEFT's short-lived tensors.
@@ -28,12 +28,24 @@ def admit(plan: Plan, config: Mapping[str, Any] | None = None, layer_names: Set[
     `config` is the model's, for one whose name does not give its shape. Its `layer_names` are known for
     certain only once transformers has been loaded.
     """
-    workload, shape = plan.workload, None if config else known_shape(plan.workload.model)
+    plan, shape = as_stored(plan, config, layer_names), _shape(plan, config)
+    notes = [*_memory_notes(plan, shape), *_cpu_notes(plan, shape)] if shape else []
+    return replace(plan, notes=(*plan.notes, *notes))
+
+
+def _shape(plan: Plan, config: Mapping[str, Any] | None) -> Shape | None:
+    with suppress(InputError):  # an architecture that the arithmetic does not know may still run
+        return shape_of(config) if config else known_shape(plan.workload.model)
+    return None
+
+
+def as_stored(plan: Plan, config: Mapping[str, Any] | None, layer_names: Set[str] | None = None) -> Plan:
+    """`admit`, whether or not it fits."""
+    workload, shape = plan.workload, _shape(plan, config)
     layers = len(shape.blocks) if shape else 0
     if config:
-        with suppress(InputError):  # an architecture that the arithmetic does not know may still run
+        with suppress(InputError):
             layers = layer_count(config)
-            shape = shape_of(config)
     elif shape:
         layer_names = shape.layer_names
 
@@ -43,14 +55,15 @@ def admit(plan: Plan, config: Mapping[str, Any] | None = None, layer_names: Set[
         workload = replace(workload, layers=None)
     if layer_names:
         workload = with_known_targets(workload, layer_names)
-    plan = _as_stored(replace(plan, workload=workload, notes=()), own_quantization(config))
+    plan = _with_own_quantization(replace(plan, workload=workload, notes=()), own_quantization(config))
     if plan.workload.quantization == NF4 and not find_spec("bitsandbytes"):
         raise InputError("A 4-bit base needs bitsandbytes, the nf4 extra: pip install bitsandbytes")
+    if plan.workload.optimizer == ADAMW_8BIT and not find_spec("bitsandbytes"):
+        raise InputError(f"{ADAMW_8BIT} needs bitsandbytes, the nf4 extra: pip install bitsandbytes")
     for name in plan.implementations:
         if (package := IMPLEMENTATIONS[name].package) and not find_spec(package):
             raise InputError(f"{name} is imported from its own package: pip install --no-deps {package}")
-    notes = [*_memory_notes(plan, shape), *_cpu_notes(plan, shape)] if shape else []
-    return replace(plan, notes=(*plan.notes, *notes))
+    return plan
 
 
 def with_known_targets(workload: Workload, layer_names: Set[str]) -> Workload:
@@ -64,7 +77,7 @@ def with_known_targets(workload: Workload, layer_names: Set[str]) -> Workload:
     return replace(workload, target_modules=ALL_LINEAR) if targets == layer_names else workload
 
 
-def _as_stored(plan: Plan, stored_as: str | None) -> Plan:
+def _with_own_quantization(plan: Plan, stored_as: str | None) -> Plan:
     """Weights that are already quantized decide the workload's quantization."""
     workload = plan.workload
     if stored_as in (None, workload.quantization):

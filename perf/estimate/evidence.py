@@ -71,7 +71,7 @@ def _scenario_of(row: Row) -> Scenario | None:
         layout.check(shape)
         values = {field.name: row[field.name] for field in fields(Workload)}
         values |= {"rank": row["rank"] or 0, "dropout": row["dropout"] or 0.0}
-        values |= {column: row[column] or implied for column, implied in IMPLIED.items()}
+        values |= {column: implied for column, implied in IMPLIED.items() if row[column] is None}
         if values["quantization"] not in WORKLOAD_SETTINGS["quantization"].choices:
             return None
         values |= {"grad_accum": row["grad_accum"] or layout.pp, "checkpointing": bool(row["checkpointing"])}

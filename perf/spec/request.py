@@ -5,12 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from perf import catalog
 from perf.errors import InputError
 from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
 from perf.spec.models import linear_features
 from perf.spec.presets import PRESETS, preset_settings
 from perf.spec.setting import Setting, declared_in, flag, flags_of
-from perf.spec.workload import SAME_AS_BASE, SINGLE_LAYER, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
+from perf.spec.workload import (
+    ADAMW_BF16,
+    SAME_AS_BASE,
+    SINGLE_LAYER,
+    UNQUANTIZED,
+    WORKLOAD_SETTINGS,
+    Workload,
+)
 
 LARGE_GPU_MIB = 15_000
 MAX_TOKENS = 2**24
@@ -77,6 +85,11 @@ class Device:
         return self.uuid or self.name
 
 
+def gpu_device(gpu: catalog.Gpu) -> Device:
+    """A GPU that is planned for, and need not be in this machine."""
+    return Device("cuda", gpu.name, gpu.memory_mib, gpu.half_precision)
+
+
 class Request(dict[str, Any]):
     """The flags of `run` that were given, each checked by itself."""
 
@@ -105,8 +118,8 @@ class Plan:
 
     def arguments(self) -> list[str]:
         """Every setting spelled out, so that they mean the same on another machine."""
-        # These three defaults are the same everywhere, and a model's own quantization may replace one.
-        unsaid = {name: SETTINGS[name].default for name in ("backend", "quantization", "targets")}
+        # These defaults are the same everywhere, and a model's own quantization may replace one.
+        unsaid = {name: s.default for name, s in SETTINGS.items() if s.added_later or name == "backend"}
         flags = {name: value for name, value in self.flags().items() if value != unsaid.get(name)}
         return flags_of(flags | {"device": self.device.name})
 
@@ -131,6 +144,12 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
         if given.get("loss_tokens", 0) > values["seq_len"]:
             raise InputError(f"--loss-tokens {given['loss_tokens']} exceeds --seq-len {values['seq_len']}.")
         values["loss_tokens"] = min(values["loss_tokens"], values["seq_len"])
+    if values["optimizer"] == ADAMW_BF16:
+        if "fp32" in (values["precision"], given.get("adapter_precision")):
+            raise InputError(f"--optimizer {ADAMW_BF16} needs half precision, for the adapters too.")
+        values["adapter_precision"] = given.get("adapter_precision", SAME_AS_BASE)
+    if values["precision"] == "fp32":  # nothing is cast either way, so it is one workload
+        values["autocast"] = True
     if values["adapter_precision"] == SAME_AS_BASE:
         values["adapter_precision"] = values["precision"]
     if values["adapter_precision"] not in ("fp32", values["precision"]):
@@ -157,6 +176,8 @@ def require_runnable(implementations: tuple[str, ...], workload: Workload) -> No
             raise InputError(f"{name} needs --phase {' or '.join(phases)}.")
     if "matmuls" in implementations and (workload.dropout or workload.quantization != UNQUANTIZED):
         raise InputError("matmuls has no dropout and no quantization. Leave out matmuls, or those.")
+    if "matmuls" in implementations and not workload.autocast:
+        raise InputError("matmuls multiplies as autocast would. Leave out matmuls, or --no-autocast.")
 
 
 def _default_model(device: Device) -> dict[str, Any]:

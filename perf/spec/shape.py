@@ -8,6 +8,7 @@ from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
+from perf.spec import families
 from perf.spec.models import linear_features
 
 # Each dimension, under the names that model families give it.
@@ -19,12 +20,17 @@ NAMES = {
     "kv_heads": ("num_key_value_heads", "num_kv_heads"),
     "head_dim": ("head_dim",),
     "ffn": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"),
-    "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
-    "chosen_experts": ("num_experts_per_tok", "experts_per_token"),
+    "experts": ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "chosen_experts": ("num_experts_per_tok", "experts_per_token", "moe_k"),
     "expert_ffn": ("moe_intermediate_size",),
     "shared_ffn": ("shared_expert_intermediate_size",),
-    "shared_experts": ("n_shared_experts", "num_shared_experts"),
-    "dense_layers": ("first_k_dense_replace",),
+    "shared_experts": ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
+    "dense_layers": ("first_k_dense_replace", "moe_layer_start_index"),
+    "sparse_step": ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval"),
+    "dense_ffn": ("intermediate_size_mlp",),  # Llama 4's, whose intermediate_size is an expert's
+    "window": ("sliding_window",),
+    "window_interval": ("sliding_window_pattern",),
+    "unwindowed_layers": ("max_window_layers",),
     "attention_interval": ("full_attention_interval",),
     # Megatron's name only: transformers ships these layers with some models, but does not train them.
     "mtp_layers": ("mtp_num_layers",),
@@ -40,38 +46,17 @@ NAMES = {
 ESSENTIAL = ("hidden", "layers", "heads", "vocab")
 SWITCHES = (
     *("model_type", "tie_word_embeddings", "gated_ffn", "multi_query"),
-    *("moe_layer_freq", "mlp_only_layers"),
-)
-UNGATED = (
-    *("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "mpt"),
-    *("starcoder2", "nemotron"),
-)
-# A saved config leaves out what equals its family's default.
-TIED_BY_DEFAULT = (
-    "gpt2",
-    "gpt_neo",
-    "gpt_bigcode",
-    "opt",
-    "bloom",
-    "falcon",
-    "gemma",
-    "starcoder2",
-    "cohere",
+    *("moe_layer_freq", "mlp_only_layers", "moe_layers", "moe_layer_end_index", "mlp_layer_types"),
+    *("layer_types", "use_sliding_window", "new_decoder_architecture", "is_encoder_decoder"),
 )
 MAX_LAYERS = 10_000
 ALL_LINEAR = "all-linear"
-# Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
-LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-OTHER_NAMES = {
-    **dict.fromkeys(("gpt2", "gpt_bigcode"), (*["c_attn"] * 3, "c_proj", "", "c_fc", "c_proj")),
-    **dict.fromkeys(
-        ("gpt_neox", "bloom"),
-        (*["query_key_value"] * 3, "dense", "", "dense_h_to_4h", "dense_4h_to_h"),
-    ),
-    "opt": (*LLAMAS_NAMES[:3], "out_proj", "", "fc1", "fc2"),
-    "phi": (*LLAMAS_NAMES[:3], "dense", "", "fc1", "fc2"),
-    "phi3": (*["qkv_proj"] * 3, "o_proj", *["gate_up_proj"] * 2, "down_proj"),
-}
+FULL_ATTENTION, SLIDING_ATTENTION, LINEAR_ATTENTION = (
+    "full_attention",
+    "sliding_attention",
+    "linear_attention",
+)
+CHUNKED_ATTENTION = "chunked_attention"  # counted as full
 
 
 @dataclass(frozen=True)
@@ -89,6 +74,7 @@ class Block:
     attention_width: int = 0  # of the queries; 0 where attention is not quadratic
     kv_width: int = 0  # of the keys and values together
     ffn_width: int = 0  # that one token passes through
+    window: int = 0  # of sliding attention
 
     def adapted(self, targets: str | None = None) -> list[Linear]:
         """Routed experts are one stacked tensor, which PEFT's DoRA does not adapt."""
@@ -106,6 +92,7 @@ class Shape:
     vocab: int = 0
     tied: bool = False
     gated: bool = True
+    family: str = field(default="", compare=False)
     stated_params: float = 0
     stated_active_params: float = 0
     # Multi-token prediction: each predicts one token further ahead. Not among a model's published parameters.
@@ -156,9 +143,9 @@ def shape_of(config: Any) -> Shape:
         total = _count(config, "total_params")
         return Shape(stated_params=total, stated_active_params=_count(config, "active_params") or total)
 
+    family = families.of(config)
     size = {dimension: _dimension(config, dimension) for dimension in NAMES}
-    family = str(config.get("model_type", ""))
-    gated = bool(config.get("gated_ffn", family not in UNGATED))
+    gated = bool(config.get("gated_ffn", family not in families.UNGATED))
     missing = [NAMES[dimension][0] for dimension in ESSENTIAL if not size[dimension]]
     missing += ["intermediate_size"] if gated and not (size["ffn"] or size["expert_ffn"]) else []
     missing += ["num_experts_per_tok"] if size["experts"] > 1 and not size["chosen_experts"] else []
@@ -166,19 +153,20 @@ def shape_of(config: Any) -> Shape:
         raise InputError(f"The model's config lacks {', '.join(missing)}.")
     if size["layers"] > MAX_LAYERS:
         raise InputError(f"The model's config has {size['layers']:,} layers; the limit is {MAX_LAYERS:,}.")
-    if config.get("multi_query") and not size["kv_heads"]:
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
         size["kv_heads"] = 1
+    if family in families.ALWAYS_A_SHARED_EXPERT:
+        size["shared_experts"] = 1
 
-    renamed = dict(zip(LLAMAS_NAMES, OTHER_NAMES.get(family, LLAMAS_NAMES), strict=True))
-    routed = _routed_layers(config, size)
-    blocks = tuple(_block(size, index, gated, routed[index], renamed) for index in range(size["layers"]))
+    kinds = zip(_attention_kinds(config, size, family), _routed_layers(config, size), strict=True)
+    blocks = tuple(_block(size, *kind, gated, families.layer_names(family)) for kind in kinds)
     # It is one more block like the last, behind a projection of the hidden state and the next token together.
     joining = Linear("eh_proj", 2 * size["hidden"], size["hidden"])
     mtp = (replace(blocks[-1], linears=(joining, *blocks[-1].linears)),) * min(
         size["mtp_layers"], len(blocks)
     )
-    tied = bool(config.get("tie_word_embeddings", family.startswith(TIED_BY_DEFAULT)))
-    return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated, mtp_blocks=mtp)
+    tied = bool(config.get("tie_word_embeddings", family.startswith(families.TIED_BY_DEFAULT)))
+    return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated, family, mtp_blocks=mtp)
 
 
 def layer_count(config: Mapping[str, Any]) -> int:
@@ -202,23 +190,65 @@ def _count(config: Mapping[str, Any], name: str) -> int:
     return int(value)
 
 
+def _listed(config: Mapping[str, Any], name: str, length: int | None = None) -> list[Any] | None:
+    value = config.get(name)
+    if value is not None and not (isinstance(value, list) and len(value) >= (length or 0)):
+        each = f" with an entry for each of the {length} layers" if length else ""
+        raise InputError(f"In the model's config, {name} must be a list{each}.")
+    return value and value[:length]
+
+
 def _routed_layers(config: Mapping[str, Any], size: Mapping[str, int]) -> list[bool]:
-    """Whether each layer has experts. `moe_layer_freq` is a 1 or a 0 for each, or N for every Nth."""
-    layers, pattern = range(size["layers"]), config.get("moe_layer_freq")
-    if not isinstance(pattern, list):
+    """Whether each layer has experts, which families say in many ways."""
+    layers = range(size["layers"])
+    if size["experts"] <= 1:
+        return [False for _ in layers]
+    if kinds := _listed(config, "mlp_layer_types", len(layers)):
+        return [kind != "dense" for kind in kinds]
+    if chosen := _listed(config, "moe_layers"):
+        return [index in chosen for index in layers]
+    if isinstance(config.get("moe_layer_freq"), list):  # a 1 or a 0 for each
+        pattern = _listed(config, "moe_layer_freq", len(layers)) or []
+    else:
         pattern = [index % (_count(config, "moe_layer_freq") or 1) == 0 for index in layers]
-    dense = config.get("mlp_only_layers") or []
-    if len(pattern) != len(layers) or not isinstance(dense, list):
-        raise InputError(
-            f"In the model's config, moe_layer_freq or mlp_only_layers does not fit {len(layers)} layers."
-        )
+    dense = _listed(config, "mlp_only_layers") or []
+    last = (
+        len(layers)
+        if config.get("moe_layer_end_index") in (None, -1)
+        else _count(config, "moe_layer_end_index")
+    )
     return [
-        size["experts"] > 1 and i >= size["dense_layers"] and pattern[i] and i not in dense for i in layers
+        bool(pattern[i])
+        and size["dense_layers"] <= i <= last
+        and i not in dense
+        and (i + 1) % (size["sparse_step"] or 1) == 0
+        for i in layers
+    ]
+
+
+def _attention_kinds(config: Mapping[str, Any], size: Mapping[str, int], family: str) -> list[str]:
+    layers, hybrid = range(size["layers"]), size["linear_num_value_heads"] > 0
+    if kinds := _listed(config, "layer_types", len(layers)):
+        known = [FULL_ATTENTION, SLIDING_ATTENTION, CHUNKED_ATTENTION, *[LINEAR_ATTENTION] * hybrid]
+        if other := [kind for kind in kinds if kind not in known]:
+            raise InputError(f"The model has layers of type {str(other[0])[:40]!r}, which cannot be counted.")
+        return kinds
+    if hybrid:
+        return [
+            LINEAR_ATTENTION if (i + 1) % (size["attention_interval"] or 4) else FULL_ATTENTION
+            for i in layers
+        ]
+    if not size["window"] or not config.get("use_sliding_window", not family.startswith("qwen")):
+        return [FULL_ATTENTION for _ in layers]
+    interval = size["window_interval"] or families.FULL_ATTENTION_EVERY.get(family, len(layers) + 1)
+    return [
+        SLIDING_ATTENTION if i >= size["unwindowed_layers"] and (i + 1) % interval else FULL_ATTENTION
+        for i in layers
     ]
 
 
 def _block(
-    size: Mapping[str, int], index: int, gated: bool, routed: bool, renamed: Mapping[str, str]
+    size: Mapping[str, int], attention: str, routed: bool, gated: bool, renamed: Mapping[str, str]
 ) -> Block:
     hidden = size["hidden"]
 
@@ -226,7 +256,7 @@ def _block(
         up = [Linear(name, hidden, width, copies, used) for name in (*["gate_proj"] * gated, "up_proj")]
         return [*up, Linear("down_proj", width, hidden, copies, used)] if width else []
 
-    mixer, attention_width, kv_width = _token_mixer(size, index)
+    mixer, attention_width, kv_width = _token_mixer(size, attention)
     if routed:
         each = size["expert_ffn"] or size["ffn"] or 4 * hidden
         shared = size["shared_ffn"] or size["shared_experts"] * each
@@ -234,15 +264,15 @@ def _block(
         feed_forward = [router, *ffn(each, size["experts"], size["chosen_experts"]), *ffn(shared)]
         width = size["chosen_experts"] * each + shared
     else:
-        feed_forward = ffn(width := size["ffn"] or 4 * hidden)
+        feed_forward = ffn(width := size["dense_ffn"] or size["ffn"] or 4 * hidden)
     linears = tuple(replace(m, name=renamed.get(m.name, m.name)) for m in (*mixer, *feed_forward))
-    return Block(linears, attention_width, kv_width, width)
+    return Block(linears, attention_width, kv_width, width, size["window"] * (attention == SLIDING_ATTENTION))
 
 
-def _token_mixer(size: Mapping[str, int], index: int) -> tuple[list[Linear], int, int]:
+def _token_mixer(size: Mapping[str, int], attention: str) -> tuple[list[Linear], int, int]:
     hidden, heads = size["hidden"], size["heads"]
     hybrid = size["linear_num_value_heads"] > 0
-    if hybrid and (index + 1) % (size["attention_interval"] or 4):  # a gated delta net
+    if attention == LINEAR_ATTENTION:  # a gated delta net
         keys = size["linear_num_key_heads"] * size["linear_key_head_dim"]
         values = size["linear_num_value_heads"] * size["linear_value_head_dim"]
         widths = {

@@ -17,10 +17,14 @@ SINGLE_LAYER = "a single layer"
 GRADIENT, INFERENCE = "the gradient phase", "the inference phase"
 SAME_AS_BASE = "base"
 UNQUANTIZED, NF4 = "none", "nf4"
+OPTIMIZERS = ADAMW, ADAMW_8BIT, ADAMW_BF16, MUON = "adamw", "adamw_8bit", "adamw_bf16", "muon+adamw"
+LOSSES = PLAIN_LOSS, CHUNKED_LOSS, FUSED_LOSS = "plain", "chunked", "fused"
+# A chunk of logits is then about as large as one of Liger's, and small beside a block's activations.
+LOSS_CHUNK_TOKENS = 256
 
 
 def _reads(column: str, text: str, unless: object = None) -> Callable[[Row], object]:
-    return lambda row: row[column] and row[column] != unless and text.format(row[column])
+    return lambda row: row.get(column) and row[column] != unless and text.format(row[column])
 
 
 def _probability(value: float) -> float:
@@ -67,7 +71,7 @@ class Workload:
         str,
         Setting(
             "Precision",
-            "The base model's: bf16 or fp16, under autocast, or fp32.",
+            "The base model's: bf16, fp16 or fp32.",
             choices=PRECISIONS,
             prominent=True,
             label=_reads("precision", "{}"),
@@ -190,9 +194,10 @@ class Workload:
         str | None,
         Setting(
             "Optimizer",
-            "For the step phase: adamw or muon+adamw.",
-            default="adamw",
-            choices=("adamw", "muon+adamw"),
+            f"For the step phase: {ADAMW}, bitsandbytes' {ADAMW_8BIT}, {ADAMW_BF16} (what is trained and its "
+            f"state are all in half precision) or {MUON}.",
+            default=ADAMW,
+            choices=OPTIMIZERS,
             not_for=[GRADIENT, INFERENCE],
             label=_reads("optimizer", "{}"),
             label_order=8,
@@ -226,6 +231,39 @@ class Workload:
             added_later=True,
         ),
     ]
+    loss: Annotated[
+        str,
+        Setting(
+            "Loss",
+            "plain keeps whole logits. chunked computes a few tokens' at a time, and again in the backward "
+            "pass. fused takes each chunk's gradient at once, as Liger does.",
+            default=PLAIN_LOSS,
+            choices=LOSSES,
+            not_for=[SINGLE_LAYER, INFERENCE],
+            label=_reads("loss", "{} loss", unless=PLAIN_LOSS),
+            label_order=9,
+            added_later=True,
+        ),
+    ]
+    autocast: Annotated[
+        bool,
+        Setting(
+            "Autocast",
+            "As the Trainer's bf16=True. Without it, fp32 adapters compute in fp32.",
+            default=True,
+            label=lambda row: row.get("autocast") is False and "no autocast",
+            label_order=2,
+            added_later=True,
+        ),
+    ]
+
+    @staticmethod
+    def of(row: Row) -> "Workload":
+        """From stored columns, of which those that were added later may be missing."""
+        known = IMPLIED | {name: value for name, value in row.items() if value is not None}
+        return Workload(
+            **{s.column: known.get(s.column, s.unused_value()) for s in WORKLOAD_SETTINGS.values()}
+        )
 
     def flags(self) -> dict[str, Any]:
         return {name: getattr(self, setting.column) for name, setting in WORKLOAD_SETTINGS.items()}

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +13,9 @@ import pyarrow as pa
 
 from perf import paths
 from perf.errors import InputError
+from perf.estimate.record import DryRun
 from perf.store import costs, folder
+from perf.store.estimates import Estimates
 from perf.store.published import published_results
 from perf.store.schema import ORIGIN, WORKLOAD
 
@@ -47,7 +49,7 @@ class Store:
     """Keeps the rows in memory, since a query over thousands of small files takes seconds. Thread-safe."""
 
     def __init__(self) -> None:
-        self.problems: dict[Path, str] = {}
+        self._problems: folder.Problems = {}
         self._shipped, self._own = paths.SHIPPED, paths.results_dir()
         self._stamps: folder.Stamps = {}
         self._changes, self._answer = 0, lru_cache(REMEMBERED_ANSWERS)(self._ask)
@@ -61,19 +63,26 @@ class Store:
         self._connection.from_arrow(costs.peaks()).create("peaks")
         identity = ", ".join(f'"{column}"' for column in (*ORIGIN, "workload_id", *WORKLOAD))
         self._connection.execute(_script("views.sql").format(identity=identity))
+        self._estimates = Estimates(self._connection)
         self._add_costs()
         self.refresh()
+
+    @property
+    def problems(self) -> folder.Problems:
+        """The files that could not be read, each with the reason."""
+        return self._problems | self._estimates.problems
 
     def refresh(self) -> None:
         """Catch up with the files that were added, changed or removed."""
         with self._lock:
+            self._changes += self._estimates.refresh()
             shipped = folder.find(self._shipped)
             stamps = shipped | folder.find(self._own)
             if stamps == self._stamps:
                 return
             gone = {file for file, stamp in self._stamps.items() if stamps.get(file) != stamp}
             new = {file: stamp for file, stamp in stamps.items() if self._stamps.get(file) != stamp}
-            problems = {path: why for path, why in self.problems.items() if str(path) not in gone}
+            problems = {path: why for path, why in self._problems.items() if str(path) not in gone}
 
             self._connection.begin()  # queries see all of the change or none
             try:
@@ -86,7 +95,7 @@ class Store:
                 self._connection.rollback()
                 raise
             self._connection.commit()
-            self._stamps, self.problems = stamps, problems
+            self._stamps, self._problems = stamps, problems
             self._changes += 1
 
     def query(
@@ -107,7 +116,8 @@ class Store:
                 statements = cursor.extract_statements(sql)
                 if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                     raise InputError(
-                        "Queries are read-only: give exactly one SELECT over results, speedups or throughput."
+                        "Queries are read-only: give exactly one SELECT over results, speedups, throughput "
+                        "or estimates."
                     )
                 if until:
                     cursor.execute("SET VARIABLE until = $until", {"until": until})
@@ -142,6 +152,12 @@ class Store:
         if len(runs) != 1:
             raise InputError(f"{path} cannot be used: {problems.get(path, f'it holds {len(runs)} runs')}")
         return runs.pop()
+
+    def include_dry_runs(self, records: Iterable[DryRun]) -> None:
+        """For as long as this object lives."""
+        with self._lock:
+            self._estimates.include(records)
+        self.refresh()
 
     def at(self, until: datetime | None) -> "Snapshot":
         return Snapshot(self, until)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from perf.estimate.record import Job
 from perf.store.database import Snapshot
+from perf.store.estimates import identified
 
 PEAKS = """
     FROM results WHERE status = 'ok' AND peak_mib > 0 AND implementation = $implementation
@@ -16,6 +18,15 @@ RATES = """
     FROM throughput WHERE gpu = $gpu AND status = 'ok' AND useful_tflops > 0
     ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT 300"""
 
+ESTIMATES = "FROM estimates WHERE workload_id = $workload_id AND implementation = $implementation"
+# A measured rate above the GPU's peak is a mistake.
+MEASUREMENTS = """
+    SELECT run_id, source, gpu, describable.time_ms, describable.peak_mib
+    FROM describable JOIN (SELECT run_id, workload_id, gpu, max(mfu) AS mfu FROM throughput
+        WHERE workload_id = $workload_id GROUP BY ALL) USING (run_id, workload_id, gpu)
+    WHERE workload_id = $workload_id AND implementation = $implementation AND coalesce(mfu, 0) <= 1
+    QUALIFY row_number() OVER (PARTITION BY gpu ORDER BY source = 'measured' DESC, created_at DESC, run_id) = 1"""
+
 
 @dataclass(frozen=True)
 class StoredEvidence:
@@ -26,3 +37,21 @@ class StoredEvidence:
 
     def rates(self, gpu: str) -> list[dict[str, Any]]:
         return self.store.rows(RATES, gpu=gpu)
+
+    def estimate(self, job: Job, gpu: str) -> dict[str, Any] | None:
+        return self._on_gpu(ESTIMATES, job, gpu)
+
+    def measurement(self, job: Job, gpu: str) -> dict[str, Any] | None:
+        return self._on_gpu(MEASUREMENTS, job, gpu)
+
+    def _on_gpu(self, sql: str, job: Job, gpu: str) -> dict[str, Any] | None:
+        """One remembered answer serves every GPU."""
+        parameters = {
+            "workload_id": identified(job.workload)["workload_id"],
+            "implementation": job.implementation,
+        }
+        table = self.store.query(sql, parameters)
+        names = table["gpu"].to_pylist()
+        return (
+            table.slice(names.index(gpu), 1).to_pylist(maps_as_pydicts="lossy")[0] if gpu in names else None
+        )

@@ -1,0 +1,43 @@
+"""What a GPU achieves, from its data sheet. The constants are the same for every GPU, model and method.
+
+perf/store/estimates.sql applies them to a dry run, and docs/planning.md has the error that they lead to.
+"""
+
+from perf.catalog import Gpu
+from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, STREAMING, STRIDED
+
+# Of the dense peak. FlashAttention-2 (arXiv:2307.08691) reports 72% for a whole model on an A100.
+PRODUCT_EFFICIENCY = 0.72
+# That paper reaches 50 to 73% on an A100, and arXiv:2407.08608 finds the same kernels at 35% on an H100.
+ATTENTION_EFFICIENCY = 0.5
+# Assumed: the share of the data sheet's bandwidth that a plain copy gets.
+BANDWIDTH_EFFICIENCY = 0.85
+# Assumed: what it costs to work out one element's addresses and types, in FLOPs of the fp32 peak. Such a pass
+# then gets about half of an H200's bandwidth, and all of that of a card with slower memory.
+FLOPS_PER_STRIDED_ELEMENT = 200
+# Assumed: the device's time to start and drain a kernel, however small.
+KERNEL_MS = 0.004
+# The host's time for an operation, with its Python and autograd. Public runs of small models, whose time does
+# not grow with the sequence, show about this.
+HOST_MS = 0.02
+# Assumed: Triton's launcher is Python, and takes as long again.
+TRITON_HOST_MS = 2 * HOST_MS
+
+
+def can_price(gpu: Gpu) -> bool:
+    return bool(gpu.bandwidth_gb_s and {"fp32", gpu.half_precision} <= gpu.peak_tflops.keys())
+
+
+def work_per_ms(gpu: Gpu) -> dict[str, float]:
+    half, fp32 = (1e9 * gpu.peak_tflops[precision] for precision in (gpu.half_precision, "fp32"))
+    return {
+        HALF_PRODUCTS: PRODUCT_EFFICIENCY * half,
+        FP32_PRODUCTS: PRODUCT_EFFICIENCY * fp32,
+        ATTENTION: ATTENTION_EFFICIENCY * half,
+        STRIDED: fp32 / FLOPS_PER_STRIDED_ELEMENT,
+        STREAMING: float("inf"),
+    }
+
+
+def bytes_per_ms(gpu: Gpu) -> float:
+    return BANDWIDTH_EFFICIENCY * 1e6 * gpu.bandwidth_gb_s
