@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from perf.ui.kit import filters, link
-from perf.ui.views import compare, imports, plan_form, run_form, runs, sizes, sweep_form, throughput, view
+from perf.ui.views import compare, explanation, home, imports, plan_form, run_form, runs, sizes, sweep_form, throughput, view
 
 
 class Page(NamedTuple):
@@ -42,5 +42,7 @@ PARAMETERS = (
     *imports.PARAMETERS,
     *runs.PARAMETERS,
     *sizes.PARAMETERS,
-    *(link.CUT_OFF, link.DIGEST, "sql", "job", "extras", "explain", "estimate"),
+    *(link.CUT_OFF, link.DIGEST, "sql"),
+    *home.PARAMETERS,
+    *explanation.PARAMETERS,
 )

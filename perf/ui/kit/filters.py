@@ -1,9 +1,10 @@
 """The filters that hold across pages."""
 
+import polars as pl
 import streamlit as st
 
 from perf.spec.setting import Row
-from perf.store import runs
+from perf.store import estimated, runs
 from perf.ui.kit import link
 from perf.ui.kit.data import store
 
@@ -22,6 +23,10 @@ def passes(row: Row) -> bool:
     return all(not values or row[column] in values for column, values in chosen().items())
 
 
+def passing(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.filter(True, *(pl.col(column).is_in(values) for column, values in chosen().items() if values))
+
+
 def draw() -> None:
     for column, label in LABELS.items():
         selected = link.values(column)
@@ -38,4 +43,5 @@ def warn_of_unknown_values() -> None:
 
 
 def _stored_values(column: str) -> list[str]:
-    return sorted(store().distinct(column), key=str.lower)
+    of_estimates = estimated.jobs(store().at(None))[column].unique().to_pylist()
+    return sorted({*store().distinct(column), *of_estimates}, key=str.lower)

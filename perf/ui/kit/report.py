@@ -59,6 +59,12 @@ def answer(text: str) -> None:
     st.html(markup.templates.answer(text))
 
 
+def paragraph(text: str) -> None:
+    """Like `answer`, but it keeps its place in a download."""
+    current().blocks.append(("answer", text))
+    st.html(markup.templates.answer(text))
+
+
 def figures(entries: Sequence[Figure]) -> None:
     plain = pl.DataFrame([entry[:3] for entry in entries], ["Figure", "Meaning", "Source"], orient="row")
     html(markup.templates.figures(entries), plain)

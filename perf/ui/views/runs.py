@@ -1,14 +1,19 @@
-"""Choosing a run, and a workload within it."""
+"""Choosing a run and a workload within it, or an estimate."""
 
 from collections.abc import Sequence
 
+import polars as pl
+
 from perf.spec.setting import Row
-from perf.store import runs
+from perf.spec.workload import model_label
+from perf.store import estimated, runs
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import described
+from perf.ui.views import kinds
 
 PARAMETERS = ("run", "workload", "hardware")
+MAX_ESTIMATES = 200
 RUNS = runs.RUNS
 
 
@@ -43,3 +48,17 @@ def choose_result(rows: Sequence[Row]) -> list[Row]:
         link.select("hardware", "Hardware", {gpu: gpu for gpu in gpus}) if len(gpus) > 1 else next(iter(gpus))
     )
     return [row for row in rows if row["gpu"] == gpus[name]]
+
+
+def estimate_options() -> dict[str, str]:
+    """Labels for the estimates that pass the filters, and for the link's. The usual job comes first."""
+    jobs = pl.DataFrame(estimated.jobs(snapshot())).with_columns(estimate=kinds.ESTIMATE_ID)
+    usual = pl.all_horizontal(pl.col(column).is_in(values) for column, values in kinds.FEATURED.items())
+    passing = filters.passing(jobs).sort(pl.col("preset").is_null(), "fits", usual, descending=True, maintain_order=True)
+    named = jobs.filter(pl.col("estimate").is_in(link.values("estimate")))
+    return {
+        row["estimate"]: f"{model_label(row)} on {row['gpu']} · {kinds.KINDS[row['preset']].title}"
+        if row["preset"]
+        else f"{described(row)} · yours · {row['workload_id'][:6]}"
+        for row in pl.concat([passing.head(MAX_ESTIMATES), named]).to_dicts()
+    }
