@@ -73,3 +73,9 @@ def speedups(store: Snapshot, run: str, workload: str, gpu: str | None) -> list[
 
 def last_stored(store: Snapshot) -> Any:
     return store.rows("SELECT max(coalesce(stored_at, created_at)) AS moment FROM visible")[0]["moment"]
+
+
+def shipped(store: Snapshot) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Their results and their speedups, oldest first."""
+    results, pairs = (store.rows(f"FROM {view} WHERE shipped ORDER BY run_id") for view in ("results", "speedups"))
+    return results, pairs

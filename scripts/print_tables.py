@@ -1,0 +1,177 @@
+"""Prints the tables of figures into the README and the manual: python -m scripts.print_tables.
+
+Each stands between two comments that name it. A test holds them to the shipped results.
+"""
+
+import io
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+from perf import paths
+from perf.formats import Format, print_rows
+from perf.spec.models import linear_features
+from perf.spec.setting import Row
+from perf.spec.workload import UNQUANTIZED, model_label
+from perf.store import runs
+from perf.store.database import Snapshot, Store
+from perf.ui.views import kinds
+
+DOCUMENTS = (paths.ROOT / "README.md", paths.ROOT / "docs" / "benchmarks.md")
+TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
+ADAPTER, REUSE = "fused_adapter_dropout", "fused_reuse"
+Lines = Iterator[dict[str, object]]
+
+
+@dataclass(frozen=True)
+class Run:
+    results: dict[str, Row]  # by implementation
+    speedups: dict[tuple[str, str], Row]  # by implementation and baseline
+
+    def __getitem__(self, column: str) -> object:
+        return self.row[column]
+
+    @property
+    def row(self) -> Row:
+        return next(iter(self.results.values()))
+
+    @property
+    def model(self) -> str:
+        return model_label(self.row).rpartition("/")[2]
+
+    @property
+    def base(self) -> str:
+        return str(self["precision"] if self["quantization"] == UNQUANTIZED else "NF4")
+
+    @property
+    def tokens(self) -> str:
+        return f"{self['seq_len']}" + f" × {self['grad_accum']}" * (self["grad_accum"] != 1)
+
+    def over(self, baseline: str, ours: str) -> str:
+        pair = self.speedups[ours, baseline]
+        ends = f"{pair['speedup_low']:.2f}–{pair['speedup_high']:.2f}" if pair["speedup_low"] else "one sample"
+        return f"{pair['speedup']:.2f}× ({ends})"
+
+    def peaks(self, *names: str) -> str:
+        return " / ".join(f"{self.results[name]['peak_mib']:,.0f}" for name in names)
+
+
+def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
+    results, speedups = runs.shipped(store)
+    found = {row["run_id"]: Run({}, {}) for row in results}
+    for row in results:
+        found[row["run_id"]].results[row["implementation"]] = row
+    for row in speedups:
+        found[row["run_id"]].speedups[row["implementation"], row["baseline"]] = row
+    return list(filter(keep, found.values()))
+
+
+def real_jobs(store: Snapshot) -> list[Run]:
+    return shipped(store, lambda run: ADAPTER in run.results and run["precision"] == "bf16")
+
+
+def headline(store: Snapshot) -> Lines:
+    for run in real_jobs(store):
+        if run.base == "bf16" or run["model"] == kinds.FEATURED["model"][0]:
+            yield {
+                "Measured on a CPU": f"{run.model}{', 4-bit' * (run.base != 'bf16')}",
+                "Speedup over PEFT's DoRA (95% interval)": run.over("peft", ADAPTER),
+                "Time, of LoRA's": f"{1 / run.speedups[ADAPTER, 'lora']['speedup']:.2f}×",
+                "Peak MiB, ours / PEFT's": run.peaks(ADAPTER, "peft"),
+                "Speedup with PEFT's dropout": f"{run.speedups[REUSE, 'peft']['speedup']:.2f}×",
+            }
+
+
+def estimated(store: Snapshot) -> Lines:
+    for kind in (kinds.KINDS["typical"], kinds.KINDS["qlora"]):
+        ours, exact = (
+            kinds.featured(kinds.estimates(store, kind, formula), None).filter(model=kinds.FEATURED["model"][0])
+            for formula in kinds.FORMULAS
+        )
+        for row in ours.drop_nulls("speedup").to_dicts():
+            if row["gpu"] in ("RTX 4090", "H100"):
+                other = exact.filter(gpu=row["gpu"])["speedup"][0]
+                yield {
+                    "Estimated, not measured": f"{row['model']}{', 4-bit' * (kind.preset == 'qlora')}, {row['gpu']}",
+                    "Speedup over PEFT's DoRA": f"≈{row['speedup']:.1f}×",
+                    "Time, of LoRA's": f"≈{row['time_ms'] / row['lora_time_ms']:.1f}×",
+                    "Peak GiB, ours / PEFT's": f"{row['peak_mib'] / 1024:.1f} / {row['baseline_peak_mib'] / 1024:.1f}",
+                    "Speedup with PEFT's dropout": f"≈{other:.1f}×" if other else "does not fit",
+                }
+
+
+def _both_formulas(run: Run) -> dict[str, object]:
+    return {
+        '"adapter" over peft': run.over("peft", ADAPTER),
+        '"adapter" over lora': run.over("lora", ADAPTER),
+        '"peft" over peft': run.over("peft", REUSE),
+        'Peak MiB: "adapter" / peft / lora': run.peaks(ADAPTER, "peft", "lora"),
+    }
+
+
+def jobs(store: Snapshot) -> Lines:
+    for run in real_jobs(store):
+        yield {"Model": run.model, "Tokens": run.tokens, "Base": run.base, **_both_formulas(run)}
+
+
+def _by_size(found: Iterable[Run]) -> list[Run]:
+    return sorted(found, key=lambda run: (run["rank"], run["seq_len"]))
+
+
+def sizes(store: Snapshot) -> Lines:
+    for run in _by_size(shipped(store, lambda run: ADAPTER in run.results and run["precision"] == "fp32")):
+        yield {"Rank": run["rank"], "Tokens": run.tokens, **_both_formulas(run)}
+
+
+def high_ranks(store: Snapshot) -> Lines:
+    for run in shipped(store, lambda run: run["phase"] == "gradient" and not run["dropout"] and REUSE in run.results):
+        yield {
+            "Model": run.model,
+            "Rank": run["rank"],
+            "Tokens": run.tokens,
+            "Precision, back end": f"{run['precision']}, {run.results[REUSE]['backend']}",
+            "Time (s)": f"{run.results[REUSE]['time_ms'] / 1000:.3g}",
+            **{f"Over {baseline}": run.over(baseline, REUSE) for baseline in ("peft", "lora")},
+            "Peak MiB: ours / peft / lora": run.peaks(REUSE, "peft", "lora"),
+        }
+
+
+def decoding(store: Snapshot) -> Lines:
+    for run in shipped(store, lambda run: run["phase"] == "inference" and run["rank"] == 16):
+        yield {
+            "Precision": run["precision"],
+            **{f"Over {baseline}": run.over(baseline, REUSE) for baseline in ("peft_cached", "lora")},
+            "Peak MiB: ours / peft_cached": run.peaks(REUSE, "peft_cached"),
+        }
+
+
+def one_layer(store: Snapshot) -> Lines:
+    for run in _by_size(shipped(store, lambda run: linear_features(run.model) and "peft_compiled" in run.results)):
+        baselines = ("peft", "peft_compiled", "lora")
+        yield {"Rank": run["rank"], "Tokens": run.tokens, **{f"Over {name}": run.over(name, "fused") for name in baselines}}
+
+
+TABLES = {table.__name__: table for table in (headline, estimated, jobs, sizes, high_ranks, decoding, one_layer)}
+
+
+def reprinted(document: str, store: Snapshot) -> str:
+    def table(found: re.Match[str]) -> str:
+        lines = list(TABLES[found[2]](store))
+        print_rows(list(lines[0]), lines, Format.markdown, file := io.StringIO())
+        return f"{found[1]}{file.getvalue()}{found[3]}"
+
+    return TABLE.sub(table, document)
+
+
+def main() -> None:
+    with TemporaryDirectory() as empty:
+        os.environ["DORABENCH_DATA"] = empty  # a developer's own results would calibrate the estimates
+        store = Store().at(None)
+        for path in DOCUMENTS:
+            path.write_text(reprinted(path.read_text(encoding="utf-8"), store), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
