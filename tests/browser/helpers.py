@@ -9,12 +9,12 @@ def settle(page):
     expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
 
 
-def choose(page, key, option):
+def choose(page, key, option, label=None):
     settle(page)
     box = control(page, key).locator("input")
     box.click()
-    box.fill(option)
-    page.get_by_role("option", name=option, exact=True).click()
+    box.fill(label or option)
+    page.get_by_role("option", name=label or option, exact=True).click()
     page.wait_for_url(lambda _: option in parameters(page).get(key, []))
     page.locator("h1").first.click()  # closes the list
 
@@ -29,6 +29,17 @@ def parameters(page):
 
 def bars(page, title="Speedup"):
     return page.get_by_test_id("stMain").locator(f'[aria-roledescription="bar"][aria-label*="{title}"]')
+
+
+def points(page, words):
+    return main(page).locator(f'[aria-roledescription="point"][aria-label^="Speedup"][aria-label*="{words}"]')
+
+
+def download(page, label, folder):
+    with page.expect_download() as started:
+        page.get_by_test_id("stPopoverBody").get_by_role("button", name=label).click()
+    started.value.save_as(file := folder / started.value.suggested_filename)
+    return file
 
 
 def main(page):

@@ -6,20 +6,21 @@ from perf.jobs import queue
 from tests.browser.helpers import bars, choose, control, main, parameters, settle
 from tests.helpers import store_run
 
-PAPERS = "over PEFT 0.18"
 SMALL_RUN = "run_model=linear-48x40&run_rank=4&run_seq_len=8"
 
 
 def test_a_filtered_view_opens_from_its_link_after_a_restart(server, visit):
     page = visit(server.url)
-    expect(bars(page, PAPERS)).to_have_count(16)
-    expect(bars(page, "over peft").first).to_be_visible()
+    expect(bars(page, "measured").first).to_be_visible()
+    main(page).get_by_text("The paper's protocol").click()
+    expect(bars(page, "published")).to_have_count(16)
+    main(page).get_by_text("All results").click()
     assert server.listening_on() == {"127.0.0.1"}
 
     choose(page, "gpu", "RTX PRO 6000")
     choose(page, "gpu", "H200")
     choose(page, "model", "Qwen3-VL-32B")
-    choose(page, "baseline", "factored")
+    choose(page, "baseline", "factored", "Factored norm")
     expect(main(page)).to_contain_text("1.18× for its own kernels over its factored norm")
 
     page.get_by_role("link", name="Run", exact=True).click()
@@ -30,6 +31,7 @@ def test_a_filtered_view_opens_from_its_link_after_a_restart(server, visit):
     page.get_by_role("button", name="Share").click()
     link = page.get_by_test_id("stPopoverBody").locator("pre").inner_text()
     assert parameters(page) == {
+        "job": ["all"],
         "gpu": ["RTX PRO 6000", "H200"],
         "model": ["Qwen3-VL-32B"],
         "baseline": ["factored"],
@@ -43,7 +45,7 @@ def test_a_filtered_view_opens_from_its_link_after_a_restart(server, visit):
         colleague = visit(url)
         expect(main(colleague)).to_contain_text("1.18× for its own kernels over its factored norm")
         expect(bars(colleague)).to_have_count(1)
-        expect(main(colleague).get_by_test_id("stDataFrame")).to_contain_text("out of memory")
+        expect(main(colleague).locator("table.rows")).to_contain_text("out of memory")
 
 
 def test_an_empty_selection_is_run_from_the_page_and_then_plotted(server, visit):

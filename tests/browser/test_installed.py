@@ -45,7 +45,7 @@ def test_the_installed_command_serves_every_page_and_runs_a_benchmark(wheel, tmp
     (server := Server([home / "bin" / "dorabench", "serve"], cwd=tmp_path)).start()
     try:
         page = visit(f"{server.url}/?run_model=linear-48x40&run_rank=4&run_seq_len=8")
-        expect(bars(page, "over peft").first).to_be_visible()
+        expect(bars(page, "measured").first).to_be_visible()
         for _, title, _ in PAGES[::-1]:
             before = main(page).locator("h1").inner_text()
             page.get_by_role("link", name=title, exact=True).click()

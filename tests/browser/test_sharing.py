@@ -4,18 +4,11 @@ import polars as pl
 from playwright.sync_api import expect
 
 from perf.jobs import queue
-from tests.browser.helpers import bars, choose, main, parameters, settle
+from tests.browser.helpers import bars, choose, download, main, parameters, settle
 from tests.helpers import invoke, store_run, stored
 from tests.server import Server
 
 FORMULA = "=1+1 <img src=x>"
-
-
-def download(page, label, folder):
-    with page.expect_download() as started:
-        page.get_by_test_id("stPopoverBody").get_by_role("button", name=label).click()
-    started.value.save_as(file := folder / started.value.suggested_filename)
-    return file
 
 
 def test_downloads_hold_the_charts_rows_and_the_report_opens_offline(server, visit, browser, tmp_path):
@@ -35,7 +28,7 @@ def test_downloads_hold_the_charts_rows_and_the_report_opens_offline(server, vis
         rows = list(csv.DictReader(file))
     assert [float(row["speedup"]) for row in rows] == frame["speedup"].to_list() == [3.05 / 1.05, 3.05 / 2.05]
     assert {row["model"] for row in rows} == {f"'{FORMULA}"} and set(frame["model"]) == {FORMULA}
-    assert r"\<img src=x\> | Test GPU | fused_reuse | 2.905 |" in files["Markdown"].read_text()
+    assert r"\<img src=x\> | Test GPU | fused_reuse | 2.90× |" in files["Markdown"].read_text()
 
     with browser.new_context(offline=True) as context:
         report, requests = context.new_page(), []
@@ -52,14 +45,14 @@ def test_downloads_hold_the_charts_rows_and_the_report_opens_offline(server, vis
 
 def test_a_cut_off_stays_until_the_visitor_drops_it(server, visit):
     store_run("a", {"peft": [2.0], "fused": [1.0]})
-    page = visit(f"{server.url}/?gpu=Test+GPU&until=2026-01-01T00:00:00Z&rows=0123456789")
+    page = visit(f"{server.url}/?job=all&gpu=Test+GPU&until=2026-01-01T00:00:00Z&rows=0123456789")
     expect(main(page)).to_contain_text("rows behind this link have changed")
-    choose(page, "source", "measured")
+    choose(page, "source", "measured", "Measured")
     expect(main(page)).not_to_contain_text("have changed")
     expect(bars(page)).to_have_count(0)
     page.get_by_role("button", name="Show the latest").click()
     expect(bars(page)).to_have_count(1)
-    assert parameters(page) == {"gpu": ["Test GPU"], "source": ["measured"]}
+    assert parameters(page) == {"job": ["all"], "gpu": ["Test GPU"], "source": ["measured"]}
 
 
 def test_only_the_operators_token_unlocks_a_shared_server(visit, monkeypatch):
