@@ -6,26 +6,13 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.formats import readable
+from perf.store.examples import EXAMPLES, VIEWS, columns
 from perf.store.sandbox import Caps, Sandbox
 from perf.ui.kit import link, report
 from perf.ui.kit.data import store
 from perf.ui.views import sql_chart
 
 CAPS = Caps(rows=10_000, seconds=5, memory_mib=512)
-EXAMPLES = {
-    "Mean speedup by hardware": """SELECT source, gpu, implementation, backend,
-       round(geomean(speedup), 2) AS speedup, count(*) AS pairs
-FROM speedups WHERE baseline = 'peft' AND phase = 'gradient' AND implementation LIKE '%fused%'
-GROUP BY ALL ORDER BY ALL""",
-    "Where fused loses for certain": """SELECT model, gpu, rank, seq_len, implementation, baseline,
-       speedup, speedup_high
-FROM speedups WHERE implementation LIKE 'fused%' AND speedup_high < 1
-ORDER BY speedup""",
-    "What ran out of memory": """SELECT source, model, gpu, rank, seq_len, implementation
-FROM results WHERE status = 'oom' ORDER BY ALL""",
-    "The best MFU": """SELECT source, model, gpu, precision, implementation, mfu, tflops_per_gpu
-FROM throughput WHERE mfu IS NOT NULL ORDER BY mfu DESC LIMIT 20""",
-}
 
 
 @st.cache_resource(show_spinner=False)
@@ -48,12 +35,7 @@ report.title("Ask it in SQL")
 answer = st.container()
 with st.container(horizontal=True):
     for name, example in EXAMPLES.items():
-        st.page_link(
-            "pages/sql.py",
-            label=name,
-            icon=":material/code:",
-            query_params=link.parameters() | {"sql": [example]},
-        )
+        link.page_link("pages/sql.py", name, "code", sql=example)
 sql = link.one("sql", str) or next(iter(EXAMPLES.values()))
 st.text_area("One SELECT, in DuckDB's SQL", height=150, **link.bound("sql", sql))
 st.button("Run query", type="primary", icon=":material/play_arrow:")  # leaving the box is what runs it
@@ -83,5 +65,5 @@ report.note(
     f"{CAPS.memory_mib} MiB. The filters do not apply here."
 )
 with st.expander("The views and their columns"):
-    for view in ("results", "speedups", "throughput"):
-        st.markdown(f"**{view}**: {', '.join(store().query(f'FROM {view} LIMIT 0').column_names)}")
+    for view in VIEWS:
+        st.markdown(f"**{view}**: {', '.join(columns(store(), view))}")
