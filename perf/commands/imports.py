@@ -1,9 +1,8 @@
 """`dorabench import`."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -11,51 +10,78 @@ from perf.commands.options import FormatOption
 from perf.errors import InputError
 from perf.formats import Format, print_rows, warn_of_skipped
 
+if TYPE_CHECKING:
+    import polars as pl
+
+MAX_ROWS_IN_A_TABLE = 100
+
 
 def import_files(
-    files: Annotated[list[Path] | None, Argument(help="Logs, tables, JSON or Parquet.")] = None,
+    files: Annotated[
+        list[Path] | None, Argument(help="Output folders, logs, tables, JSON or Parquet.")
+    ] = None,
     settings: Annotated[
         list[str] | None, Option("--set", help="column=value, for what a file lacks.")
     ] = None,
-    mapping: Annotated[list[str] | None, Option("--map", help="column=source-column, for a table.")] = None,
+    mapping: Annotated[
+        list[str] | None, Option("--map", help="column=name, for a table's column or a log's value.")
+    ] = None,
     decimal: Annotated[str | None, Option(help="A table's decimal mark, where it does not show.")] = None,
+    dates: Annotated[str | None, Option(help="day-first or month-first, where dates do not show.")] = None,
     preview: Annotated[
         bool, Option("--preview", "--dry-run", help="Show the rows, and store nothing.")
     ] = False,
+    replace: Annotated[
+        bool, Option("--replace", help="Replace stored runs that have grown or had other settings.")
+    ] = False,
     listing: Annotated[bool, Option("--list", help="List the stored imports.")] = False,
+    correct: Annotated[str | None, Option(help="Give the import with this id the values of --set.")] = None,
     remove: Annotated[str | None, Option(help="Remove the import with this id.")] = None,
     form: FormatOption = Format.table,
 ) -> None:
-    """Bring in results from Megatron logs, W&B exports, other tables, the DoRA paper's JSON or dorabench."""
-    from perf.importers import staging
+    """Bring in your runs: the Trainer's output, step logs, W&B, MLflow, TensorBoard, Megatron or any table."""
+    from perf.importers import sources, staging
+    from perf.store import imports
     from perf.store.database import Store
 
-    if sum(map(bool, (files, listing, remove))) != 1:
-        raise InputError("Give files to import, or --list, or --remove ID.")
+    if sum(map(bool, (files, listing, correct, remove))) != 1:
+        raise InputError("Give files to import, or --list, or --correct ID, or --remove ID.")
+    options = staging.parse_options(settings or [], mapping or [], decimal, dates)
+    if preview and (remove or correct):
+        raise InputError("--preview is for files. Nothing was changed.")
     if remove:
         staging.remove(remove)
-        print(f"Removed import {remove}.", file=sys.stderr)
+        _say(f"Removed import {remove}.")
         return
-    options, store = staging.parse_options(settings or [], mapping or [], decimal), Store()
+    if correct:
+        _say(*staging.correct(correct, options.settings), f"Corrected import {correct}.")
+        return
+    prepared, skipped = staging.prepare_all(sources.on_disk(files), options) if files else ([], [])
+    store = Store()
     warn_of_skipped(store.problems)
-    if not files:
-        print_rows(["import_id", "imported_at", "results", "files"], staging.imports(store), form)
+    if listing:
+        print_rows(["import_id", "imported_at", "results", "files"], imports.listing(store), form)
         return
 
-    staged = staging.stage(_opened(files), options, store)
-    import_id = None if preview else staging.commit(staged)
-    print_rows(["outcome", *staging.PREVIEWED], staged.preview, form)
+    staged, import_id = staging.stage(prepared, store, replace), None
+    if not preview:
+        staged, import_id = staging.commit(staged, store)
+    _print_preview(staged.preview, form)
+    for one in prepared:
+        _say(" ".join(one.notes), *map(str, one.questions), *one.doubts)
     ending = f"Stored. To undo: dorabench import --remove {import_id}" if import_id else "Nothing was stored."
-    print(*staged.notes, f"{staged.summary()} {ending}", sep="\n", file=sys.stderr)
+    _say(*skipped, *staged.verdict.notes, f"{staged.summary()} {ending}")
 
 
-def _opened(files: list[Path]) -> Iterator[tuple[str, BinaryIO]]:
-    for path in files:
-        try:
-            file = path.open("rb")
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}. Nothing was stored.") from error
-        with file:
-            if not file.seekable():
-                raise InputError(f"{path} is a pipe. Save it as a file first.")
-            yield path.name, file
+def _print_preview(rows: "pl.DataFrame", form: Format) -> None:
+    if len(rows) <= MAX_ROWS_IN_A_TABLE or form in (Format.csv, Format.markdown):
+        print_rows(rows.columns, rows.to_dicts(), form)
+    elif form is Format.json:  # indenting so many would take longer than importing them
+        print(rows.write_json())
+    else:
+        print_rows(rows.columns, rows.head(MAX_ROWS_IN_A_TABLE).to_dicts(), form)
+        _say(f"These are the first {MAX_ROWS_IN_A_TABLE} results. --format csv prints all.")
+
+
+def _say(*lines: str) -> None:
+    print(*lines, sep="\n", file=sys.stderr)

@@ -1,74 +1,188 @@
-"""A table's header and rows, as spreadsheets really save them."""
+"""A table's header and cells, as spreadsheets really save them."""
 
 import csv
 import io
+import json
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import polars as pl
 
 from perf.errors import InputError
 from perf.importers import names, values
+from perf.importers.parsed import WHERE, Options, Unanswered, limit_rows
 
 DELIMITERS = ",;\t|"
-LINES_TO_JUDGE_BY = 60
+LINES_TO_JUDGE_BY, ROWS_AT_ONCE = 60, 10_000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grid:
-    header: list[str]
-    rows: list[tuple[int, list[str]]]  # with their line numbers
-    decimal: str | None
+    cells: pl.DataFrame  # text without its padding, null where empty, under the header's names
+    lines: pl.Series  # each row's number in the file
+    usual_mark: str | None = "."  # the decimal mark, where neither the numbers nor --decimal tell
+    notes: list[str] = field(default_factory=list)
+    cut_columns: Sequence[str] = ()  # that the last row lacks, though every other row has them
+    counted_in: str = "line"
 
-    def index(self, name: str) -> int | None:
-        """An exact spelling wins over one that differs in case."""
-        if name in self.header:
-            return self.header.index(name)
-        return next(
-            (i for i, header in enumerate(self.header) if names.plain(header) == names.plain(name)), None
+    def find(self, name: str) -> str | None:
+        return next((header for header in self.cells.columns if names.plain(header) == name), None)
+
+    def where(self) -> pl.Series:
+        return (f"{self.counted_in} " + self.lines.cast(pl.String)).alias(WHERE)
+
+    def leave_out(self, unwanted: pl.Series, why: str) -> None:
+        unwanted = unwanted.fill_null(False)
+        if lines := self.lines.filter(unwanted).to_list():
+            listed = ", ".join(map(str, lines[:5])) + f" and {len(lines) - 5:,} more" * (len(lines) > 5)
+            self.notes.append(f"Left out, {why}: {self.counted_in}{'s' * (len(lines) > 1)} {listed}.")
+            self.cells, self.lines = self.cells.filter(~unwanted), self.lines.filter(~unwanted)
+
+    def parse(
+        self, header: str, meaning: names.Meaning, mark: str | None, options: Options
+    ) -> tuple[pl.Series, set[str]]:
+        """`values.parse`, with errors that name their place."""
+        try:
+            return values.parse(meaning.column, self.cells[header], mark, meaning.unit, options.dates)
+        except values.UnknownUnit:
+            question = names.unit_question(header, meaning.column)
+            raise Unanswered(f"column {header} does not give its unit", [question]) from None
+        except values.CellError as error:
+            line = self.lines.filter(self.cells[header] == error.cell)[0]
+            cause = f"{self.counted_in} {line}, column {header}: {error}"
+            raise Unanswered(cause, [error.question]) if error.question else InputError(cause) from error
+
+    def marks(self, headers: Collection[str], options: Options) -> dict[str, str | None]:
+        """The decimal mark of each column of fractions: by its own numbers, or else by the others'.
+
+        No other column has a say, since 12.4 may be a version and 0,1 a list.
+        """
+        own = {h: options.decimal or values.decimal_mark([self.cells[h]]) for h in headers}
+        shown = set(filter(None, own.values()))
+        shared = options.decimal or (
+            self.usual_mark if not shown else shown.pop() if len(shown) == 1 else None
         )
-
-    def cells(self, index: int) -> list[str]:
-        return [cells[index] for _, cells in self.rows]
+        return {"": shared} | {header: mark or shared for header, mark in own.items()}
 
 
-def read(text: str, mapped: Collection[str], decimal: str | None) -> Grid:
-    try:
-        delimiter, header_line = _find_header(text, {names.plain(name) for name in mapped})
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=False)
-        lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise InputError(f"it is not a readable table: {error}") from error
-    (_, header), *body = [(line, row) for line, row in lines if line >= header_line and any(row)]
-
-    rows = []
-    for line, row in body:
-        if any(row[len(header) :]):
-            raise InputError(
-                f"line {line} has {len(row)} cells, and the header on line {header_line} has {len(header)}"
-            )
-        if row != header:  # exports that were joined repeat it
-            rows.append((line, row + [""] * (len(header) - len(row))))
-    if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
-        raise InputError(f"the header has {repeated[0]!r} twice")
-    return Grid(header, rows, decimal or values.decimal_mark((c for _, row in rows for c in row), delimiter))
+class Header(NamedTuple):
+    delimiter: str
+    line: int
+    has_figure: bool
 
 
-def _find_header(text: str, mapped: set[str]) -> tuple[str, int]:
+def find_header(text: str, mapped: Iterable[str]) -> Header | None:
     """The line and separator that give the most known names, or else the first of the widest lines."""
+    wanted, lines = set(map(names.plain, mapped)), list(islice(io.StringIO(text), LINES_TO_JUDGE_BY))
     best, found = (0, 1), None
     for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for row in islice(reader, LINES_TO_JUDGE_BY):
-            cells = [cell for cell in row if cell.strip()]
-            known = sum(
-                bool(names.column_for(c)) or names.plain(c) in (*mapped, "name", "step") for c in cells
+        for number, line in enumerate(lines, 1):
+            row = next(
+                csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
             )
-            if (known, len(cells)) > best:
-                best, found = (known, len(cells)), (delimiter, reader.line_num)
-    if found is None:
-        raise InputError(
-            "it is not a format that can be imported: a Megatron log with iteration lines, a table with a "
-            "header, the DoRA paper's JSON, or dorabench's Parquet"
-        )
+            cells = [cell for cell in row if cell.strip()]
+            columns = [known.column for known in map(names.meaning, cells) if known]
+            named = sum(names.plain(cell) in wanted for cell in cells)
+            score = (len(columns) + named + sum(names.plain(cell) == "name" for cell in cells), len(cells))
+            if len(cells) > 1 and score > best:
+                best, found = (
+                    score,
+                    Header(delimiter, number, bool(named or set(columns) & {*names.ANY_FIGURE})),
+                )
     return found
+
+
+def read(text: str, header: Header) -> Grid:
+    rows = _rows(text, header)
+    mark = values.PROBABLY_POINT if header.delimiter == "," else None
+    return from_rows(next(rows)[1], rows, mark, ends_in_newline=text.endswith("\n"))
+
+
+def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Split by the csv module: Polars' reader tells neither a row's line nor how many cells it had."""
+    lines = islice(io.StringIO(text), header.line - 1, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    line, width = header.line, 0
+    unclosed = "line {} opens a quotation mark that is not closed, and so swallows the rows after it"
+    try:
+        for row in reader:
+            width, following = width or len(row), header.line + reader.line_num
+            if following > line + 1:
+                inner = chain.from_iterable(cell.split("\n")[1:] for cell in row)
+                if any(part.count(header.delimiter) >= width - 1 for part in inner):
+                    raise InputError(unclosed.format(line))
+            yield line, row
+            line = following
+    except csv.Error as error:  # a cell of over 128 KiB
+        raise InputError(unclosed.format(line) if '"' in text else f"line {line}: {error}") from error
+
+
+def from_rows(
+    header: list[str], rows: Iterator[tuple[int, list[str]]], mark: str | None, ends_in_newline: bool = True
+) -> Grid:
+    header = [" ".join(name.split()) for name in header]
+    if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
+        raise InputError(f"the header has {repeated[0]!r} twice")
+    width, named = len(header), [(place, name) for place, name in enumerate(header) if name]
+    parts = [pl.DataFrame(schema={name: pl.String for _, name in named})]
+    lines: list[int] = []
+    short: dict[int, int] = {}  # the number of cells, by line
+    filled = (entry for entry in rows if any(entry[1]))
+    while batch := list(islice(filled, ROWS_AT_ONCE)):
+        for line, row in (entry for entry in batch if len(entry[1]) != width):
+            if "".join(row[width:]).strip():
+                raise InputError(f"line {line} has {len(row)} cells, and the header has {width}")
+            short |= {line: len(row)} if len(row) < width else {}
+            row[:] = [*row, *[""] * width][:width]
+        lines += (line for line, _ in batch)
+        limit_rows(len(lines))
+        columns = list(zip(*(row for _, row in batch), strict=True))
+        parts.append(pl.DataFrame([pl.Series(name, columns[place], pl.String) for place, name in named]))
+
+    grid = _tidy(Grid(pl.concat(parts), pl.Series(lines, dtype=pl.Int64), mark))
+    if len(grid.lines) and list(short) == [last := grid.lines[-1]]:
+        grid.cut_columns = header[short[last] :]
+        if not ends_in_newline:
+            grid.leave_out(grid.lines == last, "as cut short")
+            grid.cut_columns = ()
+    return grid
+
+
+def from_frame(frame: pl.DataFrame) -> Grid:
+    """Of typed columns, as Parquet has."""
+    simple = [column for column in frame if not column.dtype.is_nested() and column.dtype != pl.Binary]
+    texts = [
+        (column.dt.total_microseconds() / 1000).cast(pl.String) + " ms"
+        if column.dtype == pl.Duration
+        else column.cast(pl.String)
+        for column in simple
+    ]
+    return _tidy(Grid(pl.DataFrame(texts), pl.int_range(1, len(frame) + 1, eager=True), counted_in="row"))
+
+
+def from_objects(objects: Sequence[Mapping[str, Any]]) -> Grid:
+    limit_rows(len(objects))
+    header = dict.fromkeys(name for entry in objects for name in entry)
+
+    def text(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value)
+
+    return from_frame(
+        pl.DataFrame([pl.Series(n, [text(o.get(n)) for o in objects], pl.String) for n in header])
+    )
+
+
+def _tidy(grid: Grid) -> Grid:
+    """Without empty rows, or the header that joined exports repeat."""
+    if not grid.cells.width:
+        raise InputError("it is a table without any column of numbers or text")
+    cells = grid.cells.select(pl.all().str.strip_chars().replace("", None))
+    repeats = pl.all_horizontal(
+        pl.nth(place).eq_missing(pl.lit(name)) for place, name in enumerate(cells.columns)
+    )
+    kept = cells.select(~(pl.all_horizontal(pl.all().is_null()) | repeats)).to_series()
+    grid.cells, grid.lines = cells.filter(kept), grid.lines.filter(kept)
+    return grid

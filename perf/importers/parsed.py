@@ -1,12 +1,21 @@
-"""What an importer is given, and what it returns."""
+"""What a reader is given, what it returns, and what it asks when a file does not tell."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-# A step is warm-up until one comes this close to the median of the run's later half.
-STEADY_WITHIN = 0.1
+import polars as pl
+import pyarrow as pa
+
+from perf.errors import InputError
+from perf.store.schema import SCHEMA
+
+# Beside the schema's own, a reader's rows have these columns, and others that begin with these prefixes.
+WHERE, IDENTITY = "_where", "_identity"
+TAG_PREFIX, ASSUMED_PREFIX = "tag:", "assumed:"
+TYPES = dict(pl.DataFrame(SCHEMA.empty_table()).schema)
+MAX_ROWS = 250_000
 
 
 @dataclass(frozen=True)
@@ -14,11 +23,51 @@ class Options:
     settings: Mapping[str, str] = field(default_factory=dict)  # --set
     mapping: Mapping[str, str] = field(default_factory=dict)  # --map
     decimal: str | None = None
+    dates: str | None = None
+
+    def __or__(self, later: "Options") -> "Options":
+        return Options(
+            {**self.settings, **later.settings},
+            {**self.mapping, **later.mapping},
+            later.decimal or self.decimal,
+            later.dates or self.dates,
+        )
+
+    def flags(self) -> str:
+        pairs = {"--set": self.settings, "--map": self.mapping}
+        words = [(flag, f"{name}={value}") for flag, given in pairs.items() for name, value in given.items()]
+        words += [
+            pair for pair in (("--decimal", self.decimal or ""), ("--dates", self.dates or "")) if pair[1]
+        ]
+        return " ".join(map(shlex.join, words))
+
+
+class Question(NamedTuple):
+    """The command line shows each answer's flags, and the page a field."""
+
+    text: str
+    answers: Mapping[str, Options]  # by their labels
+
+    def __str__(self) -> str:
+        answers = (f"{options.flags()} ({label})" for label, options in self.answers.items())
+        return f"{self.text} Give {' or '.join(answers)}."
+
+
+class Unanswered(InputError):
+    """`cause` is the message without its advice on flags."""
+
+    def __init__(self, cause: str, questions: Sequence[Question] = (), advice: str | None = None) -> None:
+        super().__init__(f"{cause}. {advice or ' '.join(map(str, questions))}")
+        self.cause, self.questions = cause, questions
+
+
+class NoFigure(Unanswered):
+    """The file was read, and holds no time or rate."""
 
 
 @dataclass
 class Record:
-    """One result, as far as the file describes it."""
+    """One result, for a format that has few."""
 
     where: str  # for messages
     columns: dict[str, Any]
@@ -26,28 +75,37 @@ class Record:
     # What makes it the same run when it is imported again. Records with the same one form a run.
     identity: object = None
     # Follows from the file, but gives way to --set.
-    derived: dict[str, Any] = field(default_factory=dict)
+    assumed: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class ParsedFile:
     format: str
-    records: list[Record]
+    rows: pl.DataFrame
     notes: list[str] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)  # that need no answer for the rows to be right
+    is_table: bool = False
+    several_gpus: bool = False  # for certain, though their number may be unknown
+    unscoped_name: str = ""  # of a token rate that does not say whether it is one GPU's
+    released_ids: bool = False  # its identities are those of the first release, and must never change
 
 
-def first_steady(values: Sequence[float]) -> int:
-    """The index at which warm-up ends, for times or rates. The first step always compiles and allocates."""
-    if len(values) < 2:
-        return len(values)
-    typical = statistics.median_low(values[len(values) // 2 :])
-    return next(i for i in range(1, len(values)) if abs(values[i] - typical) <= STEADY_WITHIN * typical)
-
-
-def timing(samples_ms: Sequence[float]) -> dict[str, Any]:
-    return {
-        "samples_ms": list(samples_ms),
-        "time_ms": statistics.median(samples_ms),
-        "std_ms": statistics.stdev(samples_ms) if len(samples_ms) > 1 else None,
-        "n": len(samples_ms),
+def frame_of(records: Iterable[Record]) -> pl.DataFrame:
+    rows = [
+        {WHERE: record.where, IDENTITY: repr(record.identity), **record.columns}
+        | {TAG_PREFIX + name: text for name, text in record.tags.items()}
+        | {ASSUMED_PREFIX + name: value for name, value in record.assumed.items()}
+        for record in records
+    ]
+    columns = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    kinds = {field.name: field.type for field in SCHEMA}
+    arrays = {
+        name: pa.array([row.get(name) for row in rows], kinds.get(name.removeprefix(ASSUMED_PREFIX)))
+        for name in columns
     }
+    return pl.DataFrame(pa.table(arrays))
+
+
+def limit_rows(count: int) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"it has more than {MAX_ROWS:,} rows, which is the limit for a table. Split it")

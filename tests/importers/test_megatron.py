@@ -119,6 +119,6 @@ def test_a_log_that_has_grown_is_not_counted_twice(bring):
 
 
 def test_a_very_long_run_keeps_evenly_spaced_samples(bring, monkeypatch):
-    monkeypatch.setattr("perf.importers.megatron.MAX_SAMPLES", 2)
+    monkeypatch.setattr("perf.importers.formats.megatron.MAX_SAMPLES", 2)
     (row,) = bring(CLEAN, flags=ON_H100)
     assert row["samples_ms"] == [1000, 990] and "one in 2 is kept" in row["message"]

@@ -1,6 +1,7 @@
 """A Megatron run's arguments, as this project's columns, tags and shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -41,6 +42,7 @@ CONFIG = {
     **{name: (name,) for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")},
     "qk_nope_head_dim": ("qk_head_dim",),
     "qk_rope_head_dim": ("qk_pos_emb_head_dim",),
+    "mtp_num_layers": ("mtp_num_layers",),
 }
 SWITCHES = (
     *(
@@ -57,7 +59,10 @@ SWITCHES = (
     *("checkpoint_activations", "recompute_granularity", "group_query_attention", "multi_latent_attention"),
     *("untie_embeddings_and_output_weights", "use_distributed_optimizer", "moe_layer_freq"),
 )
+# A run's id follows from its arguments, so those that came to be read later must stay out of it.
+NOT_IDENTIFYING = ("fp4", "mtp_num_layers", "expert_interval")
 WANTED = {
+    *NOT_IDENTIFYING,
     *SWITCHES,
     *(name for table in (COLUMNS, TAGS, CONFIG) for names in table.values() for name in names),
 }
@@ -74,7 +79,9 @@ def describe(arguments: Mapping[str, str], where: str) -> Record:
         replicas = columns["global_batch"] // max(1, columns["batch"] * columns["grad_accum"])
         columns["num_gpus"] = replicas * ways.get("tp", 1) * ways.get("pp", 1) * ways.get("cp", 1) or None
 
-    if on & {"fp8", "fp8_hybrid", "fp8_e4m3"}:
+    if "fp4" in on:
+        columns["precision"] = "fp4"
+    elif on & {"fp8", "fp8_hybrid", "fp8_e4m3"}:
         columns["precision"] = FP8_RECIPES.get(arguments.get("fp8_recipe", ""), "fp8")
     elif arguments.keys() & {"fp16", "bf16"}:
         both_off = arguments.keys() >= {"fp16", "bf16"}
@@ -90,7 +97,7 @@ def describe(arguments: Mapping[str, str], where: str) -> Record:
         record.tags["recompute"] = recompute
     with suppress(InputError):  # too little for a shape
         shape = shape_text(_config(arguments, on))
-        record.derived["model"], columns["shape"] = _name(shape), shape
+        record.assumed["model"], columns["shape"] = _name(shape), shape
     return record
 
 
@@ -109,12 +116,23 @@ def _config(arguments: Mapping[str, str], on: set[str]) -> dict[str, Any]:
         config.pop("num_key_value_heads", None)
     if "multi_latent_attention" not in on:
         config.pop("kv_lora_rank", None)
-    with suppress(ValueError, AttributeError):
-        config["first_k_dense_replace"] = json.loads(arguments.get("moe_layer_freq", "")).count(0)
+    pattern = arguments.get("moe_layer_freq") or arguments.get("expert_interval")
+    if config.get("num_experts", 0) > 1 and pattern not in (None, "None", "1"):
+        config["moe_layer_freq"] = _layer_pattern(str(pattern))
     return config | {
         "gated_ffn": bool(on & {"swiglu", "gated_linear_unit"}),
         "tie_word_embeddings": arguments.get("untie_embeddings_and_output_weights") == "False",
     }
+
+
+def _layer_pattern(text: str) -> int | list[int]:
+    """An interval, a list, or a sum of lists as on Megatron's command line: ([0]*3+[1]*58)."""
+    if re.fullmatch(r"\d{1,4}", text):
+        return int(text)
+    terms = [re.fullmatch(r"\[([01, ]+)\](?:\*(\d{1,4}))?", term) for term in text.strip("()").split("+")]
+    if not all(terms):
+        raise InputError(f"moe_layer_freq {text!r} is not understood")
+    return [int(bit) for term in terms if term for bit in re.findall("[01]", term[1]) * int(term[2] or 1)]
 
 
 @lru_cache

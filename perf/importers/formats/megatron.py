@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from perf.importers import megatron_config
-from perf.importers.parsed import ParsedFile, Record, first_steady, timing
+from perf.importers.formats import megatron_config
+from perf.importers.parsed import ParsedFile, Record, frame_of
+from perf.importers.steady import MAX_SAMPLES, first_steady, timing
 
 NUMBER = r"(\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)"
 ITERATION = re.compile(r"iteration +(\d+)/ *\d+ *\|")
@@ -25,10 +26,9 @@ FIELDS = {
 }
 RATES = ("megatron_tflops", "deepspeed_tflops", "tokens_per_s_per_gpu")
 SETTINGS = ("global_batch", "seq_len")
-MAX_SAMPLES = 10_000
 FIELD_PATTERNS = {name: re.compile(rf"{label} *{NUMBER} *\|") for name, label in FIELDS.items()}
 STEP = re.compile(rf"Step Time *: *{NUMBER}s(?: +GPU utilization: *{NUMBER} *(?:MODEL_)?TFLOP)?")
-ARGUMENT = re.compile(r"(?<!\w)(\w+) \.{3,} (\S+)")
+ARGUMENT = re.compile(r"(?<!\w)(\w+) \.{3,} (\[[\d, ]*\]|\S+)")
 SUMMARY_ENTRY = re.compile(r"(?<!\S)(\w+): (\[.*?\]|\S+)")
 REMARKS = {
     "padded_vocab_size": re.compile(r"padded vocab .{0,80}new size: (\d+)\)"),
@@ -62,6 +62,7 @@ class _Steps:
 @dataclass
 class _Run:
     arguments: dict[str, str] = field(default_factory=dict)
+    identifying: dict[str, str] = field(default_factory=dict)  # the arguments as the first release read them
     block: re.Pattern[str] | None = None  # of the configuration that is being read
     bridge: bool = False
     iterations: _Steps = field(default_factory=_Steps)
@@ -81,7 +82,7 @@ def read(lines: Iterable[str]) -> ParsedFile | None:
         run = runs[-1]
         if "iteration" in line and "|" in line:
             _read_iterations(line, runs)
-        if "Step Time" in line:
+        if "Step Time" in line and ("Step Time :" in line or "GPU util" in line or run.bridge):
             run.block, run.bridge = None, True
             for seconds, tflops in STEP.findall(line):
                 run.steps.add(1000 * float(seconds), {"megatron_tflops": float(tflops)} if tflops else {})
@@ -102,7 +103,7 @@ def read(lines: Iterable[str]) -> ParsedFile | None:
         if run.has_started() or (run.arguments and (run.failure or not is_echo))
     ]
     records = [_record(run, f"run {place}") for place, run in enumerate(kept, 1)]
-    return ParsedFile("a Megatron log", records) if records else None
+    return ParsedFile("a Megatron log", frame_of(records), released_ids=True) if records else None
 
 
 def _read_iterations(line: str, runs: list[_Run]) -> None:
@@ -122,8 +123,13 @@ def _read_iterations(line: str, runs: list[_Run]) -> None:
 def _read_other(line: str, run: _Run) -> None:
     if run.block and (entry := run.block.search(line)) and entry[1] in megatron_config.WANTED:
         run.arguments.setdefault(entry[1], entry[2].strip("'"))
+        if entry[1] not in megatron_config.NOT_IDENTIFYING:
+            first_word = entry[2] if run.block is SUMMARY_ENTRY else entry[2].split()[0]
+            run.identifying.setdefault(entry[1], first_word.strip("'"))
     if "padded vocab" in line or "batches to constant" in line:
-        run.arguments |= {name: m[1] for name, pattern in REMARKS.items() if (m := pattern.search(line))}
+        remarks = {name: m[1] for name, pattern in REMARKS.items() if (m := pattern.search(line))}
+        run.arguments |= remarks
+        run.identifying |= remarks
     if "allocated" in line:
         peaks = [float(m[1]) * unit for pattern, unit in PEAKS.items() if (m := pattern.search(line))]
         run.peak_mib = max([run.peak_mib, *peaks])
@@ -135,7 +141,7 @@ def _read_other(line: str, run: _Run) -> None:
 def _record(run: _Run, where: str) -> Record:
     steps = run.iterations if run.iterations.times_ms else run.steps
     record = megatron_config.describe(run.arguments, where)
-    record.identity = (sorted(run.arguments.items()), list(steps.times_ms[:2]))
+    record.identity = (sorted(run.identifying.items()), list(steps.times_ms[:2]))
     deepspeed = any(steps.rates["deepspeed_tflops"]) or "deepspeed" in run.arguments
     backend = "megatron-bridge" if run.bridge else "megatron-deepspeed" if deepspeed else "megatron-lm"
     record.columns |= {"backend": backend, "peak_mib": run.peak_mib or None}
@@ -151,7 +157,10 @@ def _record(run: _Run, where: str) -> Record:
     thinned = f" Of the others, one in {stride} is kept." * (stride > 1)
 
     def steady(name: str) -> float | None:
-        values = [value for value in steps.rates[name][start::stride] if value]
+        # By default Bridge prints its TFLOP/s only on the Step Time line beside each iteration's.
+        own = steps if any(steps.rates[name]) else run.steps
+        first = start if own is steps else first_steady(own.times_ms)
+        values = [value for value in own.rates[name][first::stride] if value]
         return statistics.median(values) if values else None
 
     ending = {"oom": " It ran out of memory later.", "error": " The log has a traceback.", None: ""}[

@@ -8,7 +8,8 @@ from typing import Any
 from perf import catalog
 from perf.errors import InputError
 from perf.importers import values
-from perf.importers.parsed import ParsedFile, Record, timing
+from perf.importers.parsed import ParsedFile, Record, frame_of
+from perf.importers.steady import timing
 from perf.spec.shape import ALL_LINEAR
 from perf.spec.workload import UNQUANTIZED
 
@@ -37,7 +38,7 @@ def read(document: Any) -> ParsedFile:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"it lacks or has an unknown {error}" if isinstance(error, KeyError) else error
         raise InputError(f"it is JSON, but not the DoRA paper's model-level results: {cause}") from error
-    return ParsedFile("the DoRA paper's JSON", records)
+    return ParsedFile("the DoRA paper's JSON", frame_of(records), released_ids=True)
 
 
 def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
         "torch_version": meta.get("pytorch_version"),
         "python_version": meta.get("python_version", "").partition(" ")[0] or None,
         "num_gpus": 1 if args.get("device_map", "single") == "single" else meta["gpu_count"],
-        "precision": values.parse("precision", args["dtype"]),
+        "precision": values.setting("precision", args["dtype"]),
         "adapter_precision": "fp32",
         "dropout": 0.0,
         "quantization": UNQUANTIZED,

@@ -1,0 +1,1 @@
+"""One outside format a file. Each `read` returns a `ParsedFile`."""

@@ -1,0 +1,76 @@
+"""A result of PEFT's method comparison suite, as its run.py writes it."""
+
+import statistics
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from perf.errors import InputError
+from perf.importers import steady, values
+from perf.importers.formats import model_configs
+from perf.importers.parsed import ParsedFile, Record, frame_of
+from perf.spec.workload import NF4
+
+KIND = "a result of PEFT's method comparison"
+NOTE = (
+    'Columns: time_ms from "train time" over the steps between evaluations, tokens_per_s_per_gpu from '
+    '"tokens / sec", which counts no padding, seq_len from the mean number of tokens in a sequence, peak_mib '
+    "from the most memory that was reserved (bytes ÷ 2²⁰)."
+)
+
+
+def recognises(document: Mapping[str, Any]) -> bool:
+    return "run_info" in document and "train_info" in document
+
+
+def read(document: Mapping[str, Any]) -> ParsedFile:
+    try:
+        return ParsedFile(KIND, frame_of([_record(document)]), [NOTE])
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"it resembles {KIND}, but {cause}") from error
+
+
+def _record(document: Mapping[str, Any]) -> Record:
+    run, train = document["run_info"], document["train_info"]
+    config, system = run["train_config"], document.get("meta_info", {}).get("system_info", {})
+    record = model_configs.describe(run["peft_config"]) if run.get("peft_config") else Record("", {})
+    record.where, record.tags = "its result", {"name": str(run.get("experiment_name", ""))}
+    dtype, device = str(config.get("dtype")), system.get("accelerator") or system.get("gpu")
+    # Older versions say cuda where newer ones say accelerator.
+    reserved = train.get("accelerator_memory_max") or train.get("cuda_memory_max")
+    record.columns |= {
+        "model": values.setting("model", config["model_id"]),
+        "gpu": device and values.setting("gpu", device),
+        "device_name": device,
+        "num_gpus": 1,
+        "phase": "step",
+        "precision": values.VOCABULARIES["precision"].get(dtype),
+        "quantization": {"int4": NF4, "int8": "int8"}.get(dtype),
+        **dict.fromkeys(("batch", "global_batch"), config.get("batch_size")),
+        "grad_accum": 1,
+        "checkpointing": config.get("use_gc"),
+        "peak_mib": reserved and reserved / 2**20,
+    }
+    with suppress(InputError):
+        record.columns["created_at"] = values.setting("created_at", run.get("created_at") or "")
+
+    timed = [entry for entry in train["metrics"] if "train time" in entry]
+    record.identity = (
+        run.get("experiment_name"),
+        run.get("created_at"),
+        [e["train time"] for e in timed[:2]],
+    )
+    if not timed:
+        cause = str(run.get("error_msg") or "It ended before its first evaluation.")
+        record.columns |= {"status": "oom" if "out of memory" in cause else "error", "message": cause[:500]}
+        return record
+    ends = [0, *(entry["step"] for entry in timed)]
+    times_ms = [1000 * entry["train time"] / (entry["step"] - ends[i]) for i, entry in enumerate(timed)]
+    start = min(steady.first_steady(times_ms), len(timed) - 1)
+    rate = statistics.median(entry["tokens / sec"] for entry in timed[start:])
+    record.columns |= steady.timing(times_ms[start:]) | {"tokens_per_s_per_gpu": rate}
+    record.columns["message"] = "Its memory is what was reserved, which is more than what was allocated."
+    if batch := config.get("batch_size"):
+        record.assumed["seq_len"] = round(rate * record.columns["time_ms"] / 1000 / batch) or None
+    return record
