@@ -99,7 +99,7 @@ class Completion:
                 self.rows = self.rows.with_columns(pl.lit(None, pl.String).alias(name))
             literal = pl.lit(value, self.rows[name].dtype)
             if not name.startswith(TAG_PREFIX) and (kept := self._count(pl.col(name) != literal)):
-                self.notes.append(f"--set {name} is not used for {kept:,} rows, which have their own.")
+                self.notes.append(f"--set {name} is not used for {kept:,} of the rows, which have their own.")
             self._fill(**{name: literal})
         assumed = {
             c.removeprefix(ASSUMED_PREFIX): pl.col(c)

@@ -157,7 +157,7 @@ PHRASES = {
     "rank": "lora r, lora rank, peft config default r, peft config r",
     "dropout": "lora dropout, peft config default lora dropout",
     "created_at": "start time, created at",
-    METHOD: "method, finetuning type, peft method, fine tuning method, finetuning method, adapter, tuner type",
+    METHOD: "method, finetuning type, peft method, fine tuning method, finetuning method, adapter",
     USES_DORA: "use dora, peft use dora, peft config default use dora",
     IN_FOUR_BITS: "load 4bit, quantization config load 4bit",
     STEP: "global step, current step, global step max step, step, update",
@@ -367,11 +367,11 @@ def no_figure(names: Collection[str], kind: str) -> NoFigure:
     """`kind` says what the file is."""
     likely = [name for name in names if LOOKS_LIKE_A_FIGURE.search(name)]
     likely.sort(key=lambda name: bool(re.search("time|duration", name, re.IGNORECASE)))  # rates first
-    listed = (likely or list(names))[:MAX_NAMES_LISTED]
+    listed = list(dict.fromkeys([*likely, *names]))[:MAX_NAMES_LISTED]
     more = f" and {len(names) - len(listed)} more" * (len(names) > len(listed))
     answers = {
         f"{name} is {title}": Options(mapping={left: name})
-        for name in listed
+        for name in likely or listed
         for title, left in FIGURE_TITLES.items()
     }
     return NoFigure(

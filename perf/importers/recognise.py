@@ -130,7 +130,7 @@ def _text(file: BinaryIO, size: int, start: str, options: Options) -> ParsedFile
 def _looks_like_a_table(start: str, header: grid.Header) -> bool:
     """A header has names, and no values."""
     line = start.split("\n")[header.line - 1]
-    return not re.search(r"[{}]|[:=] *\d|\d\.\d+ *($|[,;|\t])", line) and "\0" not in line
+    return not re.search(r"[{}]|[:=] *\d|(?i:step|iter) \d|\d\.\d+ *($|[,;|\t])", line) and "\0" not in line
 
 
 def _log(file: BinaryIO, options: Options) -> ParsedFile | None:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -51,6 +51,7 @@ class Summary:
         self.questions: list[Question] = []
         self.unscoped_name = self._name(names.UNSCOPED_TOKENS) or ""
         self.tokens_a_step: float | None = None
+        self.tokens_an_epoch: float | None = None
 
         self._settle_unclear_times()
         self._read_time()
@@ -60,9 +61,6 @@ class Summary:
             stated = self._logged(name).unique() if (name := self._name(column)) else ()
             if len(stated) == 1 and stated[0] == int(stated[0]):
                 self.columns[column] = int(stated[0])
-
-    def has_figure(self) -> bool:
-        return any(self.columns.get(column) for column in names.ANY_FIGURE)
 
     def only_warm_up(self) -> bool:
         return any(known.column in names.ANY_FIGURE for known in self.found.values()) and not self.questions
@@ -175,7 +173,7 @@ class Summary:
                 self.questions.clear()
                 return
 
-    def _times(self) -> Any:
+    def _times(self) -> Iterator[tuple[str, pl.Series]]:
         """Each way to a step's time, the most direct first."""
         stated = sorted((name for name in self.found if self.found[name].column == TIME), key=self._doubt)
         for name in (name for name in stated if self.found[name].unit not in (None, STEPS_A_SECOND)):
@@ -239,6 +237,9 @@ class Summary:
                 unit = self.found[name].unit
                 self._take(column, f"{name}{names.conversion([unit])}", self._converted(name, unit))
 
+        if count and is_total and (epoch := self._name(names.EPOCH)):
+            for tokens, epochs in self.steps.select(count, epoch).drop_nulls().tail(1).rows():
+                self.tokens_an_epoch = tokens / epochs if epochs >= 0.5 else None  # epochs are rounded
         if count and self.counter:
             rows = self.steps.drop_nulls(count)
             a_step = (rows[count].diff() / rows[self.counter].diff()) if is_total else rows[count]

@@ -37,7 +37,8 @@ WITH rates AS (
             1e12 * reported_tflops_per_gpu
                 / CASE flops_convention WHEN 'megatron' THEN model_flops WHEN 'deepspeed' THEN deepspeed_flops END
         ) AS tokens_per_s_per_gpu),
-        model_flops,
+        -- Without a rank, the count would be that of full training.
+        if(rank IS NULL AND implementation != 'full', NULL, model_flops) AS model_flops,
         CASE WHEN phase = 'inference' THEN 0 ELSE checkpointing::INT * recomputed_flops END AS recomputed_flops,
         unknown,
         peak_tflops
@@ -48,11 +49,13 @@ WITH rates AS (
 SELECT
     * EXCLUDE (model_flops, recomputed_flops, unknown),
     tokens_per_s_per_gpu * model_flops / 1e12 AS tflops_per_gpu,
-    tflops_per_gpu / peak_tflops AS mfu,
+    if(tflops_per_gpu > peak_tflops, NULL, tflops_per_gpu / peak_tflops) AS mfu,
     mfu * (1 + recomputed_flops / model_flops) AS hfu,
     CASE
         WHEN status != 'ok' THEN 'the run failed'
         WHEN unknown IS NOT NULL THEN unknown
+        WHEN model_flops IS NULL THEN 'the adapter''s rank is unknown'
+        WHEN tflops_per_gpu > peak_tflops THEN 'the rate is above the GPU''s peak, so it cannot be one GPU''s'
         WHEN tflops_per_gpu IS NULL AND reported_tflops_per_gpu IS NULL THEN
             'no token rate: it takes tokens_per_s_per_gpu, or a time with global_batch and num_gpus'
         WHEN tflops_per_gpu IS NULL AND flops_convention IS NULL THEN

@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import pytest
 
+from perf.importers import sources, staging
+from perf.importers.parsed import Options
 from tests.helpers import invoke, stored
 
 
@@ -17,3 +21,19 @@ def bring(tmp_path):
         )
 
     return imported
+
+
+@pytest.fixture
+def read(tmp_path):
+    """A content's rows and what the preview says of them, without a store. `gpu` and `model` are given."""
+
+    def prepared(content, settings=(), mapping=(), **more):
+        file = content if isinstance(content, Path) else tmp_path / "file"
+        if not isinstance(content, Path):
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        options = Options({"model": "m", "gpu": "g"}) | staging.parse_options(settings, mapping, **more)
+        parts, skipped = staging.prepare_all(sources.on_disk([file]), options)
+        said = [str(text) for part in parts for text in (*part.notes, *part.questions, *part.doubts)]
+        return [row for part in parts for row in part.rows.to_dicts()], " ".join([*said, *skipped])
+
+    return prepared

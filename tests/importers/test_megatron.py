@@ -1,6 +1,7 @@
 import pytest
 
 from perf.errors import InputError
+from perf.spec.shape import known_shape
 
 ON_H100 = ["--set", "gpu=NVIDIA H100 80GB HBM3"]
 
@@ -122,3 +123,29 @@ def test_a_very_long_run_keeps_evenly_spaced_samples(bring, monkeypatch):
     monkeypatch.setattr("perf.importers.formats.megatron.MAX_SAMPLES", 2)
     (row,) = bring(CLEAN, flags=ON_H100)
     assert row["samples_ms"] == [1000, 990] and "one in 2 is kept" in row["message"]
+
+
+DEEPSEEK = {"num_layers": 61, "hidden_size": 7168, "num_attention_heads": 128, "ffn_hidden_size": 18432}
+DEEPSEEK |= {"num_experts": 256, "moe_router_topk": 8, "moe_ffn_hidden_size": 2048, "swiglu": True}
+DEEPSEEK |= {"moe_shared_expert_intermediate_size": 2048, "multi_latent_attention": True, "q_lora_rank": 1536}
+DEEPSEEK |= {"kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "billions"), [([0] * 3 + [1] * 58, 671), ("([0]*3+[1]*58)", 671), (1, 704), (2, 376)]
+)
+def test_only_some_layers_have_experts(pattern, billions, read):
+    (row,), _ = read(arguments(**DEEPSEEK, moe_layer_freq=pattern, mtp_num_layers=1) + iterations(9.0, 5.0))
+    shape = known_shape("", row["shape"])
+    # This log's vocabulary is smaller than DeepSeek's, and tied.
+    assert shape.params / 1e9 + 1.5 == pytest.approx(billions, abs=0.6) and len(shape.mtp_blocks) == 1
+
+
+def test_fp4_and_bridges_default_lines(read):
+    lines = "".join(
+        f"Step Time : {s}s GPU utilization: {600 / s:.1f}MODEL_TFLOP/s/GPU\n"
+        f" iteration {n}/ 9 | elapsed time per iteration (ms): {1000 * s} | global batch size: 16 |\n"
+        for n, s in enumerate((60, 2, 2), 1)
+    )
+    (row,), _ = read(arguments(fp4="e2m1") + lines)
+    assert (row["precision"], row["time_ms"], row["reported_tflops_per_gpu"]) == ("fp4", 2000, 300)

@@ -108,10 +108,12 @@ class Log:
         has_loss = any("loss" in name.lower() and not NOT_TRAINING.search(name) for name in numbers)
         if not has_loss and any(re.match(r"(?i)(eval|val)", name) for name in numbers):
             return
-        if not (counters or has_loss) and sum(column is not None for column in columns.values()) < 3:
-            if not any(column in names.ANY_FIGURE for column in columns.values()):
-                self._state(run, fields, columns, is_step=False)
-                return
+        known = [column for column in columns.values() if column]
+        # "steps: 100" by itself is a setting.
+        is_counted = counters and not all(name.endswith("s") for name in numbers)
+        if not (is_counted or has_loss or {*known} & {*names.ANY_FIGURE, names.CLOCK} or self._is_mapped(fields)):
+            self._state(run, fields, columns, is_step=False)
+            return
         if rank is not None:
             self.ranks.add(rank)
             self._speaker = rank if self._speaker is None else self._speaker
@@ -119,7 +121,7 @@ class Log:
                 return
 
         epoch = next((numbers[name] for name in numbers if columns[name] == names.EPOCH), None)
-        restarts = counters and len(run.counted) > 3 and counters[0] <= run.counted[0]
+        restarts = counters and len(run.counted) > 3 and counters[0] <= min(run.counted)
         if (run.totals and has_loss) or (restarts and (epoch is None or epoch <= run.epoch)):
             self.runs.append(run := Steps())
         self._state(run, fields, columns, is_step=True)
@@ -136,6 +138,9 @@ class Log:
             run.series[name][0].append(run.entries)
             run.series[name][1].append(numbers[name])
         run.entries += 1
+
+    def _is_mapped(self, fields: Iterable[str]) -> bool:
+        return bool(self.options.mapping) and any(self._kept(n) is not None for n in fields if n != steady.TIMESTAMPS)
 
     def _state(
         self, run: Steps, fields: Mapping[str, Any], columns: Mapping[str, Any], is_step: bool
@@ -208,7 +213,7 @@ class Log:
         parsed.notes.append(record.columns["message"])
         if run.assumed.get(names.METHOD):
             parsed.notes.append(
-                "Few of its weights are trained, so it is taken for LoRA unless it is said to be DoRA."
+                "Few of its weights are trained, so it is taken for LoRA unless DoRA is set."
             )
         return record
 
@@ -334,7 +339,8 @@ def _field(name: str, found: re.Match[str]) -> tuple[str, float]:
         return _with_unit(name, "s"), _seconds(found[1])
     number, unit = float(found[2].replace(",", "")), (found[3] or "").strip()
     if scaled := re.match(r"([kKM])(?: |$)(.*)", unit):
-        number, unit = number * (1e6 if scaled[1] == "M" else 1e3), scaled[2]
+        is_setting = (known := names.meaning(name)) and known.column in steady.SETTINGS  # 1.02K is no batch size
+        number, unit = 0 if is_setting else number * (1e6 if scaled[1] == "M" else 1e3), scaled[2]
     return _with_unit(name, unit), number
 
 

@@ -7,7 +7,8 @@ from perf.importers import names, steady
 from perf.importers.parsed import Record
 
 RATES = ("train_steps_per_second", "train_samples_per_second")
-KEYS = (*RATES, "train_runtime", "train_loss", "train_tokens_per_second", "num_input_tokens_seen", "step")
+PRINTED_ALONE = ("train_runtime", "train_tokens_per_second", "num_input_tokens_seen")
+KEYS = (*RATES, *PRINTED_ALONE, "train_loss", "step", "epoch")
 # The same in each of a run's files, so that they count once.
 TAG = "trainer_summary"
 ROUNDING = 0.00051  # of its rates, which have three decimals
@@ -17,9 +18,8 @@ def among(fields: Mapping[str, float | str], has_some: bool) -> dict[str, float]
     """The summary's values in an entry, if it is the summary. `log_metrics` prints one of them a line."""
     short = {name.removeprefix("train/").removesuffix(" [s]"): value for name, value in fields.items()}
     short.pop(steady.TIMESTAMPS, None)
-    if not (short.keys() & {*RATES, "total_flos"} or (len(short) == 1 and short.keys() & {*KEYS[2:6]})):
-        return {}
-    if len(short) == 1 and "train_loss" in short and not has_some:
+    alone = {*PRINTED_ALONE, *["train_loss"] * has_some} if len(short) == 1 else set()
+    if not short.keys() & {*RATES, "total_flos", *alone}:
         return {}
     return {key: value for key in KEYS if isinstance(value := short.get(key), float) and 0 < value < math.inf}
 
@@ -48,13 +48,13 @@ def complete(record: Record, totals: Mapping[str, float], summary: steady.Summar
         columns |= {names.TIME: round(time_ms, 6) or None, "samples_per_s": samples}
         columns["message"] = "The time is the whole run's average, with its warm-up, evaluation and saving."
         summary.taken.append("time_ms from the whole run's train_runtime and steps")
+    tokens_a_step = summary.tokens_a_step
+    if not tokens_a_step and count and runtime and (tokens := _tokens(totals, summary)):
+        tokens_a_step = tokens / count
     if not columns.keys() & set(steady.TOKEN_RATES):
-        _set_token_rate(record, totals, summary)
-    job_rate = columns.get(names.JOB_TOKENS)
-    if job_rate and columns.get(names.TIME) and columns.get("global_batch"):
-        record.assumed["seq_len"] = (
-            round(job_rate * columns[names.TIME] / 1000 / columns["global_batch"]) or None
-        )
+        _set_token_rate(record, totals, summary, tokens_a_step)
+    if tokens_a_step and totals and columns.get("global_batch"):
+        record.assumed["seq_len"] = round(tokens_a_step / columns["global_batch"]) or None
         summary.taken.append("seq_len from the mean number of tokens in a sequence")
 
 
@@ -66,28 +66,22 @@ def _set_batch(record: Record, samples_a_step: float) -> None:
         record.columns.setdefault("global_batch", nearest)
 
 
-def _set_token_rate(record: Record, totals: Mapping[str, float], summary: steady.Summary) -> None:
-    """train_tokens_per_second is the whole job's beside num_input_tokens_seen. Older Trainers have it under
-    include_tokens_per_second, where it is one GPU's.
-    """
-    rate, seen, runtime = map(
-        totals.get, ("train_tokens_per_second", "num_input_tokens_seen", "train_runtime")
-    )
-    time_ms = record.columns.get(names.TIME)
-    if summary.tokens_a_step and time_ms:
-        column, source, value = (
-            names.JOB_TOKENS,
-            "the tokens in a step",
-            1000 * summary.tokens_a_step / time_ms,
-        )
-    elif seen and runtime:
-        times = seen / runtime / (rate or math.inf)
-        is_resumed = rate and abs(times - round(times)) > 0.02  # `seen` then counts the earlier tokens too
-        column, source = names.JOB_TOKENS, "num_input_tokens_seen and train_runtime"
-        value = rate if rate and is_resumed else seen / runtime
-    elif rate:
-        column, source, value = names.TOKENS, "train_tokens_per_second", rate
-    else:
-        return
-    record.columns[column] = round(value, 6)
-    summary.taken.append(f"{column} from {source}")
+def _tokens(totals: Mapping[str, float], summary: steady.Summary) -> float | None:
+    """Of this run, on all GPUs."""
+    seen = totals.get("num_input_tokens_seen") or (summary.tokens_an_epoch or 0) * totals.get("epoch", 0)
+    by_rate = totals.get("train_tokens_per_second", 0) * totals["train_runtime"]
+    # After a resume, the count includes the earlier tokens. A whole multiple is the number of GPUs instead.
+    is_resumed = seen and by_rate and abs(seen / by_rate - round(seen / by_rate)) > 0.02
+    return by_rate if is_resumed else seen
+
+
+def _set_token_rate(
+    record: Record, totals: Mapping[str, float], summary: steady.Summary, tokens_a_step: float | None
+) -> None:
+    if tokens_a_step and (time_ms := record.columns.get(names.TIME)):
+        record.columns[names.JOB_TOKENS] = round(1000 * tokens_a_step / time_ms, 6)
+        summary.taken.append(f"{names.JOB_TOKENS} from its count of tokens")
+    elif rate := totals.get("train_tokens_per_second"):
+        # Without a count it comes from the older include_tokens_per_second, which is one GPU's.
+        record.columns[names.TOKENS] = rate
+        summary.taken.append(f"{names.TOKENS} from train_tokens_per_second")
