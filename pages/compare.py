@@ -9,7 +9,7 @@ from perf.errors import InputError
 from perf.store import changes
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import listed
+from perf.ui.kit.text import listed, title_of
 from perf.ui.views import compare, runs, sample_charts
 
 report.title("Did it change?")
@@ -48,7 +48,7 @@ else:
 
     report.heading("What differs")
     if differences:
-        report.table(pl.DataFrame(differences).rename(str.capitalize))
+        compare.draw_differences(differences)
     else:
         report.note("Nothing that was recorded: the machine, versions and back ends are the same.")
 
@@ -57,7 +57,7 @@ else:
     in_b = snapshot().rows(changes.OF_RUN, run=b)
     workload = runs.choose_workload([row for row in in_b if row["workload_id"] in shared])
     series = [
-        (f"{compare.title(row['implementation'])}, {side.upper()}", side.upper(), row[f"samples_{side}_ms"])
+        (f"{side.upper()}: {title_of(row['implementation'])}", side.upper(), row[f"samples_{side}_ms"])
         for row in rows
         for side in "ab"
         if row["workload_id"] == workload and row[f"samples_{side}_ms"]

@@ -42,7 +42,7 @@ try:
     else:
         plan, can_run = run_form.draw(devices())
         if pressed("Run benchmark", can_run) and plan:
-            job_cards.bring_into_view(queue.submit(plan))
+            job_cards.bring_into_view(run_form.submit(plan))
         if plan:
             st.code(plan.command(), language=None, wrap_lines=True)
 except InputError as error:

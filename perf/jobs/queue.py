@@ -18,7 +18,6 @@ from perf.bench.progress import read_progress
 from perf.errors import InputError, last_error
 from perf.processes import python_module
 from perf.spec.request import Plan
-from perf.spec.workload import describe
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
 
@@ -119,9 +118,8 @@ def active_jobs() -> list[Job]:
     return [job for job in jobs() if job.process()]
 
 
-def submit(plan: Plan) -> Job:
+def submit(plan: Plan, title: str) -> Job:
     """Queue the plan, unless it is queued or running already: a double click makes one job."""
-    title = describe({**vars(plan.workload), "gpu": plan.device.gpu})
     return submit_command("run", plan.arguments(), title, plan.device.name)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from perf.errors import InputError, close_names
 from perf.spec.workload import model_label, settings_labels
 from perf.store.database import Snapshot
+from perf.store.runs import MATCH, Filters
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 
 REGRESSIONS = ("slower", "broken")
@@ -57,11 +58,15 @@ HISTORY = f"""
     FROM results
     WHERE workload_id IN $workloads AND status = 'ok' AND gpu IN (SELECT gpu FROM results WHERE run_id = $run)
     ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT {MAX_HISTORY}"""
-# Of the results that meet a condition, the newest run that repeats another.
-NEWEST_REPEAT = """
-    SELECT arg_max(run_id, created_at) AS run_id FROM results WHERE {condition}
-    GROUP BY workload_id, gpu, implementation HAVING count(*) > 1 ORDER BY max(created_at) DESC, run_id
-    LIMIT 1"""
+
+
+def newest_repeats(store: Snapshot, filters: Filters) -> list[str]:
+    """The newest run that passes the filters and repeats another; or none."""
+    sql = f"""
+        SELECT arg_max(run_id, created_at) AS run_id FROM results WHERE {MATCH}
+        GROUP BY workload_id, gpu, implementation HAVING count(*) > 1 ORDER BY max(created_at) DESC, run_id
+        LIMIT 1"""
+    return [row["run_id"] for row in store.rows(sql, **filters)]
 
 
 def predecessors(store: Snapshot, run: str) -> list[str]:

@@ -20,7 +20,7 @@ ENDLESS = {"repeats": 10_000, "grad_accum": 4096}
 
 def submit(**flags):
     small = {"model": "linear-32x32", "rank": 4, "seq_len": 8, "repeats": 2, "impl": "peft,fused"}
-    return queue.submit(plan_for(Request(**small | flags), CPU))
+    return queue.submit(plan_for(Request(**small | flags), CPU), "A run")
 
 
 def wait_for(job, *states):

@@ -7,26 +7,27 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
-from perf.spec.implementations import implementation
 from perf.spec.setting import Row
-from perf.spec.workload import describe, settings_labels, tokens_label
-from perf.store import changes
+from perf.spec.workload import settings_labels, tokens_label
+from perf.store import changes, runs
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import small_print
-from perf.ui.views import runs, tables
+from perf.ui.kit.text import PHASE_TITLES, described, interval, sentence_case, small_print, title_of
 
 PARAMETERS = ("before", "after", "threshold")
-NEWEST_REPEAT = changes.NEWEST_REPEAT.format(condition=filters.MATCH)
+SETTING_TITLES = {
+    "gpu": "Hardware",
+    "machine_id": "Machine",
+    "torch_version": "PyTorch version",
+    "peft_version": "PEFT version",
+}
 
 
 def choose_runs() -> tuple[str, str]:
     """With no choice made, the newest run that repeats another, and the one before it."""
-    later = link.values("after")[-1:] or [
-        row["run_id"] for row in snapshot().rows(NEWEST_REPEAT, **filters.chosen())
-    ]
+    later = link.values("after")[-1:] or changes.newest_repeats(snapshot(), filters.chosen())
     earlier = link.values("before")[-1:] or changes.predecessors(snapshot(), next(iter(later), ""))
-    listed = snapshot().rows(runs.RUNS.format(condition="true"), named=[*earlier, *later], **filters.chosen())
+    listed = runs.newest(snapshot(), filters.chosen(), [*earlier, *later])
     by_id, options = {row["run_id"]: row for row in listed}, labels(listed)
     if len(options) < 2:
         raise InputError("Fewer than two runs match these filters.")
@@ -68,12 +69,12 @@ def _outline(row: Row) -> str:
 
 def _details(row: Row) -> list[str]:
     layers = row["layers"] and f"{row['layers']} layer{'s' * (row['layers'] > 1)}"
-    texts = [row["gpu"], layers, *settings_labels(row), row["phase"], row["source"]]
+    texts = [row["gpu"], layers, *settings_labels(row), PHASE_TITLES.get(row["phase"]), row["source"]]
     return [] if row["mixed"] else list(filter(None, texts))
 
 
 def _in_full(row: Row) -> str:
-    what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else describe(row)
+    what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else described(row)
     moment = f" {row['moment']:%Y-%m-%d %H:%M} UTC" if row["moment"] else ""
     return f"{what}. {row['source'].capitalize()}{moment}, run {row['run_id']}."
 
@@ -86,18 +87,14 @@ def offer_predecessor(a: str, b: str) -> None:
 
 
 def titled(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    return [{**row, "implementation": title(row["implementation"])} for row in rows]
-
-
-def title(name: str) -> str:
-    return implementation(name).title
+    return [{**row, "implementation": title_of(row["implementation"])} for row in rows]
 
 
 def draw_table(rows: Sequence[Mapping[str, Any]], frame: pl.DataFrame) -> None:
-    """The workload comes last, since it is long, and only where there are several."""
-    intervals = [tables.interval(row["ratio_low"], row["ratio_high"]) for row in rows]
+    """It names the workload only where there are several."""
+    intervals = [interval(row["ratio_low"], row["ratio_high"]) for row in rows]
     table = frame.select(
-        pl.Series("Implementation", [title(row["implementation"]) for row in rows]),
+        pl.Series("Implementation", [title_of(row["implementation"]) for row in rows]),
         pl.col("verdict").alias("Verdict"),
         pl.col("time_ratio").alias("B over A"),
         pl.Series("95% interval", intervals, pl.String),
@@ -107,4 +104,18 @@ def draw_table(rows: Sequence[Mapping[str, Any]], frame: pl.DataFrame) -> None:
     opened = frame.select(
         "workload_id", run_id=pl.when(pl.col("status_b").is_null()).then("run_a").otherwise("run_b")
     )
-    report.table(table, {"B over A": "%.3f", "A (ms)": "%,.2f", "B (ms)": "%,.2f"}, of=opened)
+    formats = {"B over A": "{:.3f}", "95% interval": "{}", "A (ms)": "{:,.2f}", "B (ms)": "{:,.2f}"}
+    report.wrapped_table(table, formats, of=opened)
+
+
+def draw_differences(differences: Sequence[Row]) -> None:
+    rows = [(_setting_title(row["setting"]), row["a"], row["b"]) for row in differences]
+    report.wrapped_table(pl.DataFrame(rows, dict.fromkeys(("Setting", "A", "B"), pl.String), orient="row"))
+
+
+def _setting_title(name: str) -> str:
+    if name.startswith("backend of "):
+        return f"Back end: {title_of(name.removeprefix('backend of '))}"
+    return SETTING_TITLES.get(name) or sentence_case(
+        name if name.startswith("tag ") else name.replace("_", " ")
+    )

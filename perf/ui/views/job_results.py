@@ -9,13 +9,15 @@ import streamlit as st
 from perf.jobs.queue import Job
 from perf.spec.setting import Row
 from perf.store import changes
+from perf.store.comparisons import Selection
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import small_print
+from perf.ui.kit.text import small_print, title_of
 from perf.ui.views import panels
-from perf.ui.views.comparisons import Selection, comparisons
+from perf.ui.views.comparisons import comparisons
 
 BASELINES = ("peft_cached", "peft", "peft_paper")  # the fairest first
+MAX_WRAPPED_CELLS = 25
 
 
 def draw(job: Job, with_chart: bool) -> None:
@@ -37,12 +39,20 @@ def _draw_cells(lines: Sequence[Row]) -> None:
         st.text(f"{'The first failure: ' * (len(failed) > 1)}{line['message']}")
     with st.expander("The cells", type="compact"):
         frame = pl.DataFrame(lines, infer_schema_length=None).select("outcome", "cell", "message", "run_id")
-        report.table(frame.rename({"run_id": "run"}).rename(str.capitalize))
+        cells = frame.rename({"run_id": "run"}).rename(str.capitalize)
+        (report.wrapped_table if len(cells) <= MAX_WRAPPED_CELLS else report.table)(cells)
 
 
 def _draw_sweep_links(rows: Sequence[Row]) -> None:
-    if any(row["status"] == "ok" for row in rows):
-        _page_link("pages/size.py", "Open its chart", "grid_on", rows, _view(rows))
+    if timed := [row for row in rows if row["status"] == "ok"]:
+        view = _view(timed)
+        with st.container(horizontal=True):
+            _page_link("pages/size.py", "Open its chart", "grid_on", rows, view | {"run": timed[0]["run_id"]})
+            _speedup_link(rows, view | {"rank": "all"})
+
+
+def _speedup_link(rows: Sequence[Row], view: dict[str, Any]) -> None:
+    _page_link(link.SPEEDUP_PAGE, "Open on the Speedup page", "bar_chart", rows, view | {"job": "all"})
 
 
 def _draw_run(rows: Sequence[Row], with_chart: bool) -> None:
@@ -51,7 +61,7 @@ def _draw_run(rows: Sequence[Row], with_chart: bool) -> None:
     frame = comparisons(store(), Selection("measured", run["phase"], baseline, names, run_id=run["run_id"]))
     for row in rows:
         if row["status"] != "ok":
-            st.text(f"{row['implementation']}: {row['status']}. {row['message'] or ''}")
+            st.text(f"{title_of(row['implementation'])}: {row['status']}. {row['message'] or ''}")
     if timed := frame["speedup"].count():
         if with_chart:
             panels.draw_chart(frame, baseline)
@@ -59,9 +69,8 @@ def _draw_run(rows: Sequence[Row], with_chart: bool) -> None:
         small_print("Nothing to compare: a speedup needs the times of two implementations in one run.")
     with st.container(horizontal=True):
         if timed:
-            view["rank"] = str(run["rank"])
-            _page_link(link.SPEEDUP_PAGE, "Open on the Speedup page", "bar_chart", rows, view)
-            _page_link("pages/why.py", "Why it is faster", "query_stats", rows, {"run": run["run_id"]})
+            _speedup_link(rows, view | {"rank": run["rank"]})
+            _page_link(link.WHY_PAGE, "Where its time goes", "query_stats", rows, {"run": run["run_id"]})
         _page_link(link.RESULT_PAGE, "All its figures", "description", rows, {"run": run["run_id"]})
 
 
@@ -74,7 +83,8 @@ def _view(rows: Sequence[Row]) -> dict[str, Any]:
 
 def _page_link(page: str, label: str, icon: str, rows: Sequence[Row], view: dict[str, Any]) -> None:
     """The filters are set to these rows. A cut-off holds unless it would hide them."""
-    query = {column: sorted({row[column] for row in rows}) for column in filters.LABELS} | view
-    if (cut_off := link.cut_off()) and all(row["stored_at"] <= cut_off for row in rows):
-        query[link.CUT_OFF] = link.values(link.CUT_OFF)
-    st.page_link(page, label=label, icon=f":material/{icon}:", query_params=query)
+    query: dict[str, Any] = dict.fromkeys(filters.DEPENDENT)
+    query |= {column: sorted({row[column] for row in rows}) for column in filters.LABELS}
+    if (cut_off := link.cut_off()) and any(row["stored_at"] > cut_off for row in rows):
+        query[link.CUT_OFF] = None
+    link.page_link(page, label, icon, **query | view)

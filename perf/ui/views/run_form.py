@@ -7,15 +7,15 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.estimate.admission import admit
-from perf.jobs import grid
+from perf.jobs import grid, queue
 from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
 from perf.spec.models import folder_of, own_config
 from perf.spec.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
 from perf.spec.setting import Row
 from perf.spec.workload import WORKLOAD_SETTINGS, model_label
+from perf.store.comparisons import Selection
 from perf.ui.kit import access, config_upload, fields, link
-from perf.ui.kit.text import caution, code, glossary
-from perf.ui.views.comparisons import Selection
+from perf.ui.kit.text import caution, code, described, glossary, title_of
 from perf.ui.views.view import DEFAULT_IMPLEMENTATIONS
 
 FORM = fields.Form("run_", SETTINGS)
@@ -38,7 +38,7 @@ def prefilled(selection: Selection) -> dict[str, list[str]]:
         "run_rank": [str(selection.rank)] if selection.rank else [],
         "run_impl": list(dict.fromkeys(["peft", *wanted])),
     }
-    kept = {name: values for name, values in link.parameters().items() if name not in PARAMETERS}
+    kept = {name: values for name, values in link.parameters().items() if name not in (*PARAMETERS, "mode")}
     return kept | {name: values for name, values in form.items() if values}
 
 
@@ -51,7 +51,7 @@ def url_for(row: Row, implementations: Iterable[str]) -> str:
     form = FORM.as_parameters(flags) | ({"run_gpu": [row["gpu"]]} if row["gpu"] else {})
     ours = ["fused" if name == "paper_fused" else name for name in implementations]
     runnable = [name for name in dict.fromkeys(["peft", *ours]) if name in RUNNABLE]
-    return link.url("run", form | {"run_impl": runnable})
+    return link.to("run", **dict.fromkeys((*PARAMETERS, "mode")) | form | {"run_impl": runnable})
 
 
 def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
@@ -85,7 +85,8 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
     with right:
         FORM.draw_one("preset", given, settled)
     FORM.draw(FORM.names(prominent=True, without=WIDE_FIELDS), given, settled)
-    FORM.draw_one("impl", given, settled, help=glossary(RUNNABLE))
+    usual = " · ".join(map(title_of, plan.implementations)) if plan else "Default"
+    FORM.draw_one("impl", given, settled, help=glossary(RUNNABLE), format_func=title_of, placeholder=usual)
     more = FORM.names(prominent=False, without=WIDE_FIELDS)
     with st.expander("More settings", expanded=any(name in given for name in more)):
         FORM.draw(more, given, settled)
@@ -128,6 +129,10 @@ def _device_label(device: Device, is_here: bool) -> str:
     if not is_here:
         return f"{device.gpu}, on another machine"
     return f"{device.gpu}, {device.memory_mib / 1024:.0f} GiB ({device.name})"
+
+
+def submit(plan: Plan) -> queue.Job:
+    return queue.submit(plan, described({**vars(plan.workload), "gpu": plan.device.gpu}))
 
 
 def _quick_look(device: Device) -> dict[str, Any]:

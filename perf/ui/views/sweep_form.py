@@ -18,7 +18,7 @@ from perf.jobs import grid, queue, sweep
 from perf.spec.request import SETTINGS, Device, plan_for
 from perf.spec.setting import Setting
 from perf.ui.kit import config_upload, fields, link, report
-from perf.ui.kit.text import caution
+from perf.ui.kit.text import caution, title_of
 
 FORM = fields.Form("sweep_", SETTINGS)
 PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())
@@ -105,6 +105,7 @@ def _draw_axes(names: list[str], defaults: dict[str, list[Any]]) -> dict[str, li
         columns[index % fields.FIELDS_IN_A_ROW].multiselect(
             setting.title,
             list(dict.fromkeys([*fields.offered(setting), *chosen])),
+            format_func=title_of if setting.several else str,
             placeholder=", ".join(map(str, default)) or "Default",
             help=escape_markdown(setting.help),
             accept_new_options=fields.is_open(setting),
