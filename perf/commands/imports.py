@@ -13,7 +13,7 @@ from perf.formats import Format, print_rows, warn_of_skipped
 if TYPE_CHECKING:
     import polars as pl
 
-MAX_ROWS_IN_A_TABLE = 100
+MAX_ROWS_IN_A_TABLE, FIRST_ROWS = 100, 10
 
 
 def import_files(
@@ -39,7 +39,7 @@ def import_files(
     remove: Annotated[str | None, Option(help="Remove the import with this id.")] = None,
     form: FormatOption = Format.table,
 ) -> None:
-    """Bring in your runs: the Trainer's output, step logs, W&B, MLflow, TensorBoard, Megatron or any table."""
+    """Bring in runs: the Trainer's output, step logs, W&B, MLflow, TensorBoard, Megatron or any table."""
     from perf.importers import sources, staging
     from perf.store import imports
     from perf.store.database import Store
@@ -79,8 +79,8 @@ def _print_preview(rows: "pl.DataFrame", form: Format) -> None:
     elif form is Format.json:  # indenting so many would take longer than importing them
         print(rows.write_json())
     else:
-        print_rows(rows.columns, rows.head(MAX_ROWS_IN_A_TABLE).to_dicts(), form)
-        _say(f"These are the first {MAX_ROWS_IN_A_TABLE} results. --format csv prints all.")
+        print_rows(rows.columns, rows.head(FIRST_ROWS).to_dicts(), form)
+        _say(f"These are the first {FIRST_ROWS} results. --format csv prints all.")
 
 
 def _say(*lines: str) -> None:

@@ -4,19 +4,20 @@ import csv
 import io
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import polars as pl
+import pyarrow as pa
 
 from perf.errors import InputError
 from perf.importers import names, values
 from perf.importers.parsed import WHERE, Options, Unanswered, limit_rows
 
 DELIMITERS = ",;\t|"
-LINES_TO_JUDGE_BY, ROWS_AT_ONCE = 60, 10_000
+LINES_TO_JUDGE_BY, CELLS_AT_ONCE = 60, 100_000
 
 
 @dataclass
@@ -96,16 +97,26 @@ def find_header(text: str, mapped: Iterable[str]) -> Header | None:
 
 
 def read(text: str, header: Header) -> Grid:
-    rows = _rows(text, header)
+    if '"' in text:
+        rows = _quoted_rows(text, header)
+    else:
+        lines = pl.Series([text]).str.split("\n").explode().to_frame("text").with_row_index("line", 1)
+        lines = lines.slice(header.line - 1).filter(
+            pl.col("text").str.strip_chars(f" {header.delimiter}") != ""
+        )
+        limit_rows(len(lines) - 1)
+        rows = lines.select("line", cells=pl.col("text").str.split(header.delimiter))
     mark = values.PROBABLY_POINT if header.delimiter == "," else None
-    return from_rows(next(rows)[1], rows, mark, ends_in_newline=text.endswith("\n"))
+    return from_rows(rows, mark, ends_in_newline=text.endswith("\n"))
 
 
-def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Split by the csv module: Polars' reader tells neither a row's line nor how many cells it had."""
-    lines = islice(io.StringIO(text), header.line - 1, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
-    line, width = header.line, 0
+def _quoted_rows(text: str, header: Header) -> pl.DataFrame:
+    """By the csv module: Polars' reader tells neither a row's line nor how many cells it had."""
+    reader = csv.reader(
+        islice(io.StringIO(text), header.line - 1, None), delimiter=header.delimiter, skipinitialspace=True
+    )
+    parts, lines, cells, ends = [], [], [], [0]
+    line, width, count = header.line, 0, -1
     unclosed = "line {} opens a quotation mark that is not closed, and so swallows the rows after it"
     try:
         for row in reader:
@@ -114,40 +125,47 @@ def _rows(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
                 inner = chain.from_iterable(cell.split("\n")[1:] for cell in row)
                 if any(part.count(header.delimiter) >= width - 1 for part in inner):
                     raise InputError(unclosed.format(line))
-            yield line, row
+            if any(row):
+                limit_rows(count := count + 1)
+                lines.append(line)
+                cells += row
+                ends.append(len(cells))
+            if len(cells) > CELLS_AT_ONCE:
+                parts.append(_lists(cells, ends))
+                cells, ends = [], [0]
             line = following
     except csv.Error as error:  # a cell of over 128 KiB
-        raise InputError(unclosed.format(line) if '"' in text else f"line {line}: {error}") from error
+        raise InputError(unclosed.format(line)) from error
+    return pl.DataFrame({"line": lines, "cells": pl.concat([*parts, _lists(cells, ends)])})
 
 
-def from_rows(
-    header: list[str], rows: Iterator[tuple[int, list[str]]], mark: str | None, ends_in_newline: bool = True
-) -> Grid:
-    header = [" ".join(name.split()) for name in header]
+def _lists(cells: list[str], ends: list[int]) -> pl.Series:
+    return pl.Series(pa.ListArray.from_arrays(pa.array(ends, pa.int32()), pa.array(cells, pa.string())))
+
+
+def from_rows(rows: pl.DataFrame, mark: str | None, ends_in_newline: bool = True) -> Grid:
+    """`rows` has each one's `line` and its list of `cells`. The first is the header."""
+    header, rows = [" ".join(name.split()) for name in rows["cells"][0]], rows.slice(1)
     if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
         raise InputError(f"the header has {repeated[0]!r} twice")
-    width, named = len(header), [(place, name) for place, name in enumerate(header) if name]
-    parts = [pl.DataFrame(schema={name: pl.String for _, name in named})]
-    lines: list[int] = []
-    short: dict[int, int] = {}  # the number of cells, by line
-    filled = (entry for entry in rows if any(entry[1]))
-    while batch := list(islice(filled, ROWS_AT_ONCE)):
-        for line, row in (entry for entry in batch if len(entry[1]) != width):
-            if "".join(row[width:]).strip():
-                raise InputError(f"line {line} has {len(row)} cells, and the header has {width}")
-            short |= {line: len(row)} if len(row) < width else {}
-            row[:] = [*row, *[""] * width][:width]
-        lines += (line for line, _ in batch)
-        limit_rows(len(lines))
-        columns = list(zip(*(row for _, row in batch), strict=True))
-        parts.append(pl.DataFrame([pl.Series(name, columns[place], pl.String) for place, name in named]))
+    cells, width = pl.col("cells"), len(header)
+    rows = rows.with_columns(count=cells.list.len())
+    long = rows.filter(pl.col("count") > width).filter(
+        cells.list.slice(width).list.join("").str.strip_chars() != ""
+    )
+    for line, count in long.select("line", "count").head(1).rows():
+        raise InputError(f"line {line} has {count} cells, and the header has {width}")
 
-    grid = _tidy(Grid(pl.concat(parts), pl.Series(lines, dtype=pl.Int64), mark))
-    if len(grid.lines) and list(short) == [last := grid.lines[-1]]:
-        grid.cut_columns = header[short[last] :]
-        if not ends_in_newline:
-            grid.leave_out(grid.lines == last, "as cut short")
-            grid.cut_columns = ()
+    columns = [
+        cells.list.get(place, null_on_oob=True).alias(name) for place, name in enumerate(header) if name
+    ]
+    grid = _tidy(Grid(rows.select(columns), rows["line"], mark))
+    short = rows.filter(pl.col("count") < width, pl.col("line").is_in(grid.lines.implode()))
+    if len(short) == 1 and short["line"][0] == grid.lines[-1]:
+        if ends_in_newline:
+            grid.cut_columns = header[short["count"][0] :]
+        else:
+            grid.leave_out(grid.lines == grid.lines[-1], "as cut short")
     return grid
 
 

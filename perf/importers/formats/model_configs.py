@@ -8,7 +8,8 @@ from typing import Any
 from perf.errors import InputError
 from perf.importers import values
 from perf.importers.parsed import Record
-from perf.spec.shape import ALL_LINEAR, LLAMAS_NAMES, shape_of, shape_text
+from perf.spec.families import LLAMAS_NAMES
+from perf.spec.shape import ALL_LINEAR, shape_of, shape_text
 from perf.spec.workload import NF4
 
 

@@ -111,7 +111,9 @@ class Log:
         known = [column for column in columns.values() if column]
         # "steps: 100" by itself is a setting.
         is_counted = counters and not all(name.endswith("s") for name in numbers)
-        if not (is_counted or has_loss or {*known} & {*names.ANY_FIGURE, names.CLOCK} or self._is_mapped(fields)):
+        if not (
+            is_counted or has_loss or {*known} & {*names.ANY_FIGURE, names.CLOCK} or self._is_mapped(fields)
+        ):
             self._state(run, fields, columns, is_step=False)
             return
         if rank is not None:
@@ -140,7 +142,9 @@ class Log:
         run.entries += 1
 
     def _is_mapped(self, fields: Iterable[str]) -> bool:
-        return bool(self.options.mapping) and any(self._kept(n) is not None for n in fields if n != steady.TIMESTAMPS)
+        return bool(self.options.mapping) and any(
+            self._kept(n) is not None for n in fields if n != steady.TIMESTAMPS
+        )
 
     def _state(
         self, run: Steps, fields: Mapping[str, Any], columns: Mapping[str, Any], is_step: bool
@@ -212,9 +216,7 @@ class Log:
         parsed.notes += [f"Columns: {', '.join(summary.taken)}."] * bool(summary.taken)
         parsed.notes.append(record.columns["message"])
         if run.assumed.get(names.METHOD):
-            parsed.notes.append(
-                "Few of its weights are trained, so it is taken for LoRA unless DoRA is set."
-            )
+            parsed.notes.append("Few of its weights are trained, so it is taken for LoRA unless DoRA is set.")
         return record
 
 
@@ -339,7 +341,9 @@ def _field(name: str, found: re.Match[str]) -> tuple[str, float]:
         return _with_unit(name, "s"), _seconds(found[1])
     number, unit = float(found[2].replace(",", "")), (found[3] or "").strip()
     if scaled := re.match(r"([kKM])(?: |$)(.*)", unit):
-        is_setting = (known := names.meaning(name)) and known.column in steady.SETTINGS  # 1.02K is no batch size
+        is_setting = (
+            known := names.meaning(name)
+        ) and known.column in steady.SETTINGS  # 1.02K is no batch size
         number, unit = 0 if is_setting else number * (1e6 if scaled[1] == "M" else 1e3), scaled[2]
     return _with_unit(name, unit), number
 

@@ -18,6 +18,7 @@ from perf.importers.parsed import (
     Question,
     Unanswered,
 )
+from perf.spec.workload import IMPLIED
 
 MEASURED = (*ANY_FIGURE, MEMORY)
 FAILURES = {
@@ -77,7 +78,9 @@ def _meanings(grid: Grid, options: Options, is_wandb: bool) -> dict[str, Meaning
     for header in (header for header in headers if header not in found):
         spelling = names.plain(header).removeprefix("args.").removeprefix("config.")
         if "implementation" in columns and spelling in names.ONLY_WHEN_MAPPED:  # its words are this project's
-            found[header] = names.EXACT[spelling]
+            # `loss` is a setting here, and everywhere else a number.
+            if spelling not in IMPLIED or not grid.cells[header].cast(pl.Float64, strict=False).count():
+                found[header] = names.EXACT[spelling]
         elif METHOD in columns and spelling in names.BESIDE_A_METHOD:
             found[header] = Meaning(names.BESIDE_A_METHOD[spelling], None, 9)
     # An empty column must not hide one that is filled.

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from perf.importers.names import TAG_PREFIX
+from perf.importers.parsed import TAG_PREFIX
 from perf.spec.workload import IMPLIED, model_label
 from perf.store.database import Snapshot
 from perf.ui.kit import filters
