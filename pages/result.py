@@ -1,15 +1,18 @@
 """What exactly was measured?"""
 
+from datetime import datetime
+
 import polars as pl
 import streamlit as st
 
 from perf.formats import readable
 from perf.spec.workload import WORKLOAD_SETTINGS
+from perf.store import runs as stored_runs
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import described, title_of
+from perf.ui.kit.text import PHASE_TITLES, described, interval, title_of
 from perf.ui.views import runs, sample_charts
 
 ORIGINS = {
@@ -22,7 +25,8 @@ OUTCOME = {
     "Back end": "backend",
     "Status": "status",
     "Time (ms)": "time_ms",
-    "Speedup over peft": "over_peft",
+    "Speedup over PEFT": "over_peft",
+    "95% interval": "interval",
     "Standard deviation": "std_ms",
     "Samples": "n",
     "Peak (MiB)": "peak_mib",
@@ -36,7 +40,8 @@ FORMATS = {
     **dict.fromkeys(("Time (ms)", "Standard deviation"), "{:,.2f}"),
     **dict.fromkeys(("Peak (MiB)", "Tokens/s per GPU"), "{:,.0f}"),
     **dict.fromkeys(("Output error", "Gradient error"), "{:.1e}"),
-    "Speedup over peft": "{:.2f}×",
+    "Speedup over PEFT": "{:.2f}×",
+    "95% interval": "{}",
 }
 TITLES = {
     **{setting.column: setting.title for setting in WORKLOAD_SETTINGS.values()},
@@ -52,9 +57,21 @@ TITLES = {
 }
 
 
+def in_words(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, datetime):
+        return value.isoformat(" ", "seconds")
+    return (
+        f"{PHASE_TITLES[value]} ({value})" if name == "phase" and value in PHASE_TITLES else readable(value)
+    )
+
+
 def draw_facts(heading: str, facts: dict[str, object]) -> None:
     report.heading(heading)
-    known = {TITLES.get(name, name): readable(value) for name, value in facts.items() if value is not None}
+    known = {
+        TITLES.get(name, name): in_words(name, value) for name, value in facts.items() if value is not None
+    }
     report.wrapped_table(pl.DataFrame({"Setting": list(known), "Value": list(known.values())}))
 
 
@@ -86,8 +103,14 @@ else:
         report.chart(sample_charts.samples_chart(series), "Each implementation's raw samples")
     else:
         report.note("This result has no raw samples.")
+    intervals = {
+        pair["implementation"]: interval(pair["speedup_low"], pair["speedup_high"])
+        for pair in stored_runs.speedups(snapshot(), run, first["workload_id"], first["gpu"])
+        if pair["baseline"] == "peft"
+    }
     shown = frame.with_columns(
-        over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms")
+        over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms"),
+        interval=pl.Series([intervals.get(name) for name in frame["implementation"]], dtype=pl.String),
     )
     report.wrapped_table(
         shown.select(**{name: column for name, column in OUTCOME.items() if shown[column].count()}), FORMATS

@@ -28,6 +28,7 @@ if not setups:
         icon=":material/play_circle:",
         query_params=run_form.prefilled(selection),
     )
+    link.page_link(link.SPEEDUP_PAGE, "Estimates for a typical fine-tune", "calculate", job="typical")
 else:
     labels = {key: sizes.setup_label(row) for key, row in setups.items()}
     setup = setups[link.select("setup", "Set-up", labels, next(iter(opening), None), resets=["cell"])]
@@ -75,11 +76,12 @@ else:
     means = sizes.by_model_and_gpu(found.filter(pl.col("implementation") != chosen.baseline))
     report.rows(means.select("source", "model", "gpu", "speedup", "matched", "total"), downloaded=False)
     report.rows(sizes.map_figures(means, chosen.baseline), digested=False)
+    their_gpus = means.filter(pl.col("source") != "measured")["gpu"].drop_nulls().unique().sort().to_list()
     for (source, name), part in means.partition_by("source", "implementation", as_dict=True).items():
         report.note(f"{source.capitalize()}: {title_of(name)}, over {implementation(chosen.baseline).title}.")
-        # What others have published and we have not measured shows as gaps in our first map.
+        # The GPUs on which others have published show as gaps in our first map.
         is_first = source == "measured" and name == means["implementation"][0]
-        size_maps.draw_model_by_gpu(part, means if is_first else part, chosen.baseline)
+        size_maps.draw_model_by_gpu(part, their_gpus if is_first else [], chosen.baseline)
     report.note(
         "Each cell is a geometric mean over n of its N configurations: those where both ran, in one run. "
         "Cells may cover different ranks and lengths.",

@@ -51,7 +51,9 @@ class Run:
 
     def over(self, baseline: str, ours: str) -> str:
         pair = self.speedups[ours, baseline]
-        ends = f"{pair['speedup_low']:.2f}–{pair['speedup_high']:.2f}" if pair["speedup_low"] else "one sample"
+        ends = (
+            f"{pair['speedup_low']:.2f}–{pair['speedup_high']:.2f}" if pair["speedup_low"] else "one sample"
+        )
         return f"{pair['speedup']:.2f}× ({ends})"
 
     def peaks(self, *names: str) -> str:
@@ -87,17 +89,21 @@ def headline(store: Snapshot) -> Lines:
 def estimated(store: Snapshot) -> Lines:
     for kind in (kinds.KINDS["typical"], kinds.KINDS["qlora"]):
         ours, exact = (
-            kinds.featured(kinds.estimates(store, kind, formula), None).filter(model=kinds.FEATURED["model"][0])
+            kinds.featured(kinds.estimates(store, kind, formula), None).filter(
+                model=kinds.FEATURED["model"][0]
+            )
             for formula in kinds.FORMULAS
         )
         for row in ours.drop_nulls("speedup").to_dicts():
             if row["gpu"] in ("RTX 4090", "H100"):
                 other = exact.filter(gpu=row["gpu"])["speedup"][0]
+                job = [row["model"], *["4-bit"] * (kind.preset == "qlora"), row["gpu"]]
+                peaks = (f"{row[name] / 1024:.1f}" for name in ("peak_mib", "baseline_peak_mib"))
                 yield {
-                    "Estimated, not measured": f"{row['model']}{', 4-bit' * (kind.preset == 'qlora')}, {row['gpu']}",
+                    "Estimated, not measured": ", ".join(job),
                     "Speedup over PEFT's DoRA": f"≈{row['speedup']:.1f}×",
                     "Time, of LoRA's": f"≈{row['time_ms'] / row['lora_time_ms']:.1f}×",
-                    "Peak GiB, ours / PEFT's": f"{row['peak_mib'] / 1024:.1f} / {row['baseline_peak_mib'] / 1024:.1f}",
+                    "Peak GiB, ours / PEFT's": " / ".join(peaks),
                     "Speedup with PEFT's dropout": f"≈{other:.1f}×" if other else "does not fit",
                 }
 
@@ -126,7 +132,9 @@ def sizes(store: Snapshot) -> Lines:
 
 
 def high_ranks(store: Snapshot) -> Lines:
-    for run in shipped(store, lambda run: run["phase"] == "gradient" and not run["dropout"] and REUSE in run.results):
+    for run in shipped(
+        store, lambda run: run["phase"] == "gradient" and not run["dropout"] and REUSE in run.results
+    ):
         yield {
             "Model": run.model,
             "Rank": run["rank"],
@@ -148,12 +156,20 @@ def decoding(store: Snapshot) -> Lines:
 
 
 def one_layer(store: Snapshot) -> Lines:
-    for run in _by_size(shipped(store, lambda run: linear_features(run.model) and "peft_compiled" in run.results)):
+    for run in _by_size(
+        shipped(store, lambda run: linear_features(run.model) and "peft_compiled" in run.results)
+    ):
         baselines = ("peft", "peft_compiled", "lora")
-        yield {"Rank": run["rank"], "Tokens": run.tokens, **{f"Over {name}": run.over(name, "fused") for name in baselines}}
+        yield {
+            "Rank": run["rank"],
+            "Tokens": run.tokens,
+            **{f"Over {name}": run.over(name, "fused") for name in baselines},
+        }
 
 
-TABLES = {table.__name__: table for table in (headline, estimated, jobs, sizes, high_ranks, decoding, one_layer)}
+TABLES = {
+    table.__name__: table for table in (headline, estimated, jobs, sizes, high_ranks, decoding, one_layer)
+}
 
 
 def reprinted(document: str, store: Snapshot) -> str:

@@ -13,7 +13,8 @@ from perf.store.schema import WORKLOAD
 
 COLUMNS = ", ".join(f'"{name}"' for name in WORKLOAD)
 FIRST_OF = """FROM estimated WHERE implementation IN {0}
-    QUALIFY row_number() OVER (PARTITION BY workload_id, gpu ORDER BY list_position({0}, implementation)) = 1"""
+    QUALIFY
+        row_number() OVER (PARTITION BY workload_id, gpu ORDER BY list_position({0}, implementation)) = 1"""
 PAIRS = f"""
     WITH estimated AS MATERIALIZED (SELECT * EXCLUDE (profile_ms) FROM estimates)
     SELECT own.*, base.implementation AS baseline, base.time_ms AS baseline_time_ms,
@@ -25,8 +26,8 @@ PAIRS = f"""
     LEFT JOIN (FROM estimated WHERE implementation = 'lora') AS lora USING (workload_id, gpu)
     ORDER BY own.model, own.time_ms DESC, own.gpu, own.workload_id"""
 JOBS = f"""
-    SELECT workload_id, gpu, {COLUMNS}, max(preset) AS preset, bool_and(fits) AS fits FROM estimates GROUP BY ALL
-    ORDER BY preset DESC NULLS FIRST, model, gpu, workload_id"""
+    SELECT workload_id, gpu, {COLUMNS}, max(preset) AS preset, bool_and(fits) AS fits FROM estimates
+    GROUP BY ALL ORDER BY preset DESC NULLS FIRST, model, gpu, workload_id"""
 
 
 def pairs(store: Snapshot, ours: Sequence[str], baselines: Sequence[str]) -> pa.Table:
@@ -40,7 +41,9 @@ def jobs(store: Snapshot) -> pa.Table:
 
 
 def of_job(store: Snapshot, workload: str, gpu: str) -> list[dict[str, Any]]:
-    return store.rows("FROM estimates WHERE workload_id = $workload AND gpu = $gpu", workload=workload, gpu=gpu)
+    return store.rows(
+        "FROM estimates WHERE workload_id = $workload AND gpu = $gpu", workload=workload, gpu=gpu
+    )
 
 
 def operators(store: Snapshot, workload: str, gpu: str) -> list[dict[str, Any]]:

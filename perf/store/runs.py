@@ -77,5 +77,7 @@ def last_stored(store: Snapshot) -> Any:
 
 def shipped(store: Snapshot) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Their results and their speedups, oldest first."""
-    results, pairs = (store.rows(f"FROM {view} WHERE shipped ORDER BY run_id") for view in ("results", "speedups"))
+    results, pairs = (
+        store.rows(f"FROM {view} WHERE shipped ORDER BY run_id") for view in ("results", "speedups")
+    )
     return results, pairs

@@ -3,7 +3,19 @@
 from typing import NamedTuple
 
 from perf.ui.kit import filters, link
-from perf.ui.views import compare, explanation, home, imports, plan_form, run_form, runs, sizes, sweep_form, throughput, view
+from perf.ui.views import (
+    compare,
+    explanation,
+    home,
+    imports,
+    plan_form,
+    run_form,
+    runs,
+    sizes,
+    sweep_form,
+    throughput,
+    view,
+)
 
 
 class Page(NamedTuple):

@@ -9,7 +9,9 @@ from tests.browser.helpers import bars, choose, download, main, parameters, poin
 
 PINNED = "until=2027-06-01T00:00:00Z"
 # Every element that scrolls sideways, and every text of a chart that reaches beyond it.
-CUT = """() => [...document.querySelectorAll('[data-testid=stMain], [data-testid=stMain] *')].filter(element => {
+CUT = """() => [
+    ...document.querySelectorAll('[data-testid=stMain], [data-testid=stMain] *')
+].filter(element => {
     if (element.tagName !== 'text') {
         const scrolls = ['auto', 'scroll'].includes(getComputedStyle(element).overflowX);
         return scrolls && element.scrollWidth > element.clientWidth + 2;
@@ -73,13 +75,21 @@ def test_the_size_page_keeps_its_set_up_and_downloads_what_it_shows(server, visi
     in_map = frame.filter(figure="by model and GPU", model="Gemma3-27B", gpu="H200")["mean_speedup"].item()
     drawn = frame.filter(implementation="peft", rank=64, seq_len=128).row(0, named=True)
     markdown = download(page, "Markdown", tmp_path).read_text(encoding="utf-8")
-    for figure in (f"{in_map:.2f}×", f"| 64 | 128 | {drawn['time_ms']:.4g} |", f"| {drawn['peak_mib']:.4g} |"):
+    for figure in (
+        f"{in_map:.2f}×",
+        f"| 64 | 128 | {drawn['time_ms']:.4g} |",
+        f"| {drawn['peak_mib']:.4g} |",
+    ):
         assert figure in markdown
 
 
 def test_nothing_is_cut_on_a_phone_or_a_laptop(server, visit):
     page = visit("about:blank")
-    for width, paths in {390: ["", "why", "compare", "throughput"], 1024: [""], 1280: ["?job=all", "size", "why"]}.items():
+    for width, paths in {
+        390: ["", "why", "compare", "throughput"],
+        1024: [""],
+        1280: ["?job=all", "size", "why"],
+    }.items():
         page.set_viewport_size({"width": width, "height": 900})
         for path in paths:
             page.goto(f"{server.url}/{path}")

@@ -14,7 +14,9 @@ TIMES = {"peft": [90.0], "lora": [12.0], "fused_reuse": [20.0], "fused_adapter_d
 
 def figures(store, kind="typical", formula="adapter", **filters):
     stored = kinds.stored(store, KINDS[kind], formula, NO_FILTERS | filters)
-    estimates = kinds.as_comparisons(kinds.featured(kinds.estimates(store, KINDS[kind], formula), None), stored)
+    estimates = kinds.as_comparisons(
+        kinds.featured(kinds.estimates(store, KINDS[kind], formula), None), stored
+    )
     frame = pl.concat([stored, estimates], how="diagonal_relaxed")
     return headline.figures(frame, kinds.published(store, NO_FILTERS | filters), paper_first=False)
 
@@ -28,7 +30,9 @@ def test_each_figure_is_of_one_source_and_of_real_jobs_alone():
     assert found[3].value.startswith("≈") and found[3].source.startswith("Estimated")
 
 
-@pytest.mark.parametrize(("formula", "speed", "of_lora"), [("adapter", "9.00×", "0.83×"), ("peft", "4.50×", "1.67×")])
+@pytest.mark.parametrize(
+    ("formula", "speed", "of_lora"), [("adapter", "9.00×", "0.83×"), ("peft", "4.50×", "1.67×")]
+)
 def test_ones_own_run_comes_first_and_stays_out_of_the_shipped_figure(formula, speed, of_lora):
     shipped = figures(Store().at(None), formula=formula)[0]
     store_run("mine", TIMES, **TYPICAL)
@@ -55,7 +59,9 @@ def test_a_measurement_takes_the_place_of_its_estimate():
 
 
 def test_sources_differ_in_shape_and_not_only_in_colour():
-    assert len({(mark.shape, mark.hollow) for mark in speedup_chart.MARKS.values()}) == len(speedup_chart.MARKS)
+    assert len({(mark.shape, mark.hollow) for mark in speedup_chart.MARKS.values()}) == len(
+        speedup_chart.MARKS
+    )
 
 
 def test_every_shipped_run_is_explained_by_bars_as_long_as_its_times():

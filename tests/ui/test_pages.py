@@ -38,9 +38,16 @@ def timed(speedup):
 
 def test_every_page_answers_from_the_shipped_results_and_its_link_opens_the_same(visitor, server):
     kinds = ["?job=qlora", "?job=paper", "?job=yours", "?job=all", "?gpu=H200", "why?gpu=T4"]
-    for path in [*PATHS, *kinds, "run?mode=sweep", "plan?plan_recipe=qwen35_vl_35b_a3b_pretrain_8gpu_vr200_bf16"]:
+    for path in [
+        *PATHS,
+        *kinds,
+        "run?mode=sweep",
+        "plan?plan_recipe=qwen35_vl_35b_a3b_pretrain_8gpu_vr200_bf16",
+    ]:
         drawn = visitor.open(f"/{path}")
-        assert path not in WITH_CHARTS or (drawn.of_kind("vega_lite_chart") and 'class="answer"' in drawn.text())
+        assert path not in WITH_CHARTS or (
+            drawn.of_kind("vega_lite_chart") and 'class="answer"' in drawn.text()
+        )
         again = visitor.open(shared_link(drawn))
         assert warnings(drawn) == warnings(again) == [], path
         assert [part.body for part in again.of_kind("html")][:2] == [
@@ -87,7 +94,9 @@ def test_odd_links_and_sparse_rows_raise_on_no_page(visitor, tmp_path):
 
 def test_a_shared_link_outlasts_later_runs_and_notices_changed_rows(visitor):
     original = store_run("a", timed(2))
-    links = [shared_link(visitor.open(f"/{path}?job=all&{MINE}")) for path in ("", "size", "result", "throughput")]
+    links = [
+        shared_link(visitor.open(f"/{path}?job=all&{MINE}")) for path in ("", "size", "result", "throughput")
+    ]
     assert parse_qs(urlsplit(links[0]).query).keys() == {
         "job",
         "extras",
@@ -114,7 +123,8 @@ def test_the_size_page_shows_losses_and_gaps_and_averages_matched_pairs(visitor)
     store_run("c", {"peft": "oom", "fused": [1.0]}, rank=4, seq_len=32)
     text = unescape(visitor.open(f"/size?{MINE}").text())
     assert (
-        "0.90× the speed of PEFT's DoRA, as a geometric mean over 2 of 3 sizes" in text and "slower at 1 of" in text
+        "0.90× the speed of PEFT's DoRA, as a geometric mean over 2 of 3 sizes" in text
+        and "slower at 1 of" in text
     )
     assert "<strong>0.20×</strong>" in text and "<small>2 of 3</small>" in text
 
@@ -127,7 +137,7 @@ def test_every_filter_gives_figures_or_the_way_to_them(visitor):
         "gpu=L4&job=qlora": "Estimated: ",
         "gpu=T4&model=Qwen3-VL-32B": "does not fit, fused or not",
         "gpu=H200&model=Gemma3-27B": "the paper reports",
-        "gpu=H100&model=Qwen3-8B&precision=fp32": "dorabench estimate --model Qwen3-8B --gpu H100 --precision fp32",
+        "gpu=H100&model=Qwen3-8B&precision=fp32": "estimate --model Qwen3-8B --gpu H100 --precision fp32",
         "gpu=Ascend+910B": "Nothing of this kind is stored",
         "model=linear-2048x2048": "4.29×",
     }

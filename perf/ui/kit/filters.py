@@ -24,7 +24,9 @@ def passes(row: Row) -> bool:
 
 
 def passing(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.filter(True, *(pl.col(column).is_in(values) for column, values in chosen().items() if values))
+    return frame.filter(
+        True, *(pl.col(column).is_in(values) for column, values in chosen().items() if values)
+    )
 
 
 def draw() -> None:

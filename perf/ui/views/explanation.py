@@ -6,9 +6,18 @@ from itertools import pairwise
 import altair as alt
 import polars as pl
 
-from perf.spec.implementations import IMPLEMENTATIONS, NORM, PARTS, REST, implementation
+from perf.spec.implementations import ELEMENTWISE, IMPLEMENTATIONS, NORM, PARTS, REST, implementation
 from perf.spec.setting import Row
-from perf.ui.kit.charts import INK, SERIES_COLORS, colored, implementation_palette, palette, row_axis, row_label
+from perf.spec.workload import model_label
+from perf.ui.kit.charts import (
+    INK,
+    SERIES_COLORS,
+    colored,
+    implementation_palette,
+    palette,
+    row_axis,
+    row_label,
+)
 from perf.ui.kit.plot import Plot, design
 from perf.ui.kit.text import interval, title_of
 
@@ -16,6 +25,7 @@ PARAMETERS = ("explain", "estimate")
 MAX_OPERATORS = 10
 AS_LORA, BEYOND_LORA, WHOLE = "as long as LoRA takes", "what DoRA adds", "one iteration"
 PART_COLORS = dict(zip(PARTS, SERIES_COLORS, strict=False)) | {BEYOND_LORA: SERIES_COLORS[2]}
+PART_WORDS = {REST: REST, ELEMENTWISE: "the elementwise work"}
 STEPS = {name: entry.idea for name, entry in IMPLEMENTATIONS.items() if entry.idea is not None}
 # PEFT's own, then ours step by step, then the prices to beat.
 ORDER = sorted(
@@ -48,19 +58,29 @@ def ends(rows: Sequence[Row]) -> tuple[Row, Row] | None:
 
 def sentence(rows: Sequence[Row], estimated: bool) -> str:
     if not (pair := ends(rows)):
-        return f"Only {implementation(rows[0]['implementation']).title} has a time here, so nothing is compared."
+        return (
+            f"Only {implementation(rows[0]['implementation']).title} has a time here, so nothing is compared."
+        )
     slow, fast = pair
     entries = [implementation(row["implementation"]) for row in pair]
     is_papers = fast.get("source") == "published"
-    theirs, ours = (f"the paper's copy of {e.title}" if is_papers and e.name == "peft" else e.title for e in entries)
+    theirs, ours = (
+        f"the paper's copy of {e.title}" if is_papers and e.name == "peft" else e.title for e in entries
+    )
     speedup = slow["time_ms"] / fast["time_ms"]
-    claim = f"is estimated at about {speedup:.1f}×" if estimated else f"{'have' if ours.endswith('kernels') else 'has'} {speedup:.2f}×"
-    opening = f"On {fast['gpu']}, {ours} {claim} the speed of {theirs}."
+    claim = (
+        f"is estimated at about {speedup:.1f}×"
+        if estimated
+        else f"{'have' if ours.endswith('kernels') else 'has'} {speedup:.2f}×"
+    )
+    opening = f"For {model_label(fast)} on {fast['gpu'] or 'unknown hardware'}, {ours} {claim} "
+    opening += f"the speed of {theirs}."
     if slow["profile_ms"] and fast["profile_ms"]:
         before, after = parts(slow), parts(fast)
         saving = max(PARTS, key=lambda part: before[part] - after[part])
-        norm = f"The norm takes {after[NORM] / fast['time_ms']:.0%} of its time, against {before[NORM] / slow['time_ms']:.0%}."
-        largest = f" The largest saving is in {'the ' * (saving != REST)}{saving}{' work' * (saving == 'elementwise')}."
+        own_share, their_share = after[NORM] / fast["time_ms"], before[NORM] / slow["time_ms"]
+        norm = f"The norm takes {own_share:.0%} of its time, against {their_share:.0%}."
+        largest = f" The largest saving is in {PART_WORDS.get(saving, f'the {saving}')}."
         return f"{opening} {norm}{largest * (saving != NORM and speedup > 1)}"
     if lora := _lora_ms(rows):
         shares = [f"{row['time_ms'] / lora:.2f}×" for row in (fast, slow)]
@@ -87,13 +107,21 @@ def frame_of(rows: Sequence[Row]) -> pl.DataFrame:
 
 def steps(rows: Sequence[Row], speedups: Sequence[Row] = ()) -> pl.DataFrame:
     """From the baseline through each of our ideas that ran. `speedups` give the intervals."""
-    intervals = {(r["baseline"], r["implementation"]): interval(r["speedup_low"], r["speedup_high"]) for r in speedups}
+    intervals = {
+        (r["baseline"], r["implementation"]): interval(r["speedup_low"], r["speedup_high"]) for r in speedups
+    }
     times = {row["implementation"]: row["time_ms"] for row in rows}
     baseline = [name for name in BASELINES if name in times][:1]
-    ladder, names = [*baseline, *(name for name in STEPS if name in times and name not in BASELINES)], list(STEPS)
+    ladder, names = (
+        [*baseline, *(name for name in STEPS if name in times and name not in BASELINES)],
+        list(STEPS),
+    )
 
     def ideas(before: str, after: str) -> str:
-        return " ".join(STEPS[name] for name in names[names.index(before) + 1 if before in names else 1 : names.index(after) + 1])
+        return " ".join(
+            STEPS[name]
+            for name in names[names.index(before) + 1 if before in names else 1 : names.index(after) + 1]
+        )
 
     frame = pl.DataFrame(
         {
@@ -111,16 +139,22 @@ def steps(rows: Sequence[Row], speedups: Sequence[Row] = ()) -> pl.DataFrame:
 def operators(pair: tuple[Row, Row], entries: Sequence[Row]) -> pl.DataFrame:
     """The costliest of either side. Each of `entries` has its implementation."""
     sides = [
-        {(e["operator"], e["part"]): e for e in entries if e["implementation"] == row["implementation"]} for row in pair
+        {(e["operator"], e["part"]): e for e in entries if e["implementation"] == row["implementation"]}
+        for row in pair
     ]
     costliest = sorted(
         sorted(sides[0].keys() | sides[1].keys()),
         key=lambda key: -max(side[key]["time_ms"] for side in sides if key in side),
     )[:MAX_OPERATORS]
-    columns: dict[str, list[object]] = {"Operator": [name for name, _ in costliest], "Part": [part for _, part in costliest]}
+    columns: dict[str, list[object]] = {
+        "Operator": [name for name, _ in costliest],
+        "Part": [part for _, part in costliest],
+    }
     for row, side in zip(pair, sides, strict=True):
         for unit, column in (("ms", "time_ms"), ("calls", "calls")):
-            columns[f"{title_of(row['implementation'])} ({unit})"] = [side[key][column] if key in side else None for key in costliest]
+            columns[f"{title_of(row['implementation'])} ({unit})"] = [
+                side[key][column] if key in side else None for key in costliest
+            ]
     return pl.DataFrame(columns)
 
 
@@ -141,7 +175,9 @@ def parts_chart(rows: Sequence[Row]) -> Plot:
         for index, row in enumerate(rows)
         for part, ms in divided(row).items()
     ]
-    frame = pl.DataFrame(lines, ["label", "implementation", "part", "ms"], orient="row").with_row_index("place")
+    frame = pl.DataFrame(lines, ["label", "implementation", "part", "ms"], orient="row").with_row_index(
+        "place"
+    )
     return Plot(_parts_design(), frame, palette(frame["part"], PART_COLORS))
 
 
@@ -168,7 +204,9 @@ def rate_chart(frame: pl.DataFrame) -> Plot:
     shown = frame.select(
         "implementation",
         pl.col("utilization_percent", "percent_of_matmul_rate").cast(float),
-        label=pl.Series([row_label(index, title_of(name)) for index, name in enumerate(frame["implementation"])]),
+        label=pl.Series(
+            [row_label(index, title_of(name)) for index, name in enumerate(frame["implementation"])]
+        ),
     )
     return Plot(_rate_design(), shown, implementation_palette(shown, "measured"))
 

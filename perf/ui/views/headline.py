@@ -26,7 +26,9 @@ def _speed(rows: pl.DataFrame, source: str) -> Figure:
     origin, against = rows["origin"][0], implementation(rows["baseline"][0]).title
     if origin == "estimated":
         error = f"Times are typically {rows['time_error_percent'][0]:.0f}% off."
-        return Figure(f"≈{span(rows['speedup'], '{:.1f}')}×", f"the speed of {against}", f"{source}. {error}", origin)
+        return Figure(
+            f"≈{span(rows['speedup'], '{:.1f}')}×", f"the speed of {against}", f"{source}. {error}", origin
+        )
     caveat = ", partly from widening emulated products" * rows["widened"].any()
     return Figure(f"{span(rows['speedup'])}×", f"the speed of {against}{caveat}", source, origin)
 
@@ -48,12 +50,19 @@ def _lora_and_memory(rows: pl.DataFrame, source: str) -> list[Figure]:
 
 
 def _paper(rows: pl.DataFrame) -> Figure:
-    meaning = "the paper's own kernels over PEFT 0.18, at rank 384"
-    return Figure(f"{span(rows['speedup'])}×", meaning, f"Published in “Scaling DoRA”, for {_some(rows['gpu'], 'GPUs')}", "published")
+    meaning = "the paper's kernels, at rank 384"
+    return Figure(
+        f"{span(rows['speedup'])}×",
+        meaning,
+        f"Published in “Scaling DoRA”: over PEFT 0.18, on {_some(rows['gpu'], 'GPUs', most=1)}",
+        "published",
+    )
 
 
 def _source(origin: str, rows: pl.DataFrame) -> str:
     what = f"{_some(rows['name'], 'models', most=1)} on {_some(rows['gpu'], 'kinds of GPU')}"
+    if len(cut := rows.drop_nulls("layers")) and rows["name"].n_unique() > 1:  # one model's name says so
+        what += f", {cut['name'].n_unique()} of them on their first layers only"
     return f"{'Your newest run' if origin == 'yours' else origin.capitalize()}: {what}"
 
 

@@ -23,12 +23,14 @@ ALL = "all"
 TABS = {**{name: kind.title for name, kind in KINDS.items()}, ALL: "All results"}
 FORMULAS = {"adapter": "Adapter-only dropout", "peft": "PEFT's exact dropout"}
 FORMULA_NOTES = {
-    "adapter": "As in torchtune and axolotl: it halves the large products, and the adapter loads in plain PEFT.",
+    "adapter": "As in torchtune and axolotl: half the large products, and the adapter loads in plain PEFT.",
     "peft": "A seed gives PEFT's own losses step by step, at the price of twice the large products.",
 }
 # No column is called as a result's time is, so that an import cannot take an estimate for a measurement.
 DOWNLOADED = {
-    **{name: name for name in ("source", "model", "layers", "gpu", "precision", "implementation", "baseline")},
+    **{
+        name: name for name in ("source", "model", "layers", "gpu", "precision", "implementation", "baseline")
+    },
     **{name: name for name in ("speedup", "speedup_low", "speedup_high", "run_id", "workload_id", "status")},
     **{"fused_ms": "time_ms", "baseline_ms": "baseline_time_ms", "lora_ms": "lora_time_ms"},
     **{"fused_mib": "peak_mib", "baseline_mib": "baseline_peak_mib"},
@@ -76,7 +78,9 @@ def draw(kind: Kind) -> None:
 
 
 def _caveat(frame: pl.DataFrame) -> str:
-    on_a_gpu = frame.filter(~pl.col("gpu").str.starts_with("CPU"), pl.col("source").is_in(["measured", "imported"]))
+    on_a_gpu = frame.filter(
+        ~pl.col("gpu").str.starts_with("CPU"), pl.col("source").is_in(["measured", "imported"])
+    )
     return " Our GPU figures here are estimates." * (on_a_gpu.is_empty() and "estimated" in frame["source"])
 
 
@@ -115,27 +119,34 @@ def _draw_chart(kind: Kind, timed: pl.DataFrame, more: int) -> None:
             shared = kind is PAPER and origin in ("published", "estimated") and not label[1]
             lines["" if shared else f"{origin} {place}", *label].append(row)
         notes.append(panels.shared_settings(origin, part))
-    baselines = timed.filter(pl.col("origin") != "published")["baseline"].unique()
+    # The paper's rows call their baseline peft.
+    baselines = kind.baselines if kind is PAPER else timed["baseline"].unique().to_list()
     against = implementation(baselines[0]).title if len(baselines) == 1 else "the baseline"
     plot = speedup_chart.speedup_plot([(key[1:], rows) for key, rows in lines.items()], against)
     report.chart(plot, f"Speedup over {against}, by model and hardware")
 
     report.note(
         "Click a point for its result, or for an estimate's breakdown. Whiskers are 95% intervals.",
-        *[f"The filters reach {more:,} more estimates."] * (more > 0),
+        *[f"Choose a model or a GPU in the filters for {more:,} more estimates."] * (more > 0),
         *[f"Pale points: {panels.WIDENED}"] * timed["widened"].any(),
     )
     report.note(*notes)
     if len(estimates := timed.filter(origin="estimated")):
-        report.note(*estimates["basis"].unique().sort().head(1), wording.checked_error(estimates.row(0, named=True)))
+        report.note(*estimates["basis"].unique().sort(), wording.checked_error(estimates.row(0, named=True)))
     if citations := timed.filter(origin="published")["citation"].unique().to_list():
-        report.note(*(f"From {citation}." for citation in citations), panels.PAPERS_BASELINE, "Its points are its own kernels, and the others ours.")
+        report.note(
+            *(f"From {citation}." for citation in citations),
+            panels.PAPERS_BASELINE,
+            *["Published points are of the paper's kernels, and the others of ours."]
+            * (timed["origin"] != "published").any(),
+        )
 
 
 def _unlike(row: Row) -> str:
     """Only where it is not the usual."""
     phase = PHASE_TITLES.get(row["phase"], "").lower() * (row["phase"] != "gradient")
-    return ", ".join(filter(None, [phase, f"over {row['baseline']}" * (row["baseline"] != "peft")]))
+    against = f"over {implementation(row['baseline']).title}" * (row["baseline"] != "peft")
+    return ", ".join(filter(None, [phase, against]))
 
 
 def _draw_gaps(kind: Kind, frame: pl.DataFrame) -> None:
@@ -180,10 +191,17 @@ def _has_own() -> bool:
 def _estimate_command(kind: Kind, model: str | None, gpu: str | None, precision: str | None) -> str | None:
     cards = [card.name for card in jobs.priced_gpus() if not precision or precision in card.peak_tflops]
     model = model or kinds.FEATURED["model"][0]
-    if not kind.preset or catalog.find(model) not in catalog.models() or not cards or gpu not in (None, *cards):
+    if (
+        not kind.preset
+        or catalog.find(model) not in catalog.models()
+        or not cards
+        or gpu not in (None, *cards)
+    ):
         return None
     flags = {"--model": model, "--gpu": gpu, "--precision": precision, "--preset": kind.preset}
-    return shlex.join(["dorabench", "estimate", *(word for flag, value in flags.items() if value for word in (flag, value))])
+    return shlex.join(
+        ["dorabench", "estimate", *(word for flag, value in flags.items() if value for word in (flag, value))]
+    )
 
 
 def _link_to_run(kind: Kind, model: str | None, gpu: str | None, precision: str | None) -> None:
@@ -202,7 +220,10 @@ def _draw_table(frame: pl.DataFrame) -> None:
     def amounts(column: str, status: str, unit: float) -> list[str | None]:
         """An estimate's memory says how far it is from fitting."""
         return [
-            panels.amount(row[column] and row[column] / unit, None if row["estimate"] and "mib" in column else row[status])
+            panels.amount(
+                row[column] and row[column] / unit,
+                None if row["estimate"] and "mib" in column else row[status],
+            )
             for row in rows
         ]
 
@@ -218,7 +239,15 @@ def _draw_table(frame: pl.DataFrame) -> None:
         "Job": [f"{row['name']} on {row['gpu']}" for row in rows],
         "Source": [row["origin"] for row in rows],
         **figures,
-        "Settings": [" ".join([f"{row['implementation']} over {row['baseline']}: {', '.join(row['facts'])}.", panels.failure_note(row)]) for row in rows],
+        "Settings": [
+            " ".join(
+                [
+                    f"{row['implementation']} over {row['baseline']}: {', '.join(row['facts'])}.",
+                    panels.failure_note(row),
+                ]
+            )
+            for row in rows
+        ],
     }
     report.wrapped_table(pl.DataFrame(table), dict.fromkeys(figures, "{}"), urls=speedup_chart.urls(rows))
 

@@ -39,9 +39,19 @@ class Kind:
 ADAPTER = ("rank", "dropout", "quantization", "targets", "checkpointing")
 KINDS = {
     "typical": Kind(
-        "Typical fine-tune", "The usual job: rank 16 and dropout 0.05, on every linear layer.", "typical", ADAPTER, ("peft",)
+        "Typical fine-tune",
+        "The usual job: rank 16 and dropout 0.05, on every linear layer.",
+        "typical",
+        ADAPTER,
+        ("peft",),
     ),
-    "qlora": Kind("4-bit", "The usual job on a 4-bit base, as in QLoRA: rank 16, dropout 0.05.", "qlora", ADAPTER, ("peft",)),
+    "qlora": Kind(
+        "4-bit",
+        "The usual job on a 4-bit base, as in QLoRA: rank 16, dropout 0.05.",
+        "qlora",
+        ADAPTER,
+        ("peft",),
+    ),
     "paper": Kind(
         "The paper's protocol",
         "As in “Scaling DoRA” (arXiv:2603.22276): rank 384, 8 micro-batches of 4096 tokens, no dropout.",
@@ -75,12 +85,21 @@ def published(store: Snapshot, filters: runs.Filters) -> pl.DataFrame:
 
 
 def _like(
-    store: Snapshot, kind: Kind, baseline: str, ours: list[str], filters: runs.Filters, source: str | None = None
+    store: Snapshot,
+    kind: Kind,
+    baseline: str,
+    ours: list[str],
+    filters: runs.Filters,
+    source: str | None = None,
 ) -> pl.DataFrame:
     selection = Selection(source, "gradient", baseline, ours, extras=False, **filters)  # type: ignore[arg-type]
-    selection = replace(selection, **{name: kind.setting(name) for name in ("rank", "dropout", "quantization")})
+    selection = replace(
+        selection, **{name: kind.setting(name) for name in ("rank", "dropout", "quantization")}
+    )
     alike = {WORKLOAD_SETTINGS[name].column: kind.setting(name) for name in kind.alike_in}
-    return comparisons(store, selection, MAX_ROWS).filter(~pl.col("model").str.starts_with("linear-"), **alike)
+    return comparisons(store, selection, MAX_ROWS).filter(
+        ~pl.col("model").str.starts_with("linear-"), **alike
+    )
 
 
 def _own(store: Snapshot, ours: list[str], filters: runs.Filters) -> pl.DataFrame:
@@ -111,7 +130,9 @@ def featured(frame: pl.DataFrame, leaderboard: pl.DataFrame | None) -> pl.DataFr
 
 def as_comparisons(frame: pl.DataFrame, measured: pl.DataFrame) -> pl.DataFrame:
     """Estimates in the form of `comparisons`, but for those that `measured` replaces."""
-    frame = frame.join(measured.drop_nulls("speedup"), on=["workload_id", "gpu"], how="anti", maintain_order="left")
+    frame = frame.join(
+        measured.drop_nulls("speedup"), on=["workload_id", "gpu"], how="anti", maintain_order="left"
+    )
     rows = (frame := frame.head(MAX_ROWS)).to_dicts()
     unknown = dict.fromkeys(("speedup_low", "speedup_high"), pl.Float64)
     unknown |= dict.fromkeys(("run_id", "message", "baseline_message"), pl.String)  # type: ignore[arg-type]

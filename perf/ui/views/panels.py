@@ -24,18 +24,8 @@ PAPERS_BASELINE = "In the paper, PEFT's DoRA is the authors' copy of PEFT 0.18's
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not in this run"}
 # Converting a frame's other columns to Python would take most of a click.
 SHOWN = (
-    *(
-        "name",
-        "gpu",
-        "implementation",
-        "baseline",
-        "facts",
-        "source",
-        "origin",
-        "widened",
-        "run_id",
-        "workload_id",
-    ),
+    *("name", "gpu", "implementation", "baseline", "facts", "source", "origin", "widened"),
+    *("run_id", "workload_id"),
     *("speedup", "speedup_low", "speedup_high", "time_ms", "baseline_time_ms", "lora_time_ms"),
     *("peak_mib", "baseline_peak_mib", "status", "message", "baseline_status", "baseline_message"),
 )
@@ -178,7 +168,9 @@ def amount(value: float | None, status: str | None) -> str | None:
     """Text, so that a cell can say why it has no number."""
     if status == "oom":
         return "out of memory"
-    return None if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    if value is None:
+        return None
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def failure_note(row: Row) -> str:

@@ -14,7 +14,6 @@ from perf.ui.views import kinds
 
 PARAMETERS = ("run", "workload", "hardware")
 MAX_ESTIMATES = 200
-RUNS = runs.RUNS
 
 
 def options(timed: bool = False) -> dict[str, str]:
@@ -54,7 +53,9 @@ def estimate_options() -> dict[str, str]:
     """Labels for the estimates that pass the filters, and for the link's. The usual job comes first."""
     jobs = pl.DataFrame(estimated.jobs(snapshot())).with_columns(estimate=kinds.ESTIMATE_ID)
     usual = pl.all_horizontal(pl.col(column).is_in(values) for column, values in kinds.FEATURED.items())
-    passing = filters.passing(jobs).sort(pl.col("preset").is_null(), "fits", usual, descending=True, maintain_order=True)
+    passing = filters.passing(jobs).sort(
+        pl.col("preset").is_null(), "fits", usual, descending=True, maintain_order=True
+    )
     named = jobs.filter(pl.col("estimate").is_in(link.values("estimate")))
     return {
         row["estimate"]: f"{model_label(row)} on {row['gpu']} · {kinds.KINDS[row['preset']].title}"

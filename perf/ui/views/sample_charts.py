@@ -108,7 +108,7 @@ def history_chart(history: pl.DataFrame) -> Plot:
 def _history_design() -> alt.TopLevelMixin:
     axis = alt.Axis(format="%Y-%m-%d %H:%M", tickCount=3)
     return (
-        alt.Chart(height=300)
+        alt.Chart(height=400)
         .mark_line(point=True)
         .encode(
             x=alt.X("moment:T", title="Started (UTC)", scale=alt.Scale(type="utc", padding=20), axis=axis),

@@ -1,6 +1,6 @@
 """The size page's two heat maps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -33,12 +33,12 @@ def draw_rank_by_tokens(own: pl.DataFrame, setup: Mapping[str, Any], baseline: s
     _draw("Rank", cells, len(ranks), len(lengths))
 
 
-def draw_model_by_gpu(means: pl.DataFrame, among: pl.DataFrame, baseline: str) -> None:
-    """`means` is of one source and one implementation. The models and GPUs of `among` get cells too."""
+def draw_model_by_gpu(means: pl.DataFrame, more_gpus: Sequence[str], baseline: str) -> None:
+    """`means` is of one source and one implementation. Each of `more_gpus` gets a column too."""
     rows = means.with_columns(pl.col("gpu").fill_null("unknown")).to_dicts()
     measured = {(model_label(row), row["gpu"]): row for row in rows}
-    examples = {model_label(row): row for row in [*rows, *among.to_dicts(), *rows]}
-    gpus = list(dict.fromkeys([*sorted(row["gpu"] for row in rows), *among["gpu"].drop_nulls().sort()]))
+    examples = {model_label(row): row for row in rows}
+    gpus = list(dict.fromkeys([*sorted(row["gpu"] for row in rows), *more_gpus]))
 
     def cell(model: str, gpu: str) -> Cell:
         if (row := measured.get((model, gpu))) is None:
