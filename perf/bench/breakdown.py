@@ -88,12 +88,13 @@ def profiled(subject: Subject, contender: Contender, title: str, trace: Trace | 
 def marked(subject: Subject) -> Iterator[None]:
     """Spans around the model's parts, for this pass alone: timed code carries no hooks."""
     layers = dora_layers(subject.model)
+    inside_layers = tuple(f"{name}." for name in layers)
     with ExitStack() as marks:
         for name, module in subject.model.named_modules():
             if name in layers:
                 _mark_module(marks, module, LAYER_SPAN, module.in_features, module.out_features)
-            elif any(inner.startswith(f"{name}.") for inner in layers):
-                # Checkpointing reruns a whole block inside one layer's backward node.
+            elif not name.startswith(inside_layers):
+                # Checkpointing reruns a whole block inside one layer's backward node, without its hooks.
                 _mark_module(marks, module, BLOCK_SPAN)
         _mark_pefts_norm(marks, subject.magnitudes())
         yield

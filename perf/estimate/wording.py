@@ -13,8 +13,9 @@ NOTABLE_SAVING = 0.02
 def checked_error(estimate: Row) -> str:
     """`estimate` is a row of the view `estimates`."""
     return (
-        f"Against public fine-tunes with PEFT, a dry run's time is off by {estimate['time_error_percent']:.0f}% in "
-        f"the median and {estimate['worst_time_error_percent']:.0f}% at worst, and its memory by up to "
+        "Against public fine-tunes with PEFT, a dry run's time is off by "
+        f"{estimate['time_error_percent']:.0f}% in the median and "
+        f"{estimate['worst_time_error_percent']:.0f}% at worst, and its memory by up to "
         f"{estimate['memory_error_percent']:.0f}%. No GPU measurement of our kernels is among them."
     )
 

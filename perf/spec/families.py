@@ -66,9 +66,9 @@ def of(config: Mapping[str, Any]) -> str:
         raise InputError(f"This {family[:40]} model is an encoder-decoder, and only decoders can be counted.")
     if family and family not in (*GATED, *UNGATED):
         raise InputError(
-            f"The architecture {family[:40]!r} cannot be counted from its config. `dorabench estimate` follows "
-            "the real model, if it is a causal language model that transformers knows. If its blocks are "
-            "Llama's, leave model_type out."
+            f"The architecture {family[:40]!r} cannot be counted from its config. `dorabench estimate` "
+            "follows the real model, if it is a causal language model that transformers knows. If its blocks "
+            "are Llama's, leave model_type out."
         )
     return family
 

@@ -36,7 +36,8 @@ SCHEMA = pa.schema(
 # Only a shipped job has a preset, and it keeps that when someone traces it again.
 LOAD = """
     CREATE OR REPLACE TABLE dry_runs AS
-    SELECT row_number() OVER () AS dry_run_key, * REPLACE (max(preset) OVER (PARTITION BY workload_id) AS preset)
+    SELECT row_number() OVER () AS dry_run_key,
+        * REPLACE (max(preset) OVER (PARTITION BY workload_id) AS preset)
     FROM incoming;
     CREATE OR REPLACE TABLE dry_operations AS
     SELECT dry_run_key, precision, if(shipped, preset, NULL) AS preset, unnest(recorded, recursive := true)

@@ -25,7 +25,8 @@ MEASUREMENTS = """
     FROM describable JOIN (SELECT run_id, workload_id, gpu, max(mfu) AS mfu FROM throughput
         WHERE workload_id = $workload_id GROUP BY ALL) USING (run_id, workload_id, gpu)
     WHERE workload_id = $workload_id AND implementation = $implementation AND coalesce(mfu, 0) <= 1
-    QUALIFY row_number() OVER (PARTITION BY gpu ORDER BY source = 'measured' DESC, created_at DESC, run_id) = 1"""
+    QUALIFY 1 = row_number() OVER (
+        PARTITION BY gpu ORDER BY source = 'measured' DESC, created_at DESC, run_id)"""
 
 
 @dataclass(frozen=True)

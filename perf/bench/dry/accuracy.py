@@ -46,7 +46,8 @@ DATA_SHEET = """
 CPU_RUNS = """
     FROM results WHERE shipped AND status = 'ok' AND dropout > 0 AND backend IN ('peft', 'torch')
         AND NOT starts_with(model, 'linear-')
-    QUALIFY row_number() OVER (PARTITION BY model, quantization, implementation ORDER BY created_at, run_id) = 1
+    QUALIFY 1 = row_number() OVER (
+        PARTITION BY model, quantization, implementation ORDER BY created_at, run_id)
     ORDER BY model, quantization, implementation"""
 
 

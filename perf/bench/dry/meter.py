@@ -193,7 +193,7 @@ def _product_unit(operand: Tensor) -> str:
 
 
 def _attention_flops(operator: Any, args: Any) -> int:
-    """Two products forward and five backward. A causal kernel skips half; one that is given a mask, nothing."""
+    """Two products forward and five backward. A causal kernel skips half, a masked one nothing."""
     named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
     products = 5 if operator.overloadpacket is BACKWARD_ATTENTION else 2
     return products * named["query"].numel() * named["key"].shape[2] * (1 if named.get("is_causal") else 2)

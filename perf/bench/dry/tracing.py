@@ -96,7 +96,7 @@ def _of_blocks(blueprint: TransformerBlueprint, blocks: Sequence[int]) -> Transf
 
 
 def _block_kinds(blueprint: TransformerBlueprint) -> list[Hashable]:
-    """Blocks are alike if their weights are, and the config gives them one type, such as sliding attention."""
+    """Blocks are alike if their weights are, and have one type in the config, such as sliding."""
     weights = defaultdict(list)
     for name, parameter in blueprint.on_meta().body.named_parameters():
         if (index := next(filter(str.isdecimal, name.split(".")), None)) is not None:
