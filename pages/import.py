@@ -1,89 +1,79 @@
 """Bring your own runs."""
 
-import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
-from perf.importers import recognise, staging
+from perf.importers import recognise, repeats, staging
+from perf.importers.parsed import MAX_ROWS
+from perf.store.imports import listing
 from perf.ui.kit import access, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import small_print
-
-MAX_PREVIEWED = 1000
-DECIMALS = {"As the file shows": None, "Point": ".", "Comma": ","}
+from perf.ui.kit.text import caution, small_print
+from perf.ui.views import import_fields, imports, stored_imports
 
 
-def lines(text: str) -> list[str]:
-    return [line for line in text.splitlines() if line.strip()]
-
-
-def change(action: str, argument: staging.Staged | str) -> None:
-    """A callback, so that the whole page is drawn from the changed store."""
-    if not access.can_change():
-        return
+def draw_preview(prepared: list[staging.Prepared]) -> None:
+    report.heading("Preview")
     try:
-        if isinstance(argument, str):
-            staging.remove(argument)
-        else:
-            argument = staging.commit(argument) or ""
-        st.session_state["_import_outcome"] = f"{action} {argument}."
-    except InputError as error:
-        st.session_state["_import_outcome"] = str(error)
+        staged = staging.stage(prepared, store())
+        differences = staged.verdict.differences
+    except repeats.Conflict as conflict:
+        staged, differences = None, [f"{conflict.cause}."]
+    if differences:
+        caution(" ".join(differences))
+        if st.checkbox("Replace what is stored", key=f"{key}_replace"):
+            staged = staging.stage(prepared, store(), replace=True)
+    if staged:
+        cut = f" The first {imports.MAX_PREVIEWED} are shown." * (len(staged.preview) > imports.MAX_PREVIEWED)
+        st.text(staged.summary() + cut)
+        label = f"Store {staged.count:,} new result{'s' * (staged.count != 1)}"
+        st.button(
+            label, type="primary", disabled=not staged.count, on_click=stored_imports.commit, args=(staged,)
+        )
+        report.wrapped_table(imports.preview(staged))
 
 
 report.title("Bring your own runs")
 report.answer(
-    "Upload Megatron logs, W&B exports, any other table, the DoRA paper's JSON or dorabench's own files. "
+    "Drop in your last LoRA and DoRA runs, and see them side by side with the estimate for fusing. "
     "Nothing is stored until you have seen the preview."
 )
-allowed = access.can_change()
-if not allowed:
+locked, key = not access.can_change(), stored_imports.form_key()
+if locked:
     st.info(access.READ_ONLY, icon=":material/lock:")
-uploads = st.file_uploader("Files", accept_multiple_files=True, disabled=not allowed)
-small_print(
-    f"Tables may have {recognise.MAX_TABLE_BYTES >> 20} MiB. The import command takes logs of up to 1 GiB."
+stored_imports.draw_outcome()
+left, right = st.columns(2)
+files = left.file_uploader("Files", accept_multiple_files=True, disabled=locked, key=f"{key}_files")
+folders = right.file_uploader(
+    "Output folders",
+    imports.FOLDER_SUFFIXES,
+    accept_multiple_files="directory",
+    disabled=locked,
+    key=f"{key}_folders",
 )
-left, middle, right = st.columns([2, 2, 1])
-settings = left.text_area("What the files lack (--set)", placeholder="gpu=H100\nmodel=Llama-3-8B", key="_set")
-mapping = middle.text_area("Columns under other names (--map)", placeholder="time_ms=Step time", key="_map")
-decimal = right.selectbox("Decimal mark (--decimal)", list(DECIMALS))
+small_print(
+    "The Trainer's state, results or console output, any log with a line for each step, TensorBoard's "
+    "events, exports of W&B and MLflow, Megatron's logs, and tables as CSV, Markdown or Parquet. A folder's "
+    f"configs say what was trained, and its weights are not uploaded. A table may have {MAX_ROWS:,} rows and "
+    f"{recognise.MAX_TABLE_BYTES >> 20} MiB."
+)
 
-if outcome := st.session_state.pop("_import_outcome", None):
-    st.container(border=True).text(outcome)
-if uploads and allowed:
+if (files or folders) and not locked:
+    cards, flags, preview = st.container(), st.container(), st.container()
     try:
-        options = staging.parse_options(lines(settings), lines(mapping), DECIMALS[decimal])
-        with st.spinner("Reading"):
-            staged = staging.stage([(upload.name, upload) for upload in uploads], options, store())
+        with flags:
+            options = import_fields.flags()
+        with cards, st.spinner("Reading"):
+            uploads = imports.Uploads([*files, *folders], options, key)
+        if uploads.is_ready:
+            with preview:
+                draw_preview(uploads.prepared)
     except InputError as error:
-        st.error("This cannot be imported yet.", icon=":material/error:")
-        st.text(str(error))
-    else:
-        report.heading("Preview")
-        st.text("\n".join([*staged.notes, staged.summary()]))
-        report.table(pl.DataFrame(staged.preview[:MAX_PREVIEWED], infer_schema_length=None))
-        count = len(staged.rows)
-        label = f"Store {count} new {'result' if count == 1 else 'results'}"
-        st.button(label, type="primary", disabled=not count, on_click=change, args=("Stored import", staged))
+        with preview:
+            caution(str(error))
+else:
+    st.session_state.pop(imports.READINGS, None)
 
-if stored := staging.imports(store()):
+if stored := listing(store()):
     report.heading("Stored imports")
-    st.page_link(
-        "pages/throughput.py",
-        label="Open them on the Throughput page",
-        icon=":material/speed:",
-        query_params={"origin": "imported"},
-    )
-    for entry in stored:
-        with st.container(border=True, horizontal=True, vertical_alignment="center"):
-            when = f"{entry['imported_at']:%Y-%m-%d %H:%M} UTC" if entry["imported_at"] else "undated"
-            st.text(
-                f"{entry['import_id']} · {when} · {entry['results']} result{'s' * (entry['results'] > 1)} · "
-                f"{entry['files'] or 'dorabench'}",
-                width="stretch",
-            )
-            with st.popover("Remove", disabled=not allowed):
-                arguments = ("Removed import", entry["import_id"])
-                st.button(
-                    "Remove its results", key=f"remove-{entry['import_id']}", on_click=change, args=arguments
-                )
+    stored_imports.draw_list(stored)

@@ -2,51 +2,63 @@
 
 import streamlit as st
 
+from perf.store import throughput as queries
 from perf.ui.kit import charts, filters, link, report
-from perf.ui.kit.data import snapshot
-from perf.ui.views import throughput, throughput_charts, view
+from perf.ui.kit.data import snapshot, store
+from perf.ui.views import fine_tunes, fine_tunes_section, throughput, throughput_charts, view
 
-ORIGINS = {name: name for name in ("all", *view.SOURCES)}
-HAS_FULL = f"SELECT 1 FROM results WHERE {throughput.MATCH} LIMIT 1"
+ORIGINS = {name: name.capitalize() for name in ("all", *view.SOURCES)}
+
+
+def show_imports() -> None:
+    link.change({name: [value] if value else [] for name, value in throughput.SHOWING_IMPORTS.items()})
+
 
 report.title("How fast does it train?")
-answer = st.container()
-first, second, third, fourth, fifth = st.columns([3, 2, 3, 3, 5])
-with second:
+notice, top, controls = st.container(), st.container(), st.container(horizontal=True, key="controls")
+with controls:
+    training_slot = st.container()
     origin = link.select("origin", "Source", ORIGINS)
-with first:
-    has_full = snapshot().rows(HAS_FULL, training="full", origin=origin, **filters.chosen())
-    training = link.select("training", "Training", throughput.TRAININGS, "full" if has_full else "adapters")
+    with training_slot:
+        usual = queries.usual_training(snapshot(), origin, filters.chosen())
+        training = link.select("training", "Training", throughput.TRAININGS, usual)
 
-frame = throughput.results(snapshot(), training, origin, filters.chosen())
-with third:
-    known = next((name for name in throughput.RATES if frame[name].count()), None)
-    rate = link.select("rate", "Show", throughput.RATES, known)
-columns = throughput.groupable(frame)
-with fourth:
+    frame = throughput.results(snapshot(), training, origin, filters.chosen())
+    rate = link.select("rate", "Show", throughput.RATES, throughput.fullest_rate(frame))
+    columns = throughput.groupable(frame)
     group = link.select("group", "Group by", {name: name for name in columns})
-chosen_labels = [name for name in link.several("label", columns) if name in columns]
-labels = chosen_labels or throughput.telling_labels(frame, group)
-fifth.multiselect("Label by", columns, placeholder=", ".join(labels), **link.bound("label", chosen_labels))
-link.spell_out("label", labels)
-
+    chosen_labels = [name for name in link.several("label", columns) if name in columns]
+    labels = chosen_labels or throughput.telling_labels(frame, group)
+    st.multiselect("Label by", columns, placeholder="What differs", select_all=False, **link.bound("label", chosen_labels))
+    link.spell_out("label", labels)
+frame = throughput.in_natural_order(frame, group)
 report.rows(frame)
-with answer:
-    report.answer(throughput.sentence(frame))
+
+latest = queries.latest_import(store().at(None), "all", dict.fromkeys(filters.LABELS, ()))
+if latest and latest["import_id"] not in frame["import_id"]:
+    with notice.container(horizontal=True, vertical_alignment="center"):
+        st.caption(":material/visibility_off: This view leaves out the latest import.", width="content")
+        st.button("Show it", type="tertiary", on_click=show_imports)
+with top:
+    if own := fine_tunes.jobs(frame):
+        fine_tunes_section.draw(own)
+        report.heading("Every result")
+    (report.paragraph if own else report.answer)(throughput.sentence(frame, rate))
 
 points = throughput.plotted(frame, rate, group, labels)
 if len(points):
-    left, right = st.columns([3, 2], gap="large")
+    has_curves = any(points.drop_nulls("value")[name].drop_nulls().n_unique() > 1 for name in throughput.CURVES)
+    left, right = st.columns([3, 2], gap="large") if has_curves else (st.container(), st.container())
     with left:
         report.chart(throughput_charts.bars(points, rate), f"{throughput.RATES[rate]} of each result")
         if len(points) > charts.MAX_BARS:
             report.note(f"The first {charts.MAX_BARS} of {len(points)} are drawn. Filter to see the others.")
     with right:
-        against = link.select("curve", "Curve against", throughput.CURVES)
-        if len(points.drop_nulls(["value", against])):
-            report.chart(
-                throughput_charts.curves(points, rate, against), f"{throughput.RATES[rate]} against {against}"
-            )
+        if has_curves:
+            against = link.select("curve", "Curve against", throughput.CURVES)
+            if len(points.drop_nulls(["value", against])):
+                title = f"{throughput.RATES[rate]} against {against}"
+                report.chart(throughput_charts.curves(points, rate, against), title)
         report.note(
             "Tools count FLOPs in different ways, so each result is recomputed from its tokens per second: "
             "causal attention counts half, recomputation not at all, and a frozen weight 4 FLOPs a token "
@@ -54,16 +66,12 @@ if len(points):
             "recomputation too.",
             *(f"From {citation}." for citation in frame["citation"].drop_nulls().unique().sort().head(6)),
         )
+if unplotted := len(frame.filter(status="ok")) - len(points):
+    report.note(f"Not drawn, for lack of this figure: {unplotted} of the results. Choose another under Show.")
 if len(frame):
-    formats = {
-        "Tokens/s": "%,.0f",
-        "Reported TFLOP/s": "%,.1f",
-        "Recomputed": "%,.3f" if training != "full" else "%,.1f",
-    }
-    report.table(
-        throughput.table(frame, [group, *labels]), formats | {"MFU": "%.1f%%", "HFU": "%.1f%%"}, of=frame
-    )
-    cut = f" These are the newest {len(frame)} of {frame['matches'][0]:,}." * (
-        frame["matches"][0] > len(frame)
-    )
-    report.note(f"All rates are per GPU.{cut}")
+    table = throughput.table(frame, [group, *labels], rate)
+    report.wrapped_table(table.cells, table.formats, of=frame)
+    if frame["matches"][0] > len(frame):
+        report.note(f"These are the newest {len(frame)} of {frame['matches'][0]:,}.")
+    for note in table.notes:
+        report.note(note)

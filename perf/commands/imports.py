@@ -70,7 +70,8 @@ def import_files(
     for one in prepared:
         _say(" ".join(one.notes), *map(str, one.questions), *one.doubts)
     ending = f"Stored. To undo: dorabench import --remove {import_id}" if import_id else "Nothing was stored."
-    _say(*skipped, *staged.verdict.notes, f"{staged.summary()} {ending}")
+    differences = [f"{text} --replace stores this one instead." for text in staged.verdict.differences]
+    _say(*skipped, *differences, f"{staged.summary()} {ending}")
 
 
 def _print_preview(rows: "pl.DataFrame", form: Format) -> None:

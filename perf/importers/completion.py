@@ -63,9 +63,7 @@ class Completion:
             self._fill_method()
             self._fill(source=pl.lit("imported"), model=pl.lit("unknown"))
         self._derive()
-        self.rows = self.rows.with_columns(
-            schema_version=pl.lit(SCHEMA_VERSION, pl.Int64), shipped=False, stored_at=pl.lit(now)
-        )
+        self.rows = self.rows.with_columns(schema_version=pl.lit(SCHEMA_VERSION, pl.Int64), shipped=False)
         if unknown := [name for name in FOR_MFU if self._count(IS_OK & pl.col(name).is_null())]:
             self.notes.append(f"Not given, and needed for an MFU: {', '.join(unknown)}.")
 
@@ -182,7 +180,8 @@ class Completion:
         is_unnamed = pl.col("implementation").is_null()
         if self._count(is_unnamed):
             self.notes.append(
-                "Rows that name no method or implementation are stored as steps of full training."
+                "Rows that name no method or implementation are stored as steps of full training. If they "
+                "are not, set method to lora, dora or qlora."
             )
         self._fill(phase=pl.when(is_unnamed | pl.col(METHOD).is_not_null()).then(pl.lit("step")))
         self._fill(implementation=pl.lit(FULL_TRAINING))
@@ -196,6 +195,21 @@ class Completion:
             )
             self._fill(**{TOKENS: derived_rate(True)})
         self.rows = self.rows.with_columns(workload_id=workload_ids(self.rows))
+
+
+def gaps(parsed: ParsedFile, columns: Iterable[str], settings: Mapping[str, str]) -> list[str]:
+    """Those of `columns` that neither the file nor `settings` give for some finished run."""
+    if "source" in parsed.rows:
+        return []
+    rows = with_methods(with_every_column(parsed.rows)).filter(IS_OK.fill_null(True))
+    rows = rows.with_columns(
+        pl.coalesce(name.removeprefix(ASSUMED_PREFIX), name)
+        for name in rows.columns
+        if name.startswith(ASSUMED_PREFIX)
+    )
+    by_switch = pl.when(pl.col(names.USES_DORA).is_not_null()).then(pl.lit("lora"))
+    rows = rows.with_columns(pl.coalesce("implementation", by_switch))
+    return [name for name in columns if rows[name].null_count() and name not in typed_settings(settings)]
 
 
 def with_every_column(rows: pl.DataFrame) -> pl.DataFrame:

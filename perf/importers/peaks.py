@@ -42,9 +42,10 @@ def questioned(rows: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
         return rows, []
     first, count = known.filter(above).row(0, named=True), above.sum()
     doubt = (
-        f"Is this right? {count:,} result{' is' if count == 1 else 's are'} above the GPU's peak: {first['model']} "
-        f"would need {first['tflops']:,.0f} TFLOP/s of one {first['gpu']}, whose peak is {first['peak']:,.0f}. The "
-        "rate may be the whole job's, or the time in another unit, or the GPU or precision another. No MFU is shown."
+        f"Is this right? {count:,} result{' is' if count == 1 else 's are'} above the GPU's peak: "
+        f"{first['model']} would need {first['tflops']:,.0f} TFLOP/s of one {first['gpu']}, whose peak is "
+        f"{first['peak']:,.0f}. The rate may be the whole job's, or the time in another unit, or the GPU or "
+        "precision another. No MFU is shown."
     )
     is_unsaid = ~pl.col("message").str.contains(MESSAGE, literal=True).fill_null(False)
     marked = pl.concat_str("message", pl.lit(MESSAGE), separator=" ", ignore_nulls=True)

@@ -8,6 +8,7 @@ import polars as pl
 from perf.errors import InputError
 from perf.importers import completion, gpus, names
 from perf.importers.formats import trainer_totals
+from perf.importers.parsed import Unanswered
 from perf.spec.implementations import FULL_TRAINING
 from perf.store.schema import WORKLOAD
 
@@ -22,14 +23,14 @@ RELEASED_DIGITS, DIGITS = 16, 20
 FIRST_FIGURE = pl.coalesce(names.TIME, names.TFLOPS, "samples_per_s", names.TOKENS, 0.0).round_sig_figs(9)
 
 
-class Conflict(InputError):
+class Conflict(Unanswered):
     """A run is stored with other settings or steps. --replace settles it."""
 
 
 @dataclass
 class Verdict:
     rows: pl.DataFrame  # with their run_id and outcome
-    notes: list[str]
+    differences: list[str]  # from stored results, which stay unless they are replaced
     replaced: list[str]  # the ids of stored runs that give way
 
 
@@ -76,7 +77,7 @@ def _join_runs_of_twins(rows: pl.DataFrame, twins: pl.DataFrame) -> pl.DataFrame
 
 
 def _match_published(rows: pl.DataFrame, published: pl.DataFrame) -> pl.DataFrame:
-    """By their figures, to the two decimals that were published, since ids differ. A published time is a mean."""
+    """By their figures, to the published two decimals, since ids differ. A published time is a mean."""
     settings = ["model", "gpu", "seq_len", "rank", "phase", "implementation", "status"]
     figures = ["mean_ms", names.TFLOPS]
     alike = rows.select("row", "run_id", *settings, *figures).join(
@@ -161,8 +162,8 @@ def _refuse_two_results_under_one_key(rows: pl.DataFrame) -> None:
     )
     for row in shared.filter(pl.struct(KEY).is_duplicated()).head(1).to_dicts():
         raise InputError(
-            f"{row['file']} has two times or rates for {row['implementation']} on one workload in one run. Give "
-            "each run its own run_id. Nothing was stored."
+            f"{row['file']} has two times or rates for {row['implementation']} on one workload in one run. "
+            "Give each run its own run_id. Nothing was stored."
         )
 
 
@@ -197,7 +198,7 @@ def _match_stored(rows: pl.DataFrame, stored: pl.DataFrame, given: Collection[st
         )
         return Verdict(rows.with_columns(outcome=outcome), [], pairs["stored_run"].unique().to_list())
 
-    # Other settings, more steps or an edited figure need a decision. A better reading of the same file does not.
+    # Other settings, more steps or an edited figure need a decision. A better reading of a file does not.
     is_edit = differs[names.TIME] & (pl.col("own_id") != pl.col("run_id")) & pl.col("twin_run").is_null()
     is_new_rate = pl.any_horizontal(differs[c] for c in names.FIGURES) & (
         pl.col("own_id") != pl.col("run_id")
@@ -210,13 +211,11 @@ def _match_stored(rows: pl.DataFrame, stored: pl.DataFrame, given: Collection[st
         .to_dicts()
     ):
         raise Conflict(
-            f"{row['file']} holds a run that is already imported, with other settings or steps: it differs in "
-            f"{', '.join(differing)}. Give --replace, or first remove import {row['import_id']}. Nothing was stored."
+            f"{row['file']} holds a run that is already imported, with other settings or steps: it differs "
+            f"in {', '.join(differing)}",
+            advice=f"Give --replace, or first remove import {row['import_id']}. Nothing was stored.",
         )
-    note = (
-        f"{len(pairs):,} of the stored results differ from this reading in {', '.join(differing)}. "
-        "--replace stores this one instead."
-    )
+    note = f"{len(pairs):,} of the stored results differ from this reading in {', '.join(differing)}."
     rows = _mark(rows, _among("stored_run", pairs.filter(is_own)["stored_run"]), STORED)
     return Verdict(rows, [note], [])
 

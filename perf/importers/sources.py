@@ -104,8 +104,8 @@ def gather(files: Iterable[File]) -> list[Source]:
         results = [file for file in own if file not in configs]
         if not is_whole and len({"peft_type" in (_config(file) or ()) for file in configs}) < len(configs):
             raise InputError(
-                "These files hold the configs of several runs, and it is not clear which is whose. Give each run's "
-                "folder, or one run at a time. Nothing was stored."
+                "These files hold the configs of several runs, and it is not clear which is whose. Give each "
+                "run's folder, or one run at a time. Nothing was stored."
             )
         trainers = [file for name in TRAINERS_FILES for file in results if file.path.name == name]
         if is_whole and trainers:

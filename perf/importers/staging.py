@@ -16,6 +16,7 @@ from perf.importers.completion import Completion
 from perf.importers.formats import own
 from perf.importers.parsed import IDENTITY, TAG_PREFIX, NoFigure, Options, ParsedFile, Question
 from perf.importers.repeats import NEW, PUBLISHED, REPLACES, STORED
+from perf.spec.implementations import FULL_TRAINING
 from perf.store import imports
 from perf.store.database import Store
 
@@ -104,7 +105,7 @@ def prepare_all(files: Iterable[sources.File], options: Options) -> tuple[list[P
 
 
 def prepare(name: str, parsed: ParsedFile, settings: Mapping[str, str]) -> Prepared:
-    whole = Completion(parsed, settings, datetime.now(UTC).replace(tzinfo=None))
+    whole = Completion(parsed, settings, _now())
     rows, doubts = peaks.questioned(whole.rows)
     no_text = pl.lit(None, pl.String)
     if IDENTITY not in rows:  # dorabench's own runs keep their ids
@@ -127,6 +128,10 @@ def prepare(name: str, parsed: ParsedFile, settings: Mapping[str, str]) -> Prepa
         )
     notes = [f"{name} is {parsed.format}.", *whole.notes]
     return Prepared(rows, notes, whole.questions, doubts, list(completion.typed_settings(settings)))
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(tzinfo=None)
 
 
 def stage(prepared: Sequence[Prepared], store: Store, replace: bool = False) -> Staged:
@@ -163,10 +168,12 @@ def commit(staged: Staged, store: Store) -> tuple[Staged, str | None]:
             pl.concat_str(repeats.KEY, ignore_nulls=True).sort().str.join()
         )
         import_id = completion.digests(keys.to_series(), 10)[0]
+        # A preview may be hours old, and a link's cut-off goes by when rows were stored.
+        origin = {"import_id": pl.lit(import_id), "stored_at": pl.lit(_now())}
         tables, start = [], 0
         for one in staged.prepared:
             own_verdicts = verdicts.slice(start, len(one.rows)).select("run_id", "outcome")
-            rows = one.rows.with_columns(*own_verdicts, import_id=pl.lit(import_id)).filter(TO_STORE)
+            rows = one.rows.with_columns(*own_verdicts, **origin).filter(TO_STORE)
             tables.append(completion.to_table(rows))
             start += len(one.rows)
         imports.write(import_id, pa.concat_tables(tables))
@@ -183,6 +190,8 @@ def correct(import_id: str, settings: Mapping[str, str], file: str | None = None
     """Overrides columns of a stored import, or of its rows from one file. Returns notes."""
     given = completion.typed_settings(settings)
     given.pop(names.METHOD, None)
+    if given.get("implementation") == FULL_TRAINING:  # a rank would have its FLOPs counted as an adapter's
+        given |= dict.fromkeys(("rank", "dropout", "target_modules"))
     if fixed := [name for name in given if name in (*names.FIGURES, "run_id", "samples_ms")]:
         raise InputError(f"{fixed[0]} cannot be corrected. Import the file again, with --replace.")
     with locks.holding(LOCK):

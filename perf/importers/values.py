@@ -145,7 +145,7 @@ def _word(column: str, text: str) -> Any:
 
 
 def split_units(cells: pl.Series) -> pl.DataFrame:
-    """Each cell's `digits`, and its `unit`: the text after them. A spread or a remark in brackets is dropped."""
+    """Each cell's `digits`, and its `unit`: the text after them. A spread or a remark is dropped."""
     if cells.str.contains(f"{DIGITS}$").all():
         return pl.DataFrame({"digits": cells}).with_columns(unit=pl.lit(""))
     text = (

@@ -22,7 +22,7 @@ def describe(config: Mapping[str, Any]) -> Record:
 
 
 def _adapter(config: Mapping[str, Any]) -> Record:
-    """The method and the model give way to --set: the DoRA may have been fused, and the model is often a path."""
+    """The method and the model give way to --set: the DoRA may be fused, and the model a path."""
     kind, rank, dropout = str(config["peft_type"]).lower(), config.get("r"), config.get("lora_dropout")
     columns = {
         "rank": rank if isinstance(rank, int) else None,

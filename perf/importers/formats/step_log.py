@@ -221,7 +221,7 @@ class Log:
 
 
 def _training_bar(run: Steps) -> list[float]:
-    """Evaluation has bars too, but they take less time. A log without a loss is not known to be of training."""
+    """Evaluation has bars too, but shorter ones. A log without a loss is not known to be of training."""
     if not any("loss" in name.lower() for name in (*run.names, *run.totals)):
         return []
     bars = {length: list(bar.values()) for length, bar in run.bars.items() if len(bar) > 2}

@@ -35,7 +35,7 @@ def read(document: Mapping[str, Any], options: Options) -> ParsedFile:
             raise
     logged = ", ".join(log.runs[0].names) or "nothing"
     raise NoFigure(
-        f"it is {kind} from before training ended, as in a checkpoint, and has no time: it logs {logged}. Give "
-        "the run's console output, or the state that trainer.save_state() writes after training",
+        f"it is {kind} from before training ended, as in a checkpoint, and has no time: it logs "
+        f"{logged}. Give the run's console output, or the state that trainer.save_state() writes at the end",
         advice="With include_num_input_tokens_seen=True, the Trainer logs a clock at every entry",
     )

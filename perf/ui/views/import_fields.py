@@ -1,0 +1,82 @@
+"""The Import page's fields. Each gives a value of --set, as text."""
+
+import re
+from collections.abc import Mapping
+
+import streamlit as st
+
+from perf import catalog
+from perf.importers import staging, values
+from perf.importers.parsed import Options
+from perf.spec.implementations import FULL_TRAINING
+from perf.spec.workload import NUM_GPUS, WORKLOAD_SETTINGS
+
+METHOD = "implementation"
+# What a fine-tuner would call the run, with the columns that this gives.
+METHODS: dict[str, dict[str, str]] = {
+    "LoRA": {"method": "lora"},
+    "QLoRA": {"method": "qlora"},
+    "PEFT's DoRA": {"method": "dora", METHOD: "peft"},
+    "PEFT's DoRA, 4-bit": {"method": "qdora", METHOD: "peft"},
+    "Fused DoRA": {"method": "dora", METHOD: "fused_reuse"},
+    "Fused DoRA, 4-bit": {"method": "qdora", METHOD: "fused_reuse"},
+    "Another tool's DoRA": {"method": "dora"},
+    "Full training": {"method": FULL_TRAINING},
+}
+OF_ANY_RUN = ("model", "gpu", "num_gpus", "precision", "seq_len", "batch", "grad_accum", "checkpointing")
+OF_ADAPTERS = ("rank", "dropout")
+TITLES = {setting.column: setting.title for setting in WORKLOAD_SETTINGS.values()} | {
+    "gpu": "GPU",
+    "num_gpus": f"Number of {NUM_GPUS.title}",
+    "batch": "Batch per GPU",
+    "grad_accum": "Accumulation steps",
+    METHOD: "Method",
+}
+DECIMALS = {"As the file shows": None, "Point": ".", "Comma": ","}
+
+
+def field(column: str, key: str, placeholder: str) -> dict[str, str]:
+    """Draws it. An empty field gives nothing."""
+    shared = {"label": TITLES[column], "key": f"{key}_{column}", "placeholder": placeholder}
+    choices = {
+        "model": list(catalog.configs()),
+        "gpu": sorted(catalog.gpus()),
+        "precision": list(dict.fromkeys(values.VOCABULARIES["precision"].values())),
+        "checkpointing": ["on", "off"],
+        METHOD: list(METHODS),
+    }
+    value: object
+    if column in choices:
+        is_open = column in ("model", "gpu")
+        value = st.selectbox(options=choices[column], index=None, accept_new_options=is_open, **shared)
+    elif column == "dropout":
+        value = st.number_input(min_value=0.0, max_value=1.0, value=None, step=0.05, format="%g", **shared)
+    else:
+        value = st.number_input(min_value=1, max_value=2**30, value=None, **shared)
+    if value is None:
+        return {}
+    return METHODS[str(value)] if column == METHOD else {column: str(value)}
+
+
+def flags() -> Options:
+    """For what has no field. Raises InputError."""
+    with st.expander("Other columns and tags"):
+        left, middle, right = st.columns([2, 2, 1])
+        settings = left.text_area("What the files lack (--set)", placeholder="tag:cluster=alps", key="_set")
+        mapping = middle.text_area(
+            "Columns under other names (--map)", placeholder="time_s=Step time", key="_map"
+        )
+        decimal = right.selectbox("Decimal mark (--decimal)", list(DECIMALS))
+    return typed_options({"--set": settings, "--map": mapping}, DECIMALS[decimal])
+
+
+def typed_options(boxes: Mapping[str, str], decimal: str | None = None) -> Options:
+    """A box has one column=value a line, or flags as they are copied from a command."""
+    pairs: dict[str, list[str]] = {"--set": [], "--map": []}
+    for own_flag, text in boxes.items():
+        for line in text.splitlines():
+            parts = [own_flag, *re.split(r"(?:^|\s)(--set|--map)[ =]", line)]
+            for flag, pair in zip(parts[::2], parts[1::2], strict=True):
+                unquoted = re.sub(r"""^([^'"]*=|)(['"])(.*)\2$""", r"\1\3", pair.strip())
+                pairs[flag] += [unquoted] * bool(unquoted)
+    return staging.parse_options(pairs["--set"], pairs["--map"], decimal)
