@@ -3,56 +3,37 @@
 import polars as pl
 import streamlit as st
 
-from perf.estimate import answer
-from perf.spec.request import SETTINGS
+from perf.estimate import alternatives, answer
 from perf.store.evidence import StoredEvidence
 from perf.ui.kit import report
-from perf.ui.kit.data import snapshot
-from perf.ui.views import plan_charts, plan_form
-
-
-def edge(result: dict[str, int | None], name: str, limit: str) -> str:
-    value = result[name]
-    return "none" if value is None else f"{value:,}{'+' * (value == SETTINGS[limit].maximum)}"
-
+from perf.ui.kit.data import snapshot, store
+from perf.ui.views import plan_details, plan_dry_run, plan_form, plan_methods
 
 report.title("Will it fit, and what will it cost?")
+evidence = StoredEvidence(snapshot(), latest=store().at(None))
+form = plan_form.read()
+question = form.question
+methods = alternatives.side_by_side(question, evidence) if question else []
 top = st.container()
-question = plan_form.draw()
+plan_form.draw_job(form)
 
 if question:
-    result = answer.answer(question, StoredEvidence(snapshot()))
-    parts = plan_charts.memory_frame(result)
-    nested = ("notes", "memory_error", "time_error")
-    report.rows(pl.DataFrame([{name: value for name, value in result.items() if name not in nested}]))
+    result = answer.answer(question, evidence)
+    figures = pl.DataFrame([result]).drop("notes", "memory_error", "time_error")
+    report.rows(figures, digested=False)
+    report.rows(figures.drop("time_source", "step_ms"), downloaded=False)  # as the first shared links had it
     with top:
-        report.answer(answer.sentence(question, result))
-        chart = plan_charts.memory_chart(parts, result["capacity_mib"] / 1024)
-        report.chart(chart, "Estimated memory per GPU, by part, against the capacity")
-        edges = {"Fewest GPUs": result["fewest_gpus_layout"] or "none"}
-        if not result["peak_is_lower_bound"]:
-            edges |= {"Largest rank": edge(result, "largest_rank", "rank")} if result["rank"] else {}
-            edges["Longest sequence"] = edge(result, "longest_seq_len", "seq_len")
-        if rate := result["tokens_per_s_per_gpu"]:
-            edges["Tokens/s per GPU"] = f"{rate:,.0f}"
-        report.table(pl.DataFrame({f"{name}, estimated": [value] for name, value in edges.items()}))
-        report.note(*result["notes"])
+        report.answer(alternatives.sentence(question, methods) if methods else answer.sentence(question, result))
+    with st.container():
+        plan_dry_run.follow(alternatives.missing_dry_runs(question, evidence), question.gpu.name, form.pasted)
+    if methods:
+        plan_methods.draw_side_by_side(question, methods, evidence)
+        plan_methods.draw_gpus(question, evidence)
+        plan_methods.draw_switch(question)
+    report.heading("Where the memory goes")
 
-    left, right = st.columns([1, 2], gap="large")
-    with left:
-        report.heading("The estimate by part")
-        report.table(parts.rename({"part": "Part", "estimated_gib": "GiB"}), {"GiB": "%,.2f"})
-    with right:
-        report.heading("Its error against stored peaks")
-        if checks := answer.memory_checks(question, StoredEvidence(snapshot())):
-            report.chart(
-                plan_charts.error_chart(pl.DataFrame(checks)), "The estimate's error for each stored peak"
-            )
-            report.note(
-                f"Each stored peak of {result['implementation']} with a known shape. The paper's peaks "
-                "include a vision tower, which the estimate leaves out."
-            )
-        else:
-            report.note(
-                f"No peak of {result['implementation']} is stored. Run or import one, and it appears here."
-            )
+plan_form.draw_sharding(form)
+if question:
+    if methods:
+        report.paragraph(answer.sentence(question, result))
+    plan_details.draw(result, answer.memory_checks(question, evidence))

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
+from perf.errors import InputError
 from perf.formats import Format
-from perf.spec import configs
+from perf.spec import configs, numbers
 from perf.spec.setting import Setting
 
 FormatOption = Annotated[Format, Option("--format", help="How to print the rows.")]
@@ -48,4 +49,13 @@ def with_flags(settings: Mapping[str, Setting]) -> Callable[[Command], Command]:
 
 
 def _option(setting: Setting) -> Any:
+    if setting.kind is float:
+        return Annotated[float | None, Option(help=setting.help, parser=_real, metavar="NUMBER")]
     return Annotated[setting.kind | None, Option(help=setting.help)]
+
+
+def _real(text: str) -> float:
+    try:
+        return numbers.real(text)
+    except InputError as error:
+        raise BadParameter(str(error)) from error

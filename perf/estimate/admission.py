@@ -121,7 +121,7 @@ def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
             "--precision fp32 avoids that."
         )
     flops = flops_per_token(shape, work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers)
-    tokens = work.seq_len * work.batch * work.grad_accum * plan.repeats * len(plan.implementations)
+    tokens = work.tokens * plan.repeats * len(plan.implementations)
     if flops.model * tokens > LONG_ON_A_CPU:
         notes.append(
             f"This is {flops.model * tokens / 1e12:,.0f} TFLOP or more, which takes a CPU minutes or "

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from perf.estimate import evidence, fit
-from perf.estimate.flops import flops_per_token
+from perf.estimate import evidence, fit, timing, wording
 from perf.estimate.memory import TIGHT_SHARE, peak_parts
 from perf.estimate.question import Question
-from perf.spec.implementations import FULL_TRAINING
+from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
 from perf.spec.models import linear_features
-from perf.spec.workload import describe
 
 
 def memory_checks(question: Question, store: evidence.Evidence) -> list[dict[str, Any]]:
@@ -51,56 +49,26 @@ def answer(question: Question, store: evidence.Evidence) -> dict[str, Any]:
         "memory_error": evidence.summary(errors),
         "memory_checked_on": ", ".join(sorted({str(check["gpu"]) for check in checks})) or None,
     }
-    result |= _duration(question, result, store)
-    return result | {"notes": _notes(question, result)}
-
-
-def _duration(question: Question, target: Mapping[str, Any], store: evidence.Evidence) -> dict[str, Any]:
-    scenario, work = question.scenario, question.scenario.workload
-    peak = question.gpu.peak_tflops.get(work.precision)
-    tflops, basis, run, measured, errors = None, None, None, None, []
-    if question.mfu and peak:
-        tflops = question.mfu * peak
-        basis = f"an MFU of {100 * question.mfu:g}% of {peak:,g} TFLOP/s, as you set it"
-    else:
-        rates = store.rates(question.gpu.name)
-        if row := evidence.nearest(target, scenario.shape.params, rates):
-            tflops, run, errors = row["useful_tflops"], row["run_id"], evidence.time_errors(target, rates)
-            measured = row["implementation"]
-            basis = f"the {row['source']} result of {measured} for {describe(row)} (run {run})"
-
-    flops = flops_per_token(
-        scenario.shape,
-        work.phase,
-        work.seq_len,
-        work.rank,
-        work.loss_tokens,
-        work.layers,
-        work.target_modules,
-    )
-    rate = tflops and 1e12 * tflops / flops.model
-    gpu_hours = question.tokens / rate / 3600 if rate and question.tokens else None
-    return {
-        "tflops_per_gpu": tflops,
-        "tokens_per_s_per_gpu": rate,
-        "tokens": question.tokens,
-        "hours": gpu_hours and gpu_hours / scenario.layout.num_gpus,
-        "gpu_hours": gpu_hours,
-        "cost": None if gpu_hours is None or question.price is None else gpu_hours * question.price,
-        "time_basis": basis,
-        "time_basis_run_id": run,
-        "time_basis_implementation": measured,
-        "time_error": evidence.summary(errors),
+    time = timing.best(question, store)
+    result |= timing.totals(question, time) | {
+        "time_basis": time and time.basis,
+        "time_basis_run_id": time and time.run_id,
+        "time_basis_implementation": time and time.implementation,
+        "time_error": time and time.error,
+        "time_source": time and time.source,
+        "step_ms": time and time.step_ms,
     }
+    notes = [*_memory_notes(question, result), *_time_notes(question, time, store), *_recipe_notes(question)]
+    return result | {"notes": [*question.notes, *notes]}
 
 
-def _notes(question: Question, result: Mapping[str, Any]) -> list[str]:
+def _memory_notes(question: Question, result: Mapping[str, Any]) -> list[str]:
     scenario, notes = question.scenario, []
     if result["peak_is_lower_bound"]:
         notes.append("Only this model's parameter count is known, so adapters and activations are left out.")
     if error := result["memory_error"]:
         stored = f"{scenario.implementation} on {result['memory_checked_on']}"
-        notes.append(f"Against stored peaks of {stored}, the memory estimate {_off_by(error)}.")
+        notes.append(f"Against stored peaks of {stored}, the memory estimate {wording.off_by(error)}.")
     elif kinds := scenario.layout.kinds():
         notes.append(
             f"Unchecked: no stored peak of {scenario.implementation} has {' with '.join(sorted(kinds))}."
@@ -113,23 +81,28 @@ def _notes(question: Question, result: Mapping[str, Any]) -> list[str]:
         notes.append("The gradient phase has no optimizer state; the step phase adds it.")
     if scenario.shape.experts > 1 and scenario.implementation != FULL_TRAINING:
         notes.append("Routed experts are not adapted.")
-    return [*question.notes, *notes, *_time_notes(question, result), *_recipe_notes(question)]
+    if 0 < (result["loss_tokens"] or 0) < result["seq_len"] and result["phase"] != "inference":
+        notes.append(f"The loss is on only {result['loss_tokens']:,} of {result['seq_len']:,} tokens.")
+    return notes
 
 
-def _time_notes(question: Question, result: Mapping[str, Any]) -> list[str]:
-    no_peak = f"No dense {result['precision']} peak is known for {result['gpu']}, so an MFU cannot be used."
-    has_peak = result["precision"] in question.gpu.peak_tflops
-    if not result["time_basis"]:
+def _time_notes(question: Question, time: timing.Timing | None, store: evidence.Evidence) -> list[str]:
+    gpu, precision = question.gpu, question.scenario.workload.precision
+    no_peak = f"No dense {precision} peak is known for {gpu.name}, so an MFU cannot be used."
+    has_peak, notes = precision in gpu.peak_tflops, []
+    if time:
+        scaled = ", and takes GPUs to scale perfectly" * (question.scenario.layout.num_gpus > 1)
+        notes += [f"The time is from {time.basis}{scaled}.", *time.notes]
+        notes += [no_peak] * bool(question.mfu and not has_peak)
+    elif not timing.can_estimate(question):
         advice = "Set an MFU to get a time." if has_peak else no_peak
-        return [f"No stored measurement of this kind of work is from {result['gpu']}. {advice}"]
-    notes = [f"The time is from {result['time_basis']}, and takes GPUs to scale perfectly."]
-    if result["time_basis_implementation"] not in (None, result["implementation"]):
-        notes.append(f"No such result of {result['implementation']} itself is stored for {result['gpu']}.")
-    if error := result["time_error"]:
-        notes.append(f"Predicting stored times from other models' in this way {_off_by(error)}.")
-    elif result["time_basis_run_id"]:
-        notes.append("Unchecked: no second model of this kind is stored for this GPU.")
-    return notes + ([no_peak] if question.mfu and not has_peak else [])
+        notes.append(f"No stored measurement of this kind of work is from {gpu.name}. {advice}")
+    if runs := timing.impossible_runs(gpu, store):
+        notes.append(
+            f"Passed over, as faster than the peak of {gpu.name}: run {', '.join(runs[:3])}"
+            f"{' and others' * (len(runs) > 3)}. Such a rate is often a whole cluster's."
+        )
+    return notes
 
 
 def _recipe_notes(question: Question) -> list[str]:
@@ -143,19 +116,12 @@ def _recipe_notes(question: Question) -> list[str]:
     return notes + ([f"{question.gpu.name}: {question.gpu.note}."] if question.gpu.note else [])
 
 
-def _off_by(error: Mapping[str, float]) -> str:
-    return (
-        f"is off by {error['median_percent']:+.1f}% in the median and {error['worst_percent']:+.1f}% at "
-        f"worst, over {error['count']} results"
-    )
-
-
 def sentence(question: Question, result: Mapping[str, Any]) -> str:
     need = f"{'at least ' * result['peak_is_lower_bound']}{result['peak_mib'] / 1024:,.1f} GiB"
     verdict = "fits" if result["fits"] else "does not fit"
     if result["fits"] and result["peak_is_lower_bound"]:
         verdict = "fits so far"
-    how = "full training" if result["implementation"] == FULL_TRAINING else result["implementation"]
+    how = IMPLEMENTATIONS[result["implementation"]].title
     text = (
         f"Estimate: {result['model']} with {how}, {result['phase']} phase, needs {need} per GPU and "
         f"{verdict} on {result['gpu']} ({result['capacity_mib'] / 1024:,.1f} GiB; "

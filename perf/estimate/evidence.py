@@ -11,6 +11,7 @@ from perf import catalog
 from perf.errors import InputError
 from perf.estimate.layout import Layout
 from perf.estimate.memory import Scenario, peak_mib
+from perf.estimate.record import Job
 from perf.spec.implementations import FULL_TRAINING, PLANNABLE, implementation
 from perf.spec.models import linear_features
 from perf.spec.setting import Row
@@ -23,11 +24,15 @@ UNKNOWN_DISTANCE, OTHER_IMPLEMENTATION_DISTANCE = 3, 10
 
 
 class Evidence(Protocol):
-    """Rows of `results` with a peak, and of `throughput` with a `useful_tflops`. The store provides them."""
+    """Rows of `results`, `estimates`, and `throughput` with a `useful_tflops`. The store provides them."""
 
     def peaks(self, implementation: str, single_layer: bool) -> Sequence[Row]: ...
 
     def rates(self, gpu: str) -> Sequence[Row]: ...
+
+    def measurement(self, job: Job, gpu: str) -> Row | None: ...
+
+    def estimate(self, job: Job, gpu: str) -> Row | None: ...
 
 
 def memory_checks(rows: Sequence[Row]) -> list[dict[str, Any]]:

@@ -36,13 +36,12 @@ def side_by_side(workload: Workload) -> list[str]:
 def can_follow(implementation: str) -> bool:
     """A compiler's kernels exist only on a real device."""
     method = IMPLEMENTATIONS[implementation]
-    return bool(method.phases) and not method.compiled
+    return bool(method.phases) and not method.compiled 
 
 
-def by_shape(workload: Workload) -> Workload:
+def by_shape(model: str) -> str:
     """A dry run has no weights, so a model and its -Instruct twin are one job."""
-    known = None if folder_of(workload.model) else catalog.find(workload.model)
-    return replace(workload, model=known or workload.model)
+    return model if folder_of(model) else catalog.find(model) or model
 
 
 def jobs_for(request: Mapping[str, Any], gpu: catalog.Gpu) -> list[Job]:
@@ -56,7 +55,8 @@ def jobs_for(request: Mapping[str, Any], gpu: catalog.Gpu) -> list[Job]:
         raise InputError(
             f"{gpu.name} lacks {plan.workload.precision}. Give --precision {gpu.half_precision}."
         )
-    workload = by_shape(as_stored(plan, own_config(plan.workload.model)).workload)
+    workload = as_stored(plan, own_config(plan.workload.model)).workload
+    workload = replace(workload, model=by_shape(workload.model))
     names = side_by_side(workload) + ["peft_paper"] * (request.get("preset") == "paper")
     for name in (chosen := plan.implementations if "impl" in request else names):
         if not can_follow(name):

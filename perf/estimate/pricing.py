@@ -24,8 +24,8 @@ HOST_MS = 0.02
 TRITON_HOST_MS = 2 * HOST_MS
 
 
-def can_price(gpu: Gpu) -> bool:
-    return bool(gpu.bandwidth_gb_s and {"fp32", gpu.half_precision} <= gpu.peak_tflops.keys())
+def can_price(gpu: Gpu, precision: str = "fp32") -> bool:
+    return bool(gpu.bandwidth_gb_s and {"fp32", gpu.half_precision, precision} <= gpu.peak_tflops.keys())
 
 
 def work_per_ms(gpu: Gpu) -> dict[str, float]:

@@ -3,20 +3,23 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError, close_names, unknown_name
 from perf.estimate.admission import with_known_targets
+from perf.estimate.jobs import by_shape, find_gpu
 from perf.estimate.layout import Layout
 from perf.estimate.memory import Scenario
 from perf.spec import models
 from perf.spec.implementations import FULL_TRAINING, PLANNABLE
-from perf.spec.request import SETTINGS, Device, Request, plan_for
+from perf.spec.request import SETTINGS, Request, gpu_device, plan_for
 from perf.spec.setting import Setting, declared_in
 from perf.spec.shape import known_shape, shape_of
-from perf.spec.workload import NF4, NUM_GPUS, WORKLOAD_SETTINGS, Workload
+from perf.spec.workload import NF4, NUM_GPUS, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
 
 LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero")
 BUDGET_FLAGS = ("tokens", "price", "mfu")
@@ -71,13 +74,13 @@ class PlanOptions:
         ),
     ]
     tokens: Annotated[
-        float, Setting("Token budget", "All the tokens to process, such as 1e9.", prominent=True)
+        float, Setting("Token budget", "All the tokens to process, such as 100M or 1e9.", prominent=True)
     ]
     price: Annotated[
         float, Setting("Price of a GPU-hour", "Of one GPU for an hour, in any currency.", prominent=True)
     ]
     mfu: Annotated[
-        float, Setting("MFU", "A fraction, such as 0.4, in place of a stored measurement.", prominent=True)
+        float, Setting("MFU", "A fraction of the peak, such as 0.4, in place of any other time.", prominent=True)
     ]
     num_gpus: Annotated[int, NUM_GPUS]
     tp: Annotated[int, Setting("Tensor parallel", "Tensor-parallel size, with sequence parallelism.")]
@@ -101,6 +104,7 @@ class Question:
     fixed_layout: Mapping[str, int]  # what the user or the recipe chose
     recipe: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
+    runnable_model: str | None = None  # as `run` takes it, if it can
     tokens: float | None = None
     price: float | None = None  # of one GPU for an hour
     mfu: float | None = None  # a fraction
@@ -121,7 +125,7 @@ def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = Tr
     own = models.parse_config(config) if config else _own_config(name, may_read)
     shape = known_shape(name) if own is None else shape_of(own)
     assert shape
-    gpu = _gpu(given.pop("gpu"))
+    gpu = find_gpu(given.pop("gpu"))
     implementation = given.pop("impl", DEFAULT_IMPLEMENTATION)
     if implementation not in PLANNABLE:
         raise unknown_name("implementation", implementation, PLANNABLE)
@@ -129,19 +133,37 @@ def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = Tr
     fixed = {flag: given.pop(flag) for flag in LAYOUT_FLAGS if flag in given}
     layout = _layout(fixed)
     layout.check(shape)
-    notes: tuple[str, ...] = ()
-    if (stored_as := models.own_quantization(own)) == NF4 and implementation != FULL_TRAINING:
-        given.setdefault("quantization", NF4)
-    elif stored_as:
-        notes = (f"Not modelled: the model's config says that its weights are stored in {stored_as}.",)
+    stored_as = models.own_quantization(own)
+    if stored_as and implementation != FULL_TRAINING and "quantization" not in given:
+        if stored_as != NF4:
+            raise InputError(
+                f"The weights of {name} are stored in {stored_as}, which cannot be counted. Set --quantization "
+                f"to {UNQUANTIZED} or {NF4} to plan for the model that they were made from."
+            )
+        given["quantization"] = NF4
     workload = _workload(name, implementation, gpu, given)
+    notes = []
+    if stored_as not in (None, workload.quantization):
+        notes.append(f"The weights of {name} are stored in {stored_as}. This plan is for the original ones.")
     if shape.blocks:
         workload = with_known_targets(workload, shape.layer_names)
     if (workload.layers or 0) > len(shape.blocks):
         raise InputError(
             f"--layers {workload.layers} is more than the {len(shape.blocks)} known layers of {name}."
         )
-    return Question(Scenario(shape, workload, implementation, layout), gpu, fixed, recipe, notes, **budget)
+    if workload.layers == len(shape.blocks):
+        workload = replace(workload, layers=None)
+    scenario = Scenario(shape, workload, implementation, layout)
+    return Question(scenario, gpu, fixed, recipe, tuple(notes), _runnable(name, config), **budget)
+
+
+def _runnable(name: str, config: str | None) -> str | None:
+    if config:
+        return str(models.folder_for(config))
+    file = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib raises on odd names)
+    with suppress(InputError):
+        return by_shape(models.runnable_name(str(file.parent) if file.name == "config.json" else name))
+    return None
 
 
 def _recipe(name: str | None) -> Mapping[str, str] | None:
@@ -165,12 +187,6 @@ def _recipe_flags(recipe: Mapping[str, str]) -> dict[str, Any]:
         "impl": FULL_TRAINING,
         "zero": 1,
     }
-
-
-def _gpu(text: str) -> catalog.Gpu:
-    if (name := catalog.gpu_name(text)) not in catalog.gpus():
-        raise unknown_name("GPU", text, catalog.gpus())
-    return catalog.gpus()[name]
 
 
 def _budget(values: dict[str, float]) -> dict[str, float]:
@@ -206,10 +222,12 @@ def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str,
     request = Request(**flags) | {"model": name}  # `run` knows fewer models
     if implementation == "peft_cached":
         request["impl"] = implementation  # to refuse it outside inference
-    workload = plan_for(request, Device("cuda", gpu.name, gpu.memory_mib, gpu.half_precision)).workload
+    workload = plan_for(request, gpu_device(gpu)).workload
     if workload.loss_tokens and not given.keys() & {"loss_tokens", "preset"}:
         workload = replace(workload, loss_tokens=workload.seq_len)
-    return replace(workload, precision=precision, rank=0 if full else workload.rank)
+    if full:  # whatever a preset says
+        workload = replace(workload, rank=0, dropout=0.0, quantization=UNQUANTIZED)
+    return replace(workload, precision=precision)
 
 
 def _own_config(name: str, may_read: bool) -> Any:

@@ -1,4 +1,4 @@
-"""What is said beside an estimate, wherever it shows."""
+"""How an estimate reads, and what is said beside it, wherever it shows."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ from perf.spec.workload import PLAIN_LOSS
 
 # A smaller saving decides no choice of GPU.
 NOTABLE_SAVING = 0.02
+HOST_BOUND = "Launching its operations takes the host longer than the GPU needs, so a larger batch is cheap."
 
 
 def checked_error(estimate: Row) -> str:
@@ -30,3 +31,27 @@ def memory_saved(peaks_mib: Mapping[str, float], workload: Row) -> list[str]:
             "Fusing saves no memory here, because the logits set the peak. A chunked or fused loss lowers it."
         ]
     return ["Fusing saves no memory here."]
+
+
+def off_by(error: Mapping[str, float]) -> str:
+    return (
+        f"is off by {error['median_percent']:+.1f}% in the median and {error['worst_percent']:+.1f}% at "
+        f"worst, over {error['count']} results"
+    )
+
+
+def duration(seconds: float) -> str:
+    """In about as many digits as an estimate deserves."""
+    units = (("hours", 3600), ("minutes", 60), ("s", 1))
+    unit, size = next((entry for entry in units if seconds >= 1.05 * entry[1]), ("ms", 0.001))
+    return f"{seconds / size:,.{int(seconds < 9.95 * size)}f} {unit}"
+
+
+def count(number: float) -> str:
+    unit, size = next((entry for entry in (("T", 1e12), ("B", 1e9), ("M", 1e6)) if number >= entry[1]), ("", 1))
+    return f"{number / size:.15g}{unit}"
+
+
+def switch_line(adapter_dropout: bool) -> str:
+    argument = 'dropout="adapter"' * adapter_dropout
+    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[FuseCallback({argument})])"

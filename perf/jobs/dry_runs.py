@@ -1,5 +1,6 @@
 """Dry runs that are kept in the user's store, with those of their own measurements, which calibrate them."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 
@@ -9,7 +10,7 @@ from perf.bench.progress import ProgressState
 from perf.errors import InputError
 from perf.estimate.jobs import can_follow
 from perf.estimate.record import DryRun, Job
-from perf.spec.implementations import RUNNABLE
+from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
 from perf.spec.workload import Workload
 from perf.store import estimates
 from perf.store.database import Store
@@ -46,11 +47,52 @@ def follow(
     return list(dict.fromkeys(notes))
 
 
+class _StoppedError(Exception):
+    pass
+
+
+class Background:
+    """`follow` in a thread, for a page that polls it."""
+
+    STARTING = ProgressState("Starting", 0)
+
+    def __init__(
+        self, jobs: Sequence[Job], gpu: str, store: Store, prepare: Callable[[], object] | None = None
+    ) -> None:
+        self.jobs, self.progress = jobs, self.STARTING
+        self.problem: str | None = None
+        self._stopped = False
+        self._thread = threading.Thread(target=self._follow, args=(gpu, store, prepare), daemon=True)
+        self._thread.start()
+
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    def stop(self) -> None:
+        """After the job that it is at, which is kept."""
+        self._stopped = True
+
+    def _follow(self, gpu: str, store: Store, prepare: Callable[[], object] | None) -> None:
+        try:
+            if prepare:
+                prepare()
+            follow(self.jobs, [gpu], store, self._hear)
+        except (InputError, OSError) as error:
+            self.problem = str(error)
+        except _StoppedError:
+            pass
+
+    def _hear(self, progress: ProgressState) -> None:
+        if self._stopped:
+            raise _StoppedError
+        self.progress = progress
+
+
 def _in_turn(jobs: Sequence[Job], on_progress: Callable[[ProgressState], object]) -> Iterator[DryRun]:
     """A dry run keeps a core busy, which would spoil a benchmark of the CPU."""
     waiting = ProgressState("Waiting for a benchmark of the CPU to finish", 0)
     with locks.holding(["cpu"], lambda: on_progress(waiting)), closing(dry_runs(jobs)) as records:
         for index, job in enumerate(jobs):
-            stage = f"Following {job.implementation} through {job.workload.model}"
+            stage = f"Following {IMPLEMENTATIONS[job.implementation].title}"
             on_progress(ProgressState(stage, (index + 0.5) / (len(jobs) + 0.5)))
             yield next(records)

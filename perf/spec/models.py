@@ -1,5 +1,6 @@
 """What a model's name stands for: one layer, a catalog entry, a folder or a Hugging Face id."""
 
+import hashlib
 import json
 import os
 import re
@@ -8,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from perf import catalog
+from perf import catalog, paths
 from perf.errors import InputError, unknown_name
 
 MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or a folder."
@@ -90,6 +91,18 @@ def parse_config(text: str) -> Any:
     if not isinstance(config, dict):
         raise InputError("A model's config must be a JSON object.")
     return config
+
+
+def folder_for(pasted_config: str) -> Path:
+    """transformers reads a config only from a folder. `keep_config` makes this one."""
+    return paths.dry_runs_dir() / f"pasted-{hashlib.sha256(pasted_config.encode()).hexdigest()[:10]}"
+
+
+def keep_config(pasted_config: str) -> None:
+    """One that only lists dimensions describes a Llama."""
+    folder_for(pasted_config).mkdir(parents=True, exist_ok=True)
+    config = {"model_type": "llama"} | parse_config(pasted_config)
+    (folder_for(pasted_config) / "config.json").write_text(json.dumps(config), encoding="utf-8")
 
 
 def _download_config(name: str) -> str:

@@ -265,6 +265,11 @@ class Workload:
             **{s.column: known.get(s.column, s.unused_value()) for s in WORKLOAD_SETTINGS.values()}
         )
 
+    @property
+    def tokens(self) -> int:
+        """In one iteration."""
+        return self.seq_len * self.batch * self.grad_accum
+
     def flags(self) -> dict[str, Any]:
         return {name: getattr(self, setting.column) for name, setting in WORKLOAD_SETTINGS.items()}
 

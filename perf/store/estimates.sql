@@ -22,10 +22,11 @@ CREATE TABLE priced AS FROM pricing;
 
 -- The latest dry run of each job, on each GPU, by its data sheet alone.
 CREATE VIEW data_sheet_estimates AS
-FROM (
-    FROM dry_runs WHERE shipped OR coalesce(created_at <= getvariable('until'), true)
-    QUALIFY row_number() OVER (PARTITION BY workload_id, implementation ORDER BY shipped, created_at DESC) = 1
-) JOIN priced USING (dry_run_key);
+FROM dry_runs JOIN priced USING (dry_run_key) SEMI JOIN (
+    SELECT arg_max(dry_run_key, created_at) AS dry_run_key, gpu FROM dry_runs JOIN priced USING (dry_run_key)
+    WHERE shipped OR coalesce(created_at <= getvariable('until'), true)
+    GROUP BY workload_id, implementation, gpu
+) USING (dry_run_key, gpu);
 
 -- The results that a dry run describes. The paper's `peft` is its own baseline, not an installed PEFT.
 CREATE VIEW describable AS

@@ -32,6 +32,7 @@ MEASUREMENTS = """
 @dataclass(frozen=True)
 class StoredEvidence:
     store: Snapshot
+    latest: Snapshot | None = None  # for a dry run that was made after the other's cut-off
 
     def peaks(self, implementation: str, single_layer: bool) -> list[dict[str, Any]]:
         return self.store.rows(PEAKS, implementation=implementation, single=single_layer)
@@ -40,19 +41,16 @@ class StoredEvidence:
         return self.store.rows(RATES, gpu=gpu)
 
     def estimate(self, job: Job, gpu: str) -> dict[str, Any] | None:
-        return self._on_gpu(ESTIMATES, job, gpu)
+        found = _on_gpu(self.store, ESTIMATES, job, gpu)
+        return found or (_on_gpu(self.latest, ESTIMATES, job, gpu) if self.latest else None)
 
     def measurement(self, job: Job, gpu: str) -> dict[str, Any] | None:
-        return self._on_gpu(MEASUREMENTS, job, gpu)
+        return _on_gpu(self.store, MEASUREMENTS, job, gpu)
 
-    def _on_gpu(self, sql: str, job: Job, gpu: str) -> dict[str, Any] | None:
-        """One remembered answer serves every GPU."""
-        parameters = {
-            "workload_id": identified(job.workload)["workload_id"],
-            "implementation": job.implementation,
-        }
-        table = self.store.query(sql, parameters)
-        names = table["gpu"].to_pylist()
-        return (
-            table.slice(names.index(gpu), 1).to_pylist(maps_as_pydicts="lossy")[0] if gpu in names else None
-        )
+
+def _on_gpu(store: Snapshot, sql: str, job: Job, gpu: str) -> dict[str, Any] | None:
+    """One remembered answer serves every GPU."""
+    workload_id = identified(job.workload)["workload_id"]
+    table = store.query(sql, {"workload_id": workload_id, "implementation": job.implementation})
+    names = table["gpu"].to_pylist()
+    return table.slice(names.index(gpu), 1).to_pylist(maps_as_pydicts="lossy")[0] if gpu in names else None

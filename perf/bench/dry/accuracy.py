@@ -89,7 +89,7 @@ def checks(on_record: Callable[[int, int], object] = lambda *_: None) -> list[Ch
 
 
 def _job_of(row: Row) -> Job:
-    return Job(by_shape(Workload.of(row)), row["implementation"])
+    return Job(Workload.of({**row, "model": by_shape(row["model"])}), row["implementation"])
 
 
 def _public_runs() -> list[dict[str, str]]:

@@ -1,6 +1,7 @@
 """A training config, uploaded into a form's fields. The file itself is kept nowhere."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
 from typing import Any
 
@@ -17,15 +18,23 @@ LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0 0 0 1.1rem; overflow-wr
 
 
 def draw(form: Form) -> None:
-    key = f"_{form.prefix}configs"
-    uploads = st.file_uploader(
+    show(ask(form))
+
+
+def ask(form: Form, kept: Sequence[str] = (), resets: Sequence[str] = ()) -> Sequence[Any]:
+    """An upload replaces all of the form's parameters but those `kept`, and clears `resets`."""
+    key, cleared = f"_{form.prefix}configs", [n for n in (*form.parameters(), *resets) if n not in kept]
+    return st.file_uploader(
         f"Your training config: {configs.KNOWN}",
         accept_multiple_files=True,
         max_upload_size=configs.MAX_BYTES >> 20,
         disabled=not access.can_change(),
         key=key,
-        on_change=lambda: _fill(form, st.session_state[key]),
+        on_change=lambda: _fill(form, st.session_state[key], cleared),
     )
+
+
+def show(uploads: Sequence[Any]) -> None:
     try:
         reading = _read(uploads)
     except InputError as error:
@@ -34,7 +43,7 @@ def draw(form: Form) -> None:
         return
     if reading:
         with st.expander("What was read from it", expanded=True):
-            small_print(reading.heading, "It has filled in the fields below, which you can change.")
+            small_print(reading.heading, "It has filled in the fields, which you can change.")
             for column, status in zip(st.columns(3), SHOWN, strict=True):
                 lines = "".join(f"<li>{escape(line)}</li>" for line in reading.lines(status) or ["nothing"])
                 column.html(f'<strong>{status}</strong><ul style="{LIST_STYLE}">{lines}</ul>')
@@ -46,9 +55,7 @@ def _read(uploads: Sequence[Any]) -> configs.Reading | None:
     return configs.apply([configs.parse(upload.name, upload.getvalue()) for upload in uploads], {})
 
 
-def _fill(form: Form, uploads: Sequence[Any]) -> None:
-    try:
+def _fill(form: Form, uploads: Sequence[Any], cleared: Sequence[str]) -> None:
+    with suppress(InputError):  # `show` says why
         if reading := _read(uploads):
-            link.change({name: [] for name in form.parameters()} | form.as_parameters(reading.flags))
-    except InputError:
-        pass  # `draw` says why
+            link.change({name: [] for name in cleared} | form.as_parameters(reading.flags))

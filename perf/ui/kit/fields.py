@@ -1,14 +1,19 @@
 """A command's flags as a grid of fields, each a link parameter. An empty one shows what it comes to."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import streamlit as st
 
+from perf.errors import InputError
+from perf.estimate.wording import count
 from perf.formats import escape_markdown
-from perf.spec.setting import Setting, as_text
+from perf.spec import numbers
+from perf.spec.setting import Setting, as_text, flag
 from perf.ui.kit import link
+from perf.ui.kit.text import caution
 
 FIELDS_IN_A_ROW = 4
 SWITCH = {"on": True, "off": False}
@@ -34,7 +39,20 @@ class Form:
             return link.one(parameter, SWITCH.__getitem__, SWITCH)
         if setting.choices:
             return link.choice(parameter, setting.choices)
-        return link.one(parameter, str) if setting.kind is str else link.number(parameter, setting.kind)
+        if (text := link.one(parameter, str)) is None or setting.kind is str:
+            return text
+        try:
+            return numbers.READERS[setting.kind](text)
+        except InputError as error:
+            caution(f"{setting.title}: {error} The default is used instead.")
+            return None
+
+    def with_titles(self, message: str) -> str:
+        """A message about flags, as one about fields. A command that it ends on stays as it is."""
+        titles = {flag(name): f"“{setting.title}”" for name, setting in self.settings.items()}
+        titles |= {flag(f"no_{name}"): f"{titles[flag(name)]} off" for name in self.settings}
+        words, *command = message.partition(": dorabench ")
+        return "".join([re.sub(r"--[\w-]+", lambda found: titles.get(found[0], found[0]), words), *command])
 
     def as_parameters(self, flags: Mapping[str, Any]) -> dict[str, list[str]]:
         known = {name: value for name, value in flags.items() if name in self.settings and value is not None}
@@ -60,24 +78,32 @@ class Form:
                 self.draw_one(name, given, settled)
 
     def draw_one(
-        self, name: str, given: Mapping[str, Any], settled: Mapping[str, Any], **options: Any
+        self,
+        name: str,
+        given: Mapping[str, Any],
+        settled: Mapping[str, Any],
+        resets: Sequence[str] = (),
+        **options: Any,
     ) -> None:
-        """`options` go to the widget."""
-        setting, value = self.settings[name], given.get(name)
+        """A change clears the parameters in `resets`. `options` go to the widget."""
+        setting, value, parameter = self.settings[name], given.get(name), self.prefix + name
+        if name == "seq_len" and value == given.get("loss_tokens"):  # a loss on every token stays so
+            resets = [*resets, f"{self.prefix}loss_tokens"]
         shared: dict[str, Any] = {
             "label": setting.title,
             "help": escape_markdown(setting.help),
             "placeholder": _placeholder(name, settled),
         }
-        if setting.kind in (int, float):
-            step: dict[str, Any] = {"step": 1} if setting.kind is int else {"step": 0.05, "format": "%g"}
-            st.number_input(value=None, **step | shared | link.bound(self.prefix + name, value) | options)
+        if setting.kind in numbers.READERS:
+            # A browser's number field drops what it does not expect, and so makes 250 of 2,50.
+            typed = next(reversed(link.values(parameter)), "")
+            st.text_input(autocomplete="off", **shared | link.bound(parameter, typed, resets) | options)
             return
-        chosen = self.as_parameters({name: value}).get(self.prefix + name, [])
+        chosen = self.as_parameters({name: value}).get(parameter, [])
         shared |= {"options": list(dict.fromkeys([*offered(setting), *chosen]))}
-        shared |= link.bound(self.prefix + name, chosen if setting.several else next(iter(chosen), None))
+        shared |= link.bound(parameter, chosen if setting.several else next(iter(chosen), None), resets)
         if setting.several:
-            st.multiselect(**shared | options)
+            st.multiselect(select_all=False, **shared | options)
         else:
             st.selectbox(index=None, accept_new_options=is_open(setting), **shared | options)
 
@@ -96,4 +122,4 @@ def _placeholder(name: str, settled: Mapping[str, Any]) -> str:
         return "Default"
     if settled[name] is None:
         return "all" if name == "layers" else "not used"
-    return as_text(settled[name]).replace(",", ", ")
+    return count(settled[name]) if name == "tokens" else as_text(settled[name]).replace(",", ", ")

@@ -1,63 +1,96 @@
 """The Plan form. Each flag of `plan` is a link parameter, plan_<flag>; an empty field takes its default."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import streamlit as st
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate.question import BUDGET_FLAGS, PLAN_SETTINGS, Question, ask
-from perf.ui.kit import access, fields, filters, link
+from perf.estimate.question import BUDGET_FLAGS, LAYOUT_FLAGS, PLAN_SETTINGS, Question, ask
+from perf.ui.kit import access, config_upload, fields, filters, link
 
-DEFAULTS = {"model": "Qwen3-VL-8B", "gpu": "H200", "phase": "step", "tokens": 1e9}
+OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical", "tokens": 100_000_000}
 FORM = fields.Form("plan_", PLAN_SETTINGS)
-PARAMETERS = ("plan_config", *FORM.parameters())
-WIDE_FIELDS = ("model", "recipe")
-KEPT_BY_A_RECIPE = [f"plan_{name}" for name in ("recipe", *BUDGET_FLAGS)]
-# Spelled out in a link, these would stop the search for the fewest GPUs.
-SHARDING = ("tp", "pp", "cp", "ep", "zero")
+PASTED = "plan_config"
+PARAMETERS = (PASTED, *FORM.parameters())
+FIRST = ("model", "gpu", "quantization", "seq_len", "tokens", "price")
+BELOW = ("impl", "mfu", *LAYOUT_FLAGS)
+# A training config or a recipe replaces the job, but says nothing of these.
+BUDGET = [FORM.prefix + name for name in BUDGET_FLAGS]
 
 
-def draw() -> Question | None:
-    """The question that the form asks. If there is none, the page says why."""
-    given, config = FORM.read(), link.one("plan_config", str)
+@dataclass(frozen=True)
+class Filled:
+    """The form as the link fills it in."""
+
+    given: Mapping[str, Any]
+    pasted: str | None
+    question: Question | None
+    problem: str | None
+
+    @property
+    def settled(self) -> dict[str, Any]:
+        """What the empty fields come to."""
+        return _defaults(self.given) | (_settings(self.question) if self.question else {})
+
+
+def read() -> Filled:
+    given, pasted = FORM.read(), link.one(PASTED, str)
+    defaults = _defaults(given)
+    # Whatever follows from other fields stays out of a shared link, so that it still follows them there.
+    opening = {name: value for name, value in OPENING.items() if defaults.get(name) == value}
+    FORM.spell_out(opening | ({"model": None} if pasted else {}))
     try:
-        question = ask(_defaults(given.get("recipe"), given) | given, config, may_read=access.can_change())
-        settled, problem = _settings(question), None
+        return Filled(given, pasted, ask(defaults | given, pasted, may_read=access.can_change()), None)
     except InputError as error:
-        question, settled, problem = None, {}, str(error)
+        return Filled(given, pasted, None, FORM.with_titles(str(error)))
 
-    left, right = st.columns(2)
-    with left:
-        hint = "Pick one, type a Hugging Face id or a folder, or paste a config under More settings."
-        FORM.draw_one("model", given, settled, help=hint)
-    with right:
-        resets = [parameter for parameter in PARAMETERS if parameter not in KEPT_BY_A_RECIPE]
+
+def draw_job(form: Filled) -> None:
+    given, settled = form.given, form.settled
+    with st.container(horizontal=True, key="controls"):
+        hint = "Pick one, type a Hugging Face id or a folder, or paste a config.json under More settings."
+        # A pasted config takes the model's place, until a model is chosen.
+        shown = {**given, "model": None} if form.pasted else given
+        FORM.draw_one("model", shown, settled, resets=[PASTED], help=hint)
+        for name in FIRST[1:]:
+            FORM.draw_one(name, given, settled)
+    more = [name for name in ("preset", *FORM.settings) if name not in (*FIRST, *BELOW, "recipe")]
+    changed = len(given.keys() & more)
+    with st.container(horizontal=True):
+        with st.popover("Upload your training config", icon=":material/upload_file:"):
+            uploads = config_upload.ask(FORM, kept=[*BUDGET, "plan_gpu"], resets=[PASTED])
+        opened = st.toggle(f"More settings{f' ({changed} set)' * bool(changed)}", bool(form.pasted), key="_plan_more")
+    config_upload.show(uploads)
+    if opened:
+        with st.container(border=True):
+            FORM.draw(list(dict.fromkeys(more)), given, settled)
+            pasting = link.bound(PASTED, form.pasted or "", ["plan_model"])
+            st.text_area("A model's config.json, in place of the model", **pasting)
+    if form.problem:
+        st.error("These settings cannot be planned.", icon=":material/error:")
+        st.text(form.problem)
+
+
+def draw_sharding(form: Filled) -> None:
+    chosen = form.given.keys() & {"recipe", *BELOW}
+    with st.expander("Another method, several GPUs, or a pretraining recipe", expanded=bool(chosen)):
         FORM.draw_one(
             "recipe",
-            given,
+            form.given,
             {"recipe": None},
+            resets=[parameter for parameter in PARAMETERS if parameter not in BUDGET],
             format_func=lambda name: name + " (no measurement)" * bool(catalog.recipes()[name]["alias_of"]),
-            **link.bound("plan_recipe", given.get("recipe"), resets),
         )
-    FORM.draw(FORM.names(prominent=True, without=WIDE_FIELDS), given, settled)
-    more = FORM.names(prominent=False, without=WIDE_FIELDS)
-    with st.expander("Sharding and more settings", expanded=bool(config or given.keys() & more)):
-        FORM.draw(more, given, settled)
-        st.text_area("A config.json, in place of the model", **link.bound("plan_config", config or ""))
-    FORM.spell_out(settled | dict.fromkeys([*SHARDING, *["model"] * bool(config)]))
-    if problem:
-        st.error("These settings cannot be planned.", icon=":material/error:")
-        st.text(problem)
-    return question
+        FORM.draw(BELOW, form.given, form.settled)
 
 
-def _defaults(recipe: str | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """A real training's step, on the model and GPU of the filters where those can be planned for."""
-    if recipe:
-        return {"recipe": recipe, "tokens": DEFAULTS["tokens"]}
+def _defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A typical fine-tune's step, on the model and GPU of the filters where those can be planned for."""
+    if "recipe" in chosen:
+        return {"tokens": OPENING["tokens"]}
     plannable: dict[str, Mapping[str, Any]] = {
         "model": catalog.configs(),
         "gpu": catalog.gpus(),
@@ -69,7 +102,7 @@ def _defaults(recipe: str | None, chosen: Mapping[str, Any]) -> dict[str, Any]:
         for value in values
         if value in plannable[name]
     }
-    return DEFAULTS | filtered | ({"phase": "gradient"} if "preset" in chosen else {})
+    return OPENING | filtered | {"phase": "gradient" if chosen.get("preset") == "paper" else "step"}
 
 
 def _settings(question: Question) -> dict[str, Any]:
@@ -77,5 +110,4 @@ def _settings(question: Question) -> dict[str, Any]:
     values = scenario.workload.flags() | asdict(scenario.layout) | {"impl": scenario.implementation}
     if not scenario.workload.rank:
         values |= dict.fromkeys(("rank", "adapter_precision", "dropout", "quantization", "targets"))
-    values |= {"gpu": question.gpu.name, "tokens": question.tokens and round(question.tokens), "preset": None}
-    return values | {"price": question.price, "mfu": question.mfu}
+    return values | {"gpu": question.gpu.name, "price": None, "mfu": None, "tokens": question.tokens}

@@ -1,12 +1,15 @@
-"""The charts of the Plan page."""
+"""The foot of the Plan page: one method's memory by part, its limits, and the estimate's error."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import altair as alt
 import polars as pl
+import streamlit as st
 
 from perf.estimate.memory import PARTS
+from perf.spec.request import SETTINGS
+from perf.ui.kit import report
 from perf.ui.kit.charts import INK, SERIES_COLORS, colored, palette, reference_line
 from perf.ui.kit.plot import Plot, design, slot
 
@@ -14,12 +17,45 @@ SOURCE_COLORS = {"measured": SERIES_COLORS[0], "published": SERIES_COLORS[2], "i
 CHECKED = ("source", "model", "gpu", "phase", "rank", "sharding", "peak_mib")
 
 
-def memory_frame(result: Mapping[str, Any]) -> pl.DataFrame:
+def draw(result: Mapping[str, Any], checks: Sequence[Mapping[str, Any]]) -> None:
+    parts = _memory_frame(result)
+    chart = _memory_chart(parts, result["capacity_mib"] / 1024)
+    report.chart(chart, "Estimated memory per GPU, by part, against the capacity")
+    report.wrapped_table(pl.DataFrame({f"{name}, estimated": [value] for name, value in _edges(result).items()}))
+    report.note(*result["notes"])
+
+    with st.expander("The parts in figures, and their error against stored peaks"):
+        report.wrapped_table(parts.rename({"part": "Part", "estimated_gib": "GiB"}), {"GiB": "{:,.2f}"})
+        if checks:
+            report.chart(_error_chart(pl.DataFrame(checks)), "The estimate's error for each stored peak")
+            report.note(
+                f"Each stored peak of {result['implementation']} with a known shape. The paper's peaks "
+                "include a vision tower, which the estimate leaves out."
+            )
+        else:
+            report.note(f"No peak of {result['implementation']} is stored. Run or import one, and it appears here.")
+
+
+def _edges(result: Mapping[str, Any]) -> dict[str, str]:
+    def edge(name: str, limit: str) -> str:
+        value = result[name]
+        return "none" if value is None else f"{value:,}{'+' * (value == SETTINGS[limit].maximum)}"
+
+    edges = {"Fewest GPUs": result["fewest_gpus_layout"] or "none"}
+    if not result["peak_is_lower_bound"]:
+        edges |= {"Largest rank": edge("largest_rank", "rank")} if result["rank"] else {}
+        edges["Longest sequence"] = edge("longest_seq_len", "seq_len")
+    if rate := result["tokens_per_s_per_gpu"]:
+        edges["Tokens/s per GPU"] = f"{rate:,.0f}"
+    return edges
+
+
+def _memory_frame(result: Mapping[str, Any]) -> pl.DataFrame:
     mib = pl.Series([result[f"{part}_mib"] for part in PARTS], dtype=pl.Float64)
     return pl.DataFrame({"part": PARTS, "estimated_gib": mib / 1024})
 
 
-def memory_chart(parts: pl.DataFrame, capacity_gib: float) -> Plot:
+def _memory_chart(parts: pl.DataFrame, capacity_gib: float) -> Plot:
     reach = 1.05 * max(capacity_gib, float(parts["estimated_gib"].sum()))
     frame = parts.with_row_index("place").with_columns(capacity=capacity_gib)
     return Plot(_memory_design(), frame, {**palette(PARTS), "domain": [0, reach]})
@@ -46,7 +82,7 @@ def _memory_design() -> alt.TopLevelMixin:
     return alt.layer(bar, capacity).properties(height=150)
 
 
-def error_chart(checks: pl.DataFrame) -> Plot:
+def _error_chart(checks: pl.DataFrame) -> Plot:
     return Plot(
         _error_design(), checks.select(*CHECKED, "error_percent"), palette(checks["source"], SOURCE_COLORS)
     )
