@@ -23,7 +23,9 @@ if question:
     report.rows(figures, digested=False)
     report.rows(figures.drop("time_source", "step_ms"), downloaded=False)  # as the first shared links had it
     with top:
-        report.answer(alternatives.sentence(question, methods) if methods else answer.sentence(question, result))
+        report.answer(
+            alternatives.sentence(question, methods) if methods else answer.sentence(question, result)
+        )
     with st.container():
         plan_dry_run.follow(alternatives.missing_dry_runs(question, evidence), question.gpu.name, form.pasted)
     if methods:

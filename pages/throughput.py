@@ -29,7 +29,13 @@ with controls:
     group = link.select("group", "Group by", {name: name for name in columns})
     chosen_labels = [name for name in link.several("label", columns) if name in columns]
     labels = chosen_labels or throughput.telling_labels(frame, group)
-    st.multiselect("Label by", columns, placeholder="What differs", select_all=False, **link.bound("label", chosen_labels))
+    st.multiselect(
+        "Label by",
+        columns,
+        placeholder="What differs",
+        select_all=False,
+        **link.bound("label", chosen_labels),
+    )
     link.spell_out("label", labels)
 frame = throughput.in_natural_order(frame, group)
 report.rows(frame)
@@ -47,7 +53,9 @@ with top:
 
 points = throughput.plotted(frame, rate, group, labels)
 if len(points):
-    has_curves = any(points.drop_nulls("value")[name].drop_nulls().n_unique() > 1 for name in throughput.CURVES)
+    has_curves = any(
+        points.drop_nulls("value")[name].drop_nulls().n_unique() > 1 for name in throughput.CURVES
+    )
     left, right = st.columns([3, 2], gap="large") if has_curves else (st.container(), st.container())
     with left:
         report.chart(throughput_charts.bars(points, rate), f"{throughput.RATES[rate]} of each result")

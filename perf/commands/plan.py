@@ -47,7 +47,9 @@ def plan(config: ConfigOption = None, form: FormatOption = Format.table, **flags
             print_rows(list(rows[0]), rows, form)
             print("", alternatives.sentence(asked, methods), sep="\n")
             print(f"Fused, it fits on {', '.join(gpus) or 'no GPU of the catalog'}.", end="\n\n")
-        known = {name: value for name, value in result.items() if value is not None and name not in SAID_IN_WORDS}
+        known = {
+            name: value for name, value in result.items() if value is not None and name not in SAID_IN_WORDS
+        }
         print_rows(["name", "value"], [{"name": name, "value": value} for name, value in known.items()], form)
         print("", *result["notes"], sep="\n")
 

@@ -71,7 +71,9 @@ def _on(gpu: catalog.Gpu, question: Question) -> Question:
     if gpu == question.gpu:
         return question
     work = question.scenario.workload
-    halves: dict[str, Any] = {name: gpu.half_precision for name, value in vars(work).items() if value in HALF_PRECISIONS}
+    halves: dict[str, Any] = {
+        name: gpu.half_precision for name, value in vars(work).items() if value in HALF_PRECISIONS
+    }
     scenario = replace(question.scenario, workload=replace(work, **halves))
     return replace(question, scenario=scenario, gpu=gpu, price=None)
 

@@ -36,7 +36,7 @@ def side_by_side(workload: Workload) -> list[str]:
 def can_follow(implementation: str) -> bool:
     """A compiler's kernels exist only on a real device."""
     method = IMPLEMENTATIONS[implementation]
-    return bool(method.phases) and not method.compiled 
+    return bool(method.phases) and not method.compiled
 
 
 def by_shape(model: str) -> str:

@@ -80,7 +80,8 @@ class PlanOptions:
         float, Setting("Price of a GPU-hour", "Of one GPU for an hour, in any currency.", prominent=True)
     ]
     mfu: Annotated[
-        float, Setting("MFU", "A fraction of the peak, such as 0.4, in place of any other time.", prominent=True)
+        float,
+        Setting("MFU", "A fraction of the peak, such as 0.4, in place of any other time.", prominent=True),
     ]
     num_gpus: Annotated[int, NUM_GPUS]
     tp: Annotated[int, Setting("Tensor parallel", "Tensor-parallel size, with sequence parallelism.")]

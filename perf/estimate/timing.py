@@ -46,7 +46,9 @@ def job_of(question: Question) -> Job | None:
 
 def can_estimate(question: Question) -> bool:
     job, gpu = job_of(question), question.gpu
-    return bool(job and jobs.can_follow(job.implementation) and pricing.can_price(gpu, job.workload.precision))
+    return bool(
+        job and jobs.can_follow(job.implementation) and pricing.can_price(gpu, job.workload.precision)
+    )
 
 
 def of_this_job(question: Question, store: evidence.Evidence) -> Timing | None:
@@ -57,7 +59,9 @@ def of_this_job(question: Question, store: evidence.Evidence) -> Timing | None:
     if job.workload.optimizer in (ADAMW, ADAMW_BF16) and pricing.can_price(gpu):
         gradient = replace(job.workload, phase="gradient", optimizer=None)
         adapters = 2**20 * peak_parts(replace(question.scenario, layout=Layout()))["adapters"]
-        candidates.append((job._replace(workload=gradient), ADAMW_PASSES * adapters / pricing.bytes_per_ms(gpu)))
+        candidates.append(
+            (job._replace(workload=gradient), ADAMW_PASSES * adapters / pricing.bytes_per_ms(gpu))
+        )
 
     for candidate, more_ms in candidates:
         if row := store.measurement(candidate, gpu.name):
@@ -67,9 +71,14 @@ def of_this_job(question: Question, store: evidence.Evidence) -> Timing | None:
     for candidate, more_ms in candidates:
         if row := store.estimate(candidate, gpu.name):
             basis = row["basis"][0].lower() + row["basis"][1:].rstrip(".")
-            error = {"median_percent": row["time_error_percent"], "worst_percent": row["worst_time_error_percent"]}
+            error = {
+                "median_percent": row["time_error_percent"],
+                "worst_percent": row["worst_time_error_percent"],
+            }
             notes = [wording.checked_error(row), *[wording.HOST_BOUND] * (row["host_ms"] > row["device_ms"])]
-            return Timing(ESTIMATED, row["time_ms"] + more_ms, basis, None, job.implementation, error, tuple(notes))
+            return Timing(
+                ESTIMATED, row["time_ms"] + more_ms, basis, None, job.implementation, error, tuple(notes)
+            )
     return None
 
 
@@ -128,6 +137,12 @@ def _step_gflop(scenario: Scenario) -> float:
     """Over milliseconds it is TFLOP/s."""
     work = scenario.workload
     flops = flops_per_token(
-        scenario.shape, work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers, work.target_modules
+        scenario.shape,
+        work.phase,
+        work.seq_len,
+        work.rank,
+        work.loss_tokens,
+        work.layers,
+        work.target_modules,
     )
     return flops.model * work.tokens / 1e9

@@ -48,7 +48,9 @@ def duration(seconds: float) -> str:
 
 
 def count(number: float) -> str:
-    unit, size = next((entry for entry in (("T", 1e12), ("B", 1e9), ("M", 1e6)) if number >= entry[1]), ("", 1))
+    unit, size = next(
+        (entry for entry in (("T", 1e12), ("B", 1e9), ("M", 1e6)) if number >= entry[1]), ("", 1)
+    )
     return f"{number / size:.15g}{unit}"
 
 

@@ -11,7 +11,9 @@ from tests.helpers import invoke, stored
 from tests.importers.helpers import FIXTURES, cells
 
 RUN = "run_id,model,gpu,implementation,time_ms\n1,A,H100,peft,300\n1,A,H100,fused,100\n"
-SPEEDUPS = "SELECT implementation, speedup FROM speedups WHERE source = 'imported' AND baseline = 'peft' ORDER BY 1"
+SPEEDUPS = (
+    "SELECT implementation, speedup FROM speedups WHERE source = 'imported' AND baseline = 'peft' ORDER BY 1"
+)
 IMPORTED = "FROM results WHERE source = 'imported' ORDER BY time_ms"
 RELEASED = FIXTURES / "released"
 
@@ -37,7 +39,10 @@ def test_an_edited_figure_needs_replace(bring):
 
 
 def test_a_log_that_has_grown_replaces_only_itself(bring):
-    lines, flags = (FIXTURES / "step_times.jsonl").read_text().splitlines(True), ["--set=gpu=L4", "--set=model=m"]
+    lines, flags = (
+        (FIXTURES / "step_times.jsonl").read_text().splitlines(True),
+        ["--set=gpu=L4", "--set=model=m"],
+    )
     bring("".join(lines[:5]), RUN, flags=flags)
     assert sorted(cells(bring("".join(lines), flags=[*flags, "--replace"]), "n"), key=str) == [6, None, None]
 
@@ -55,7 +60,13 @@ def test_two_imports_at_once_end_as_one_after_the_other():
 
 
 def test_a_correction_works_out_the_rates_again():
-    invoke("import", FIXTURES / "trainer_log.jsonl", FIXTURES / "seconds_and_gb.csv", "--set=gpu=L4", "--set=model=m")
+    invoke(
+        "import",
+        FIXTURES / "trainer_log.jsonl",
+        FIXTURES / "seconds_and_gb.csv",
+        "--set=gpu=L4",
+        "--set=model=m",
+    )
     before = stored(IMPORTED)
     invoke("import", "--correct", before[0]["import_id"], "--set", "gpu=2x H200", "--set", "grad_accum=4")
     after = stored(IMPORTED)
@@ -76,4 +87,8 @@ def test_what_the_first_release_stored_is_still_already_stored(data_dir, monkeyp
 
     assert "differ from this reading in time_ms" in said[-1].replace("num_gpus, ", "")
     invoke(*commands[-1], "--replace")
-    assert len(after := stored(IMPORTED)) == 11 and 1500 in cells(after, "time_ms") and 1.5 not in cells(after, "time_ms")
+    assert (
+        len(after := stored(IMPORTED)) == 11
+        and 1500 in cells(after, "time_ms")
+        and 1.5 not in cells(after, "time_ms")
+    )

@@ -87,7 +87,10 @@ def test_warm_up_an_evaluations_pause_and_a_cut_line_are_not_the_steady_state(re
 
 
 def test_a_clock_of_whole_seconds_still_times_fast_steps(read):
-    text = log(lambda i: f"step {i} loss 1.0 elapsed 0:{int(i * 0.3) // 60:02}:{int(i * 0.3) % 60:02}", range(1, 2000))
+    text = log(
+        lambda i: f"step {i} loss 1.0 elapsed 0:{int(i * 0.3) // 60:02}:{int(i * 0.3) % 60:02}",
+        range(1, 2000),
+    )
     assert read(text)[0][0]["time_ms"] == pytest.approx(300, rel=0.01)
 
 

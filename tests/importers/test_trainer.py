@@ -33,7 +33,13 @@ def output_folder(folder, *, dora, model="meta-llama/Llama-3.2-1B", slowdown=1):
     for entry in state["log_history"]:
         entry |= {key: value * slowdown for key, value in entry.items() if key == "train_runtime"}
         entry |= {key: value / slowdown for key, value in entry.items() if key.endswith("per_second")}
-    adapter = {"peft_type": "LORA", "r": 16, "lora_dropout": 0.05, "target_modules": LINEARS, "use_dora": dora}
+    adapter = {
+        "peft_type": "LORA",
+        "r": 16,
+        "lora_dropout": 0.05,
+        "target_modules": LINEARS,
+        "use_dora": dora,
+    }
     (folder / "checkpoint-10").mkdir(parents=True)
     files = {
         "trainer_state.json": state,
@@ -91,7 +97,9 @@ def test_a_resumed_run_counts_only_its_own_steps_and_tokens(read):
 def test_pefts_comparison_gives_the_workload_and_its_failures(read):
     document = json.loads((FIXTURES / "peft_method_comparison.json").read_text())
     (row,), _ = read(json.dumps(document))
-    assert cells([row], "implementation", "rank", "gpu", "target_modules") == [("lora", 16, "L4", "q_proj,v_proj")]
+    assert cells([row], "implementation", "rank", "gpu", "target_modules") == [
+        ("lora", 16, "L4", "q_proj,v_proj")
+    ]
     document["run_info"]["peft_config"]["use_dora"] = True
     document["run_info"]["error_msg"], document["train_info"]["metrics"] = "CUDA out of memory", []
     assert cells(read(json.dumps(document))[0], "implementation", "status") == [("peft", "oom")]
@@ -111,7 +119,9 @@ def test_tensorboards_events(tmp_path, read, monkeypatch):
             writer.add_scalar("train/loss", 1.0, step, walltime=1.8e9 + 1.25 * step)
             writer.add_scalar("train/num_tokens", 4000 * step, step, walltime=1.8e9 + 1.25 * step)
     (row,), _ = read(folder)
-    assert cells([row], *FIGURES, "implementation", "batch", "precision") == [(1250, 3200, None, "peft", 2, "bf16")]
+    assert cells([row], *FIGURES, "implementation", "batch", "precision") == [
+        (1250, 3200, None, "peft", 2, "bf16")
+    ]
 
     (events,) = folder.rglob("events.*")
     monkeypatch.setitem(sys.modules, "tensorboard.backend.event_processing.event_file_loader", None)

@@ -14,7 +14,12 @@ TABLES = {
     "readme_table.md": [(512, 4000, 14848), (640, 3200, 16384), (800, 2560, 9472)],
     "seconds_and_gb.csv": [(320, 1600, 4608), (500, 2048, 6144), (800, 1280, 6656), (1280, 1600, 7424)],
     "mixed_units.csv": [(1200, None, 14540.8), (850, None, 9800), (950, None, 12288), (1400, None, 18432)],
-    "blank_rows_counted_gpus.csv": [(2000, 8192, 53760), (None,) * 3, (4000, 2048, 62464), (250, 32768, 18432)],
+    "blank_rows_counted_gpus.csv": [
+        (2000, 8192, 53760),
+        (None,) * 3,
+        (4000, 2048, 62464),
+        (250, 32768, 18432),
+    ],
 }
 
 
@@ -68,7 +73,10 @@ def test_a_unit_or_a_scope_is_part_of_the_number(text, mapping, column, value, r
         ("gpu,tokens/s\n8x H100,8000\n", "one GPU's rate, or the whole job's"),
         ("x,Total tokens/s\na,8000\n", "does not give num_gpus"),
         ("model;gpu;time_ms;cuda\nA;H100;812,250;12.4\n", "fraction or thousands"),
-        ('model,gpu,time_ms,notes\nA,H100,10,"big batch\nB,H100,20,ok\nC,H100,30,ok\n', "line 2 opens a quot"),
+        (
+            'model,gpu,time_ms,notes\nA,H100,10,"big batch\nB,H100,20,ok\nC,H100,30,ok\n',
+            "line 2 opens a quot",
+        ),
         ('model,notes,time_ms\nA,"big,10\nB,ok,20\nC,5",30\n', "line 2 opens a quot"),
         ("date,time_ms\n03/04/2026,1\n", "day or the month first.*--dates"),
     ],
@@ -164,7 +172,9 @@ def test_too_many_rows_are_refused_whatever_the_files_size(read):
 
 
 def test_whole_columns_get_the_ids_and_rates_that_single_rows_do(read):
-    text = "model,implementation,rank,batch,grad_accum,gpus,seq_len,dropout,checkpointing,quantization,time_ms\n"
+    text = (
+        "model,implementation,rank,batch,grad_accum,gpus,seq_len,dropout,checkpointing,quantization,time_ms\n"
+    )
     text += '"é ""q""",peft,8,2,4,2,128,0,true,none,10\nb,lora,8,,,,,0.05,false,nf4,20\n'
     rows, _ = read(text)
     given = [{c: row[c] for c in (*WORKLOAD, "time_ms") if c != "global_batch"} for row in rows]

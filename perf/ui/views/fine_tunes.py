@@ -20,7 +20,9 @@ IMPORTED, ESTIMATED = "imported", "estimated"
 RATES = ("tokens_per_s_per_gpu", "samples_per_s", "time_ms")
 MAX_RUNS = 8
 # The estimate is of forward and backward passes or of whole steps: an adapter's optimizer costs little.
-FLAGS = {s.column: name for name, s in WORKLOAD_SETTINGS.items() if name not in ("model", "phase", "optimizer")}
+FLAGS = {
+    s.column: name for name, s in WORKLOAD_SETTINGS.items() if name not in ("model", "phase", "optimizer")
+}
 COMPARED = (*FLAGS, "num_gpus", "global_batch")
 # A length that was worked out from a count of tokens is a mean, and varies with the order of the data.
 LENGTH_TOLERANCE = 0.03
@@ -92,7 +94,9 @@ def differences(one: Row, other: Row, columns: Sequence[str] = COMPARED) -> list
 
 def estimate_flags(run: Row) -> dict[str, Any]:
     """Of `dorabench estimate`. What the run does not give is as in the typical fine-tune."""
-    known = {name: run[column] for column, name in FLAGS.items() if run[column] not in (None, IMPLIED.get(column))}
+    known = {
+        name: run[column] for column, name in FLAGS.items() if run[column] not in (None, IMPLIED.get(column))
+    }
     return {"model": model_of(run), "preset": "typical", **known}
 
 
@@ -104,7 +108,9 @@ def closest(estimates: Sequence[Row], run: Row) -> dict[str, Row]:
             workloads.setdefault(row["workload_id"], {})[row["implementation"]] = row
     whole = [rows for rows in workloads.values() if rows.keys() >= {BASELINE, LORA, OURS}]
     return min(
-        whole, key=lambda rows: (len(differences(rows[OURS], run, list(FLAGS))), not rows[OURS]["preset"]), default={}
+        whole,
+        key=lambda rows: (len(differences(rows[OURS], run, list(FLAGS))), not rows[OURS]["preset"]),
+        default={},
     )
 
 
@@ -123,15 +129,21 @@ def projected(job: Job, estimate: Mapping[str, Row]) -> dict[str, float]:
     if not (estimate and anchor):
         return {}
     times = {name: row["time_ms"] for name, row in estimate.items()}
-    ran = {run["implementation"] for run in job.runs if run["status"] == "ok" and not differences(run, anchor)}
-    wanted = [name for name in (*[BASELINE] * (not dora), OURS, OURS_WITH_DROPOUT) if name in times.keys() - ran]
+    ran = {
+        run["implementation"] for run in job.runs if run["status"] == "ok" and not differences(run, anchor)
+    }
+    wanted = [
+        name for name in (*[BASELINE] * (not dora), OURS, OURS_WITH_DROPOUT) if name in times.keys() - ran
+    ]
     if anchor["dropout"] == 0:  # both formulas are then the same code
         wanted = [name for name in wanted if name != OURS_WITH_DROPOUT]
     if dora and lora and _spans_both(job, estimate):
         gap = (job.cost(dora) - job.cost(lora)) / (times[BASELINE] - times[LORA])
         # Never a larger lead over LoRA than the dry run's own, however wide the user's gap.
         floors = {name: job.cost(lora) * min(1, times[name] / times[LORA]) for name in wanted}
-        return {name: max(floors[name], job.cost(lora) + gap * (times[name] - times[LORA])) for name in wanted}
+        return {
+            name: max(floors[name], job.cost(lora) + gap * (times[name] - times[LORA])) for name in wanted
+        }
     return {name: job.cost(anchor) * times[name] / times[BASELINE if dora else LORA] for name in wanted}
 
 
@@ -145,7 +157,9 @@ def lines(job: Job, estimate: Mapping[str, Row]) -> pl.DataFrame:
     varying = {column for run in job.runs for column in differences(run, reference)}
     named = len({(_method(run), *(run[c] for c in sorted(varying))) for run in job.runs}) < len(job.runs)
     rows: list[dict[str, Any]] = []
-    for run in sorted(job.runs, key=lambda run: (bool(differences(run, reference)), run["implementation"] != LORA)):
+    for run in sorted(
+        job.runs, key=lambda run: (bool(differences(run, reference)), run["implementation"] != LORA)
+    ):
         facts = settings_labels({column: run[column] if column in varying else None for column in run})
         name = [run.get("tag:name") or run.get("tag:file")] * named
         value = run[job.rate] if run["status"] == "ok" else None
@@ -156,7 +170,9 @@ def lines(job: Job, estimate: Mapping[str, Row]) -> pl.DataFrame:
                 "kind": {"ok": IMPORTED, "oom": "out of memory"}.get(run["status"], "failed"),
                 "value": value,
                 "time_ms": run["time_ms"],
-                "vs_lora": job.cost(run) / job.cost(lora) if lora and value and not differences(run, lora) else None,
+                "vs_lora": job.cost(run) / job.cost(lora)
+                if lora and value and not differences(run, lora)
+                else None,
                 "peak_gib": run["peak_mib"] and run["peak_mib"] / 1024,
             }
         )
@@ -184,7 +200,11 @@ def sentence(title: str, job: Job, estimate: Mapping[str, Row]) -> str:
         text = f"For {title}, your LoRA and DoRA runs differ in {listed(differing)}, so they give no ratio."
     else:
         missing = "LoRA" if dora else "DoRA"
-        text = f"For {title}, no {missing} run is imported to compare with." if job.anchor else f"Your runs of {title}."
+        text = (
+            f"For {title}, no {missing} run is imported to compare with."
+            if job.anchor
+            else f"Your runs of {title}."
+        )
     if OURS not in costs or not job.anchor:
         return text
 
@@ -193,7 +213,9 @@ def sentence(title: str, job: Job, estimate: Mapping[str, Row]) -> str:
         return ", at ".join([*speed, *([f"{costs[name] / job.cost(lora):.2f}× LoRA's time"] if lora else [])])
 
     text += f" Fused, DoRA would {'be' if dora else 'take'} an estimated {gain(OURS)}"
-    return text + (f"; with adapter-only dropout, {gain(OURS_WITH_DROPOUT)}." if OURS_WITH_DROPOUT in costs else ".")
+    return text + (
+        f"; with adapter-only dropout, {gain(OURS_WITH_DROPOUT)}." if OURS_WITH_DROPOUT in costs else "."
+    )
 
 
 def notes(job: Job, estimate: Mapping[str, Row]) -> list[str]:

@@ -33,7 +33,9 @@ def draw(found: Mapping[str, fine_tunes.Job]) -> None:
 
     lines = fine_tunes.lines(job, estimate)
     if lines["value"].count():
-        report.chart(throughput_charts.side_by_side(lines, job.rate), "Your runs, and the estimate for fusing")
+        report.chart(
+            throughput_charts.side_by_side(lines, job.rate), "Your runs, and the estimate for fusing"
+        )
     _draw_table(lines, job.rate)
     if run and estimate:
         report.note(*fine_tunes.notes(job, estimate))
@@ -59,8 +61,12 @@ def _offer_dry_run(run: Row) -> None:
     command = ["dorabench", "estimate", "--gpu", gpu, *flags_of(flags)]
     if gpu not in [card.name for card in jobs.priced_gpus()]:
         choices = gpus.choices(gpu)
-        reason = f"it may be {listed(choices).replace(' and ', ' or ')}" if choices else "its rates are not known"
-        report.note(f"There is no estimate for {gpu}: {reason}. Correct the GPU on the Import page, if it is another.")
+        reason = (
+            f"it may be {listed(choices).replace(' and ', ' or ')}" if choices else "its rates are not known"
+        )
+        report.note(
+            f"There is no estimate for {gpu}: {reason}. Correct the GPU on the Import page, if it is another."
+        )
     elif flags["model"] not in catalog.models():
         report.note(
             f"There is no estimate for these settings, and the catalog does not know {flags['model']}. Correct "
@@ -70,7 +76,10 @@ def _offer_dry_run(run: Row) -> None:
     else:
         report.command(shlex.join(command))
         label = "Estimate with my settings"
-        if st.button(label, icon=":material/calculate:", disabled=not access.can_change()) and access.can_change():
+        if (
+            st.button(label, icon=":material/calculate:", disabled=not access.can_change())
+            and access.can_change()
+        ):
             _dry_run(flags, gpu)
 
 

@@ -161,4 +161,6 @@ def preview(staged: staging.Staged) -> pl.DataFrame:
         pl.col("status").replace("ok", None),
         pl.col("quantization").replace("none", None),
     )
-    return rows.select(pl.col(name).alias(title) for name, title in PREVIEW_TITLES.items() if rows[name].count())
+    return rows.select(
+        pl.col(name).alias(title) for name, title in PREVIEW_TITLES.items() if rows[name].count()
+    )

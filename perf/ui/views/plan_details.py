@@ -21,7 +21,9 @@ def draw(result: Mapping[str, Any], checks: Sequence[Mapping[str, Any]]) -> None
     parts = _memory_frame(result)
     chart = _memory_chart(parts, result["capacity_mib"] / 1024)
     report.chart(chart, "Estimated memory per GPU, by part, against the capacity")
-    report.wrapped_table(pl.DataFrame({f"{name}, estimated": [value] for name, value in _edges(result).items()}))
+    report.wrapped_table(
+        pl.DataFrame({f"{name}, estimated": [value] for name, value in _edges(result).items()})
+    )
     report.note(*result["notes"])
 
     with st.expander("The parts in figures, and their error against stored peaks"):
@@ -33,7 +35,9 @@ def draw(result: Mapping[str, Any], checks: Sequence[Mapping[str, Any]]) -> None
                 "include a vision tower, which the estimate leaves out."
             )
         else:
-            report.note(f"No peak of {result['implementation']} is stored. Run or import one, and it appears here.")
+            report.note(
+                f"No peak of {result['implementation']} is stored. Run or import one, and it appears here."
+            )
 
 
 def _edges(result: Mapping[str, Any]) -> dict[str, str]:

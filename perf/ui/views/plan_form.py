@@ -62,7 +62,9 @@ def draw_job(form: Filled) -> None:
     with st.container(horizontal=True):
         with st.popover("Upload your training config", icon=":material/upload_file:"):
             uploads = config_upload.ask(FORM, kept=[*BUDGET, "plan_gpu"], resets=[PASTED])
-        opened = st.toggle(f"More settings{f' ({changed} set)' * bool(changed)}", bool(form.pasted), key="_plan_more")
+        opened = st.toggle(
+            f"More settings{f' ({changed} set)' * bool(changed)}", bool(form.pasted), key="_plan_more"
+        )
     config_upload.show(uploads)
     if opened:
         with st.container(border=True):

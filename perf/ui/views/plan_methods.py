@@ -55,7 +55,9 @@ def draw_gpus(question: Question, store: Evidence) -> None:
     report.heading("The GPUs on which it fits")
     pairs = list(map(alternatives.baseline_and_ours, alternatives.on_each_gpu(question, store)))
     if not pairs:
-        report.note("None of the catalog. A 4-bit base, a fused loss, a shorter sequence or more GPUs may help.")
+        report.note(
+            "None of the catalog. A 4-bit base, a fused loss, a shorter sequence or more GPUs may help."
+        )
         return
     timed = [pair for pair in pairs if pair[1].step_ms] or pairs
     _draw_table(timed[:SMALLEST_GPUS])
@@ -80,7 +82,12 @@ def _draw_table(pairs: Sequence[tuple[Alternative, Alternative]]) -> None:
         }
         for peft, ours in pairs
     ]
-    formats = {"GiB": "{:,.0f}", "PEFT's DoRA (hours)": "{:,.1f}", "Fused (hours)": "{:,.1f}", "Speedup": "{:.1f}×"}
+    formats = {
+        "GiB": "{:,.0f}",
+        "PEFT's DoRA (hours)": "{:,.1f}",
+        "Fused (hours)": "{:,.1f}",
+        "Speedup": "{:.1f}×",
+    }
     report.wrapped_table(pl.DataFrame(rows), formats)
 
 
@@ -88,7 +95,10 @@ def draw_switch(question: Question) -> None:
     report.heading("Turn it on")
     work = question.scenario.workload
     if work.phase == "inference":
-        report.command("from perf.dora import fuse, reuse_norms\nfuse(model)\nwith reuse_norms(model): ...", language="python")
+        report.command(
+            "from perf.dora import fuse, reuse_norms\nfuse(model)\nwith reuse_norms(model): ...",
+            language="python",
+        )
         return
     report.command(wording.switch_line(bool(work.dropout)), language="python")
     if work.dropout:

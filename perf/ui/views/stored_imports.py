@@ -84,7 +84,9 @@ def draw_list(entries: list[dict[str, Any]]) -> None:
             if st.button("Correct", key=f"correct-{import_id}", disabled=locked):
                 _correct(import_id)
             with st.popover("Remove", disabled=locked):
-                st.button("Remove its results", key=f"remove-{import_id}", on_click=_remove, args=(import_id,))
+                st.button(
+                    "Remove its results", key=f"remove-{import_id}", on_click=_remove, args=(import_id,)
+                )
     if len(entries) > MAX_LISTED:
         small_print(f"These are the newest {MAX_LISTED}. dorabench import --list has all {len(entries):,}.")
 

@@ -17,7 +17,9 @@ from perf.ui.kit.text import span, title_of
 
 PARAMETERS = ("training", "origin", "rate", "group", "label", "curve", "tune")
 # The changes to a link after which nothing hides the latest import.
-SHOWING_IMPORTS: dict[str, Any] = dict.fromkeys((link.CUT_OFF, *filters.LABELS, *PARAMETERS)) | {"origin": "imported"}
+SHOWING_IMPORTS: dict[str, Any] = dict.fromkeys((link.CUT_OFF, *filters.LABELS, *PARAMETERS)) | {
+    "origin": "imported"
+}
 RATES = {
     "tflops_per_gpu": "TFLOP/s per GPU",
     "tokens_per_s_per_gpu": "Tokens/s per GPU",
@@ -116,7 +118,10 @@ def in_natural_order(frame: pl.DataFrame, group: str) -> pl.DataFrame:
         parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", str(value).lower())
         return [value is None, *(float(part) if place % 2 else part for place, part in enumerate(parts))]
 
-    keys = [(source != "imported", key(value)) for source, value in zip(frame["source"], frame[group], strict=True)]
+    keys = [
+        (source != "imported", key(value))
+        for source, value in zip(frame["source"], frame[group], strict=True)
+    ]
     return frame[sorted(range(len(frame)), key=keys.__getitem__)] if keys else frame
 
 

@@ -49,7 +49,9 @@ def side_by_side(lines: pl.DataFrame, rate: str) -> Plot:
     texts = [f"{FIGURES[rate][1]}".format(value) for value in shown["value"]]
     return Plot(
         _side_by_side_design(rate, row_pixels(labels)),
-        shown.select("text", "implementation", "kind", "value", label=pl.Series(labels), figure=pl.Series(texts)),
+        shown.select(
+            "text", "implementation", "kind", "value", label=pl.Series(labels), figure=pl.Series(texts)
+        ),
         palette(colors, colors) | {"rows": labels, "values": [0, 1.15 * max(shown["value"])]},
     )
 
@@ -58,7 +60,9 @@ def side_by_side(lines: pl.DataFrame, rate: str) -> Plot:
 def _side_by_side_design(rate: str, step: int) -> alt.TopLevelMixin:
     base = alt.Chart().encode(
         y=alt.Y("label:N", scale=alt.Scale(domain=slot("rows")), title=None, axis=row_axis()),
-        x=alt.X("value:Q", title=RATES[rate], scale=alt.Scale(domain=slot("values")), axis=alt.Axis(tickCount=5)),
+        x=alt.X(
+            "value:Q", title=RATES[rate], scale=alt.Scale(domain=slot("values")), axis=alt.Axis(tickCount=5)
+        ),
         tooltip=[
             alt.Tooltip("text:N", title="Run"),
             alt.Tooltip("kind:N", title="Source"),
@@ -67,7 +71,9 @@ def _side_by_side_design(rate: str, step: int) -> alt.TopLevelMixin:
     )
     color, is_estimate = colored("implementation", legend=False), alt.datum.kind == ESTIMATED
     solid = base.transform_filter(~is_estimate).mark_bar(size=14).encode(color=color)
-    hollow = base.transform_filter(is_estimate).mark_bar(size=14, filled=False, strokeDash=[4, 2], strokeWidth=1.5)
+    hollow = base.transform_filter(is_estimate).mark_bar(
+        size=14, filled=False, strokeDash=[4, 2], strokeWidth=1.5
+    )
     figures = base.mark_text(align="left", dx=6, color=INK).encode(text="figure:N")
     return alt.layer(solid, hollow.encode(color=color), figures).properties(height=alt.Step(step + 4))
 
