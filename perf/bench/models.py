@@ -33,7 +33,7 @@ class SingleLayer(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Logits for the last `loss_tokens` positions only, as in the paper. Some losses apply the head itself."""
+    """Logits for the last `loss_tokens` positions only, as in the paper. Some losses apply the head."""
 
     def __init__(self, body: Any, head: nn.Linear) -> None:
         super().__init__()

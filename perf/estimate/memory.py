@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from perf.estimate.layout import Layout
+from perf.spec import families
 from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
 from perf.spec.shape import Block, Linear, Shape
-from perf.spec.workload import NF4, Workload
+from perf.spec.workload import ADAMW_8BIT, ADAMW_BF16, LOSS_CHUNK_TOKENS, MUON, NF4, PLAIN_LOSS, Workload
 
 PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "logits", "temporaries")
 # Above this share of a device's memory, what is not counted here may decide whether a workload fits.
@@ -25,10 +27,10 @@ class Scenario:
 
 
 def peak_parts(scenario: Scenario) -> dict[str, float]:
-    """MiB at the fuller of two moments: the loss, and the widest layer."""
+    """MiB at the fullest moment of an iteration."""
     tally = _Tally(scenario)
-    moments = [tally.at_loss(), tally.at_widest_layer()] if scenario.shape.blocks else [{}]
     parts = Counter(tally.resident())
+    moments = tally.moments(parts["gradients"]) if scenario.shape.blocks else [{}]
     parts.update(max(moments, key=lambda moment: sum(moment.values())))
     return {part: parts[part] / 2**20 for part in PARTS}
 
@@ -47,29 +49,38 @@ class _Tally:
             scenario.layout,
         )
         self.method = IMPLEMENTATIONS[scenario.implementation]
+        self.blocks = Counter(shape.blocks[: work.layers])
         self.full, self.training = self.method.name == FULL_TRAINING, work.phase != "inference"
         # fp8 changes the products; weights and activations are still kept in 16 bits.
         self.size, self.adapter_size = (
             FP32 if p == "fp32" else 2 for p in (work.precision, work.adapter_precision)
         )
-        self.casts = self.adapter_size != self.size and not self.full
-        self.copies_input = self.casts and not self.method.own_backend  # PEFT's forward casts it
+        self.quantized = work.quantization == NF4
+        self.mixed = self.adapter_size != self.size and not self.full
+        self.casts = self.mixed and work.autocast
+        self.product_size = self.size if self.casts else self.adapter_size
+        # Under autocast PEFT's 4-bit layers cast neither their input nor their output, which DoRA's fp32
+        # magnitude widens. Only attention narrows it again, so everything between the layers is then in fp32.
+        uncast = self.quantized and self.casts
+        widened = any(_adapted(b, work, b.linears[b.before_attention :]) for b in self.blocks)
+        self.stream_size = FP32 if uncast and self.method.is_dora and widened else self.size
+        self.widens_input = self.mixed and not uncast and not self.method.own_backend
 
-        self.blocks = Counter(shape.blocks[: work.layers])
         layers = self.blocks.total() or layout.pp
         self.stage_share = math.ceil(layers / layout.pp) / layers
         self.tokens = work.batch * work.seq_len / (layout.tp * layout.cp)
-        self.logits = shape.vocab * self.tokens * min(1, (work.loss_tokens or work.seq_len) / work.seq_len)
+        self.loss_tokens = self.tokens * min(1, (work.loss_tokens or work.seq_len) / work.seq_len)
+        self.whole_logits = shape.vocab * self.loss_tokens * (work.loss == PLAIN_LOSS)
 
     def resident(self) -> dict[str, float]:
         layout, stepping = self.layout, self.work.phase == "step"
         parts = {"weights": self.size * self._base_params(zero=3), "temporaries": 0.0}
-        if self.work.quantization == NF4:
+        if self.quantized:
             parts["weights"] -= (self.size - NF4_BYTES) * self._quantized_params()
         if self.full:
             parts["gradients"] = self.training * self.size * self._base_params(zero=2)
-            states = 2 + (self.size < FP32)  # Adam's two moments, and an fp32 master copy
-            parts["optimizer"] = stepping * states * FP32 * self._base_params(zero=1)
+            master_copy = FP32 * (self.size < FP32 and self.work.optimizer != ADAMW_BF16)
+            parts["optimizer"] = stepping * (self._state_size(FP32) + master_copy) * self._base_params(zero=1)
         else:
             count = (
                 self.stage_share
@@ -79,9 +90,8 @@ class _Tally:
             held = {
                 z: self.adapter_size * count / (layout.replicas if layout.zero >= z else 1) for z in (1, 2, 3)
             }
-            states = 1 if self.work.optimizer == "muon+adamw" else 2
             parts |= {"adapters": held[3], "gradients": self.training * held[2]}
-            parts["optimizer"] = stepping * states * held[1]
+            parts["optimizer"] = stepping * self._state_size(self.adapter_size) * held[1] / self.adapter_size
             # Autocast, or reuse_norms, keeps a half-precision copy of every adapter.
             casts_each_time = self.method.own_backend and self.method.fused and not self.method.reuses_norms
             if self.casts and (not casts_each_time or (self.training and not self.work.checkpointing)):
@@ -100,25 +110,45 @@ class _Tally:
             parts["temporaries"] += 2 * self.size * widest
         return parts
 
-    def at_loss(self) -> dict[str, float]:
-        # The log-softmax and two gradients are fp32.
-        logits = self.logits * (self.size + 3 * FP32 * self.training)
-        return {"activations": self._kept_activations(), "logits": logits}
+    def moments(self, gradients: float) -> list[dict[str, float]]:
+        """What comes on top of the resident tensors, at each moment that may be the fullest."""
+        if self.work.grad_accum > 1 or self.full or not self.training:
+            return [self._at_loss(), self._at_widest_layer()]
+        # With one micro-batch the gradients come into being as the activations go.
+        not_yet = {"gradients": -gradients}
+        last = self._at_widest_layer() | {"activations": max(map(self._saved, self.blocks))}
+        return [self._at_loss() | not_yet, self._at_widest_layer() | not_yet, last]
 
-    def at_widest_layer(self) -> dict[str, float]:
+    def _at_loss(self) -> dict[str, float]:
+        logits = self.whole_logits or self.shape.vocab * min(LOSS_CHUNK_TOKENS, self.loss_tokens)
+        # The log-softmax and two gradients are fp32.
+        each = self.size * bool(self.whole_logits) + 3 * FP32 * self.training
+        return {"activations": self._kept_activations(), "logits": logits * each}
+
+    def _at_widest_layer(self) -> dict[str, float]:
         # A pipeline's first stage waits for the gradients of several micro-batches.
         in_flight = min(self.layout.pp, self.work.grad_accum) if self.training else 1
         activations = in_flight * self._kept_activations()
         if not self.training:
-            activations += self.tokens * self.size * max(3 * block.ffn_width for block in self.blocks)
+            activations += self.tokens * self.stream_size * max(3 * block.ffn_width for block in self.blocks)
         elif self.work.checkpointing:
-            activations += max(map(self._saved, self.blocks))
+            # The block that runs again, with its output's gradient and the stream between its halves.
+            activations += max(map(self._saved, self.blocks)) + 2 * self._stream()
         adapted = [matrix for block in self.blocks for matrix in block.adapted(self.work.target_modules)]
         temporaries = max(map(self._temporaries, adapted), default=0)
-        if self.work.quantization == NF4:  # one weight at a time is dequantized
+        if self.quantized:  # one weight at a time is dequantized
             temporaries += self.size * max(m.inputs * m.outputs for b in self.blocks for m in b.adapted())
-        logits = self.logits * self.size * (self.training and self.work.checkpointing and self.layout.pp == 1)
+        if self.training:  # the gradients of the activation's output and of its two factors
+            widest = max(block.ffn_width for block in self.blocks)
+            temporaries = max(temporaries, 3 * self.tokens * self.stream_size * widest)
+        held = self.training and self.work.checkpointing and self.layout.pp == 1
+        logits = self.whole_logits * self.size * held
         return {"activations": activations, "logits": logits, "temporaries": temporaries}
+
+    def _state_size(self, unquantized: int) -> int:
+        """An optimizer's bytes for one weight: Adam has two moments, and Muon one."""
+        sizes = {ADAMW_8BIT: 2, ADAMW_BF16: 2 * self.size, MUON: unquantized * (1 + self.full)}
+        return sizes.get(self.work.optimizer or "", 2 * unquantized)
 
     def _base_params(self, zero: int) -> float:
         shape, layout = self.shape, self.layout
@@ -155,36 +185,66 @@ class _Tally:
 
         def kept(block: Block) -> float:
             if not self.training:
-                return per_token * block.kv_width
-            return per_token * hidden if self.work.checkpointing else self._saved(block)
+                return per_token * block.kv_width * min(1, (block.window or math.inf) / self.work.seq_len)
+            return self._stream() if self.work.checkpointing else self._saved(block)
 
         return (
             self.stage_share * sum(n * kept(block) for block, n in self.blocks.items()) + per_token * hidden
         )
 
+    def _stream(self) -> float:
+        return self.tokens * self.stream_size * self.shape.hidden
+
     def _saved(self, block: Block) -> float:
-        """For one block's backward pass. Attention is flash attention, which keeps no square."""
-        hidden, size, per_token = self.shape.hidden, self.size, 0.0
-        if hidden:
-            # Two norms keep fp32 inputs. Rotary positions, attention and the activation keep what feeds them.
-            fed = sum(m.outputs * m.used for m in block.linears) - 2 * hidden
-            per_token = 2 * FP32 * hidden + size * (
-                fed + block.attention_width + self.shape.gated * block.ffn_width
-            )
-            if not self.copies_input:  # the linear layers' inputs, shared between those that read the same
-                per_token += size * (2 * hidden + block.ffn_width)
-        for matrix in () if self.full else block.adapted(self.work.target_modules):
-            per_token += size * (self.work.rank + (self.method.saved_outputs or 0) * matrix.outputs)
-            # Ours drops the shared input again in the backward pass, where others keep the dropped copy.
-            keeps_dropped = self.work.dropout > 0 and not self.method.own_backend
-            per_token += size * matrix.inputs * (self.copies_input or keeps_dropped)
-            per_token += matrix.inputs * (self.work.dropout > 0)  # the mask
-        return self.tokens * per_token
+        """For one block's backward pass."""
+        adapted = [] if self.full else block.adapted(self.work.target_modules)
+        own = self._saved_by_block(block) if self.shape.hidden else 0
+        return self.tokens * own + sum(map(self._saved_by_adapter, adapted))
+
+    def _saved_by_block(self, block: Block) -> float:
+        """For each token. Attention is flash attention, which keeps no square of scores."""
+        hidden, family, queries = self.shape.hidden, self.shape.family, block.attention_width
+        normed = hidden * (4 if family in families.NORMED_OUTPUTS else 2)
+        normed += (queries + block.kv_width / 2) * family.startswith(families.NORMED_QUERIES)
+        feed_forward = (1 + 2 * self.shape.gated) * block.ffn_width
+        # Attention keeps what feeds it, and its output.
+        fed = sum(m.outputs * m.used for m in block.linears) - 2 * hidden
+        attention = fed - (1 + self.shape.gated) * block.ffn_width + queries
+        if 0 < block.window <= self.work.seq_len:  # it then takes a mask, and keys and values for every head
+            attention += self.work.seq_len + 2 * queries - block.kv_width
+        # Layers that read the same input share it, and attention's output is counted.
+        inward, rest = block.linears[: block.before_attention], block.linears[block.before_attention + 1 :]
+        readers = ((hidden, inward), (hidden, rest[:-1]), (block.ffn_width, rest[-1:]))
+        shared = sum(width for width, layers in readers if _adapted(block, self.work, layers))
+        shared *= self.full or not self._copies_input()
+        return FP32 * normed + self.stream_size * feed_forward + self.size * (attention + shared)
+
+    def _copies_input(self) -> bool:
+        """Whether each adapter keeps an input of its own. Ours drops its input again in the backward pass."""
+        keeps_dropped = self.work.dropout > 0 and not self.method.own_backend
+        return self.widens_input or keeps_dropped or self.stream_size > self.size
+
+    def _saved_by_adapter(self, matrix: Linear) -> float:
+        method, size, drops = self.method, self.product_size, self.work.dropout > 0
+        per_token = size * (self.work.rank + (method.saved_outputs or 0) * matrix.outputs)
+        per_token += (self.size if method.own_backend else size) * matrix.inputs * self._copies_input()
+        # Our adapter-only dropout draws its mask again from a seed.
+        per_token += matrix.inputs * (drops and not (method.own_backend and method.dropout == "adapter"))
+        pefts_dora = method.is_dora and not method.own_backend and method.dropout == "peft"
+        if pefts_dora and not drops:  # it keeps the base layer's output as that comes
+            per_token += (self.stream_size - size) * matrix.outputs
+        # Under dropout it multiplies by the weight once more, and keeps the copy that it made for that.
+        copied = pefts_dora and drops and (self.mixed or self.quantized)
+        return self.tokens * per_token + copied * size * matrix.inputs * matrix.outputs / self.layout.tp
 
     def _temporaries(self, matrix: Linear) -> float:
         size, wide = self.size, self.adapter_size
         inputs, outputs = self.tokens * matrix.inputs, self.tokens * matrix.outputs
-        widened_input = wide * inputs * self.copies_input
+        # Beside the copy that is saved: the input as it came, PEFT's cast of it, and that after dropout.
+        cast_size = wide if self.widens_input else self.stream_size
+        drops = self.work.dropout > 0 and cast_size > self.product_size and not self.method.own_backend
+        as_it_came = self.stream_size * (self.training and self._copies_input() and self.shape.hidden > 0)
+        widened_input = inputs * (as_it_came + cast_size * (self.widens_input + drops))
         if self.method.fused or not self.method.is_dora:
             in_place = self.full or self.method.fused or self.method.own_backend
             forward = widened_input + (1 if in_place else 3) * size * outputs
@@ -197,13 +257,18 @@ class _Tally:
         if self.method.norm == "factored":
             return composing
         # B·A, its scaled copy and the sum with W, which first gets a copy in the adapter's dtype.
-        norm = widened_input + (3 + self.casts) * weight
+        norm = widened_input + (3 + self.mixed) * weight
         if self.method.norm == "dense":
             return max(composing, norm)
         identity = matrix.inputs**2
         held = size * identity * self.training  # by autograd, until the layer returns
         forming = widened_input + (wide + size * self.casts) * identity + weight * size / wide
-        return max(forming, held + norm, held + (1 + self.casts) * weight + composing)
+        return max(forming, held + norm, held + (1 + self.mixed) * weight + composing)
+
+
+def _adapted(block: Block, work: Workload, layers: Sequence[Linear]) -> bool:
+    """Whether any of these layers of the block is."""
+    return not {m.name for m in layers}.isdisjoint(m.name for m in block.adapted(work.target_modules))
 
 
 def _params(block: Block) -> tuple[int, int]:

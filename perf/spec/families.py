@@ -39,6 +39,9 @@ TIED_BY_DEFAULT = (
     "ernie4_5",
 )
 FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2, "olmo3": 4, "exaone4": 4}
+# Beside a block's two norms, these have one on the queries and the keys, or one after each half of the block.
+NORMED_QUERIES = ("qwen3", "gemma3", "olmo2", "olmo3", "olmoe", "exaone", "hunyuan", "minimax")
+NORMED_OUTPUTS = ("gemma2", "gemma3_text", "glm4")
 ALWAYS_A_SHARED_EXPERT = ("llama4_text",)
 # Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
 LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -75,6 +75,7 @@ class Block:
     kv_width: int = 0  # of the keys and values together
     ffn_width: int = 0  # that one token passes through
     window: int = 0  # of sliding attention
+    before_attention: int = 0  # how many of the linears. Its output's comes next, and then the feed-forward's
 
     def adapted(self, targets: str | None = None) -> list[Linear]:
         """Routed experts are one stacked tensor, which PEFT's DoRA does not adapt."""
@@ -266,7 +267,8 @@ def _block(
     else:
         feed_forward = ffn(width := size["dense_ffn"] or size["ffn"] or 4 * hidden)
     linears = tuple(replace(m, name=renamed.get(m.name, m.name)) for m in (*mixer, *feed_forward))
-    return Block(linears, attention_width, kv_width, width, size["window"] * (attention == SLIDING_ATTENTION))
+    window = size["window"] * (attention == SLIDING_ATTENTION)
+    return Block(linears, attention_width, kv_width, width, window, len(mixer) - 1)
 
 
 def _token_mixer(size: Mapping[str, int], attention: str) -> tuple[list[Linear], int, int]:

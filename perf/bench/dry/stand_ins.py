@@ -194,9 +194,6 @@ def _fake_bitsandbytes() -> None:
 
         compress_statistics, quant_type = False, "nf4"
 
-        def __deepcopy__(self, _memo: Any) -> Any:
-            return self
-
     def quantized(_class: type, weight: Tensor, *_: Any, **__: Any) -> Tensor:
         packed, state = functional.quantize_4bit(weight, compress_statistics=False, quant_type="nf4")
         parameter = torch.nn.Parameter(packed, requires_grad=False)
@@ -219,5 +216,7 @@ def _fake_bitsandbytes() -> None:
         return linear(x, weight, bias)
 
     nn.Params4bit.__new__ = quantized
+    # PEFT copies a layer only to read its weight. A fake bias would take the whole fake mode with it.
+    nn.Linear4bit.__deepcopy__ = lambda layer, _memo: layer
     functional.create_dynamic_map = lambda **_: torch.empty(2**8)  # the 8-bit optimizer's table
     _four_bit_rules.impl("gemm_4bit", product, "AutogradCPU")

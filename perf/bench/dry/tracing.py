@@ -142,15 +142,16 @@ def _peak_bytes(base: Traced, larger: list[tuple[int, Traced]]) -> int:
     A pass starts and ends alike at every depth, and the blocks in between lie between those at its ends.
     """
     peaks = []
-    for index, own in enumerate(base.passes):
+    for own, *others in zip(base.passes, *(other.passes for _, other in larger), strict=True):
+        # The first block may match a later one's operations by chance, while it holds other tensors. So a
+        # block is taken to add no more than it does at either end of the pass.
+        limits = [max(other[end].live_bytes - own[end].live_bytes for end in (0, -1)) for other in others]
         for direction in (1, -1):
-            moments = zip(
-                own[::direction], *(other.passes[index][::direction] for _, other in larger), strict=False
-            )
-            for first, *others in takewhile(lambda same: len({m.after for m in same}) == 1, moments):
+            moments = zip(own[::direction], *(other[::direction] for other in others), strict=False)
+            for first, *same in takewhile(lambda same: len({m.after for m in same}) == 1, moments):
                 growth = (
-                    times * (m.live_bytes - first.live_bytes)
-                    for (times, _), m in zip(larger, others, strict=True)
+                    times * min(limit, moment.live_bytes - first.live_bytes)
+                    for (times, _), limit, moment in zip(larger, limits, same, strict=True)
                 )
                 peaks.append(first.live_bytes + sum(growth))
     return max(peaks)
