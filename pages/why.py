@@ -122,7 +122,7 @@ def explain_estimate(options: dict[str, str]) -> None:
         "Operations": "operations",
         "Peak (MiB)": "peak_mib",
     }
-    frame = pl.DataFrame([row | explanation.parts(row) for row in rows])
+    frame = pl.DataFrame([{**row, **explanation.parts(row)} for row in rows])
     estimates = pl.col(*figures.values(), *PARTS).name.prefix("estimated_")
     report.rows(frame.select("workload_id", "model", "gpu", "implementation", "fits", estimates))
     with answer:

@@ -25,7 +25,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: nn.Module, labels: Tensor) -> Tensor:
-        sums, gradients = [], []
+        sums, gradients = [], list[Tensor]()
         for rows, own_labels in _chunks(hidden.detach(), labels):
             with torch.enable_grad():
                 total = _summed(head, rows.requires_grad_(), own_labels)

@@ -132,8 +132,8 @@ class _Tally:
         if not self.training:
             activations += self.tokens * self.stream_size * max(3 * block.ffn_width for block in self.blocks)
         elif self.work.checkpointing:
-            # The block that runs again, with its output's gradient and the stream between its halves.
-            activations += max(map(self._saved, self.blocks)) + 2 * self._stream()
+            # The block that runs again, and its output's gradient.
+            activations += max(map(self._saved, self.blocks)) + self._stream()
         adapted = [matrix for block in self.blocks for matrix in block.adapted(self.work.target_modules)]
         temporaries = max(map(self._temporaries, adapted), default=0)
         if self.quantized:  # one weight at a time is dequantized
@@ -204,7 +204,7 @@ class _Tally:
     def _saved_by_block(self, block: Block) -> float:
         """For each token. Attention is flash attention, which keeps no square of scores."""
         hidden, family, queries = self.shape.hidden, self.shape.family, block.attention_width
-        normed = hidden * (4 if family in families.NORMED_OUTPUTS else 2)
+        normed: float = hidden * (4 if family in families.NORMED_OUTPUTS else 2)
         normed += (queries + block.kv_width / 2) * family.startswith(families.NORMED_QUERIES)
         feed_forward = (1 + 2 * self.shape.gated) * block.ffn_width
         # Attention keeps what feeds it, and its output.
@@ -243,7 +243,8 @@ class _Tally:
         # Beside the copy that is saved: the input as it came, PEFT's cast of it, and that after dropout.
         cast_size = wide if self.widens_input else self.stream_size
         drops = self.work.dropout > 0 and cast_size > self.product_size and not self.method.own_backend
-        as_it_came = self.stream_size * (self.training and self._copies_input() and self.shape.hidden > 0)
+        in_block = self.training and self.shape.hidden > 0
+        as_it_came = self.stream_size * (in_block and self._copies_input())
         widened_input = inputs * (as_it_came + cast_size * (self.widens_input + drops))
         if self.method.fused or not self.method.is_dora:
             in_place = self.full or self.method.fused or self.method.own_backend
@@ -252,7 +253,8 @@ class _Tally:
             adapter = self.work.rank * (matrix.inputs + matrix.outputs) * (size + wide * self.casts)
             return max(forward, self.training * (size * (2 * outputs + inputs) + adapter))
 
-        composing = widened_input + 3 * wide * outputs  # two products and their sum, in the gain's dtype
+        # Two products and their sum, in the gain's dtype. A block counts the sum among what it saves.
+        composing = widened_input + (3 * wide - self.stream_size * in_block) * outputs
         weight = wide * matrix.inputs * matrix.outputs / self.layout.tp
         if self.method.norm == "factored":
             return composing

@@ -138,8 +138,8 @@ def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = Tr
     if stored_as and implementation != FULL_TRAINING and "quantization" not in given:
         if stored_as != NF4:
             raise InputError(
-                f"The weights of {name} are stored in {stored_as}, which cannot be counted. Set --quantization "
-                f"to {UNQUANTIZED} or {NF4} to plan for the model that they were made from."
+                f"The weights of {name} are stored in {stored_as}, which cannot be counted. Set "
+                f"--quantization to {UNQUANTIZED} or {NF4} to plan for the model that they were made from."
             )
         given["quantization"] = NF4
     workload = _workload(name, implementation, gpu, given)

@@ -1,7 +1,7 @@
 """What a dry run records. None of it depends on the GPU, so one record serves them all."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from perf.spec.workload import Workload
@@ -48,4 +48,4 @@ class DryRun:
     @staticmethod
     def of(fields: dict[str, Any]) -> "DryRun":
         operations = [Operations(*entry) for entry in fields["operations"]]
-        return DryRun(**fields | {"workload": Workload.of(fields["workload"]), "operations": operations})
+        return replace(DryRun(**fields), workload=Workload.of(fields["workload"]), operations=operations)

@@ -221,7 +221,7 @@ def typed_settings(settings: Mapping[str, str]) -> dict[str, Any]:
     given = {n: text if n.startswith(TAG_PREFIX) else values.setting(n, text) for n, text in settings.items()}
     implied = {"num_gpus": gpus.count(settings.get("gpu", ""))}
     if text := given.get(METHOD):
-        implied |= _method(text) or {TAG_PREFIX + METHOD: text}  # type: ignore[arg-type]
+        implied |= _method(text) or {TAG_PREFIX + METHOD: text}
     if given.get("implementation") in ("qlora", "qdora"):
         implied |= _method(given.pop("implementation"))
     return {name: value for name, value in (implied | given).items() if value is not None}

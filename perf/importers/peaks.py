@@ -18,7 +18,7 @@ def questioned(rows: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
         for gpu in catalog.gpus().values()
         if gpu.peak_tflops
         # Where the precision is unknown, the card's best counts.
-        for precision, peak in {**gpu.peak_tflops, None: max(gpu.peak_tflops.values())}.items()
+        for precision, peak in [*gpu.peak_tflops.items(), (None, max(gpu.peak_tflops.values()))]
     ]
     kinds = ["model", "shape", "layers", "is_full", "is_inference"]
     known = rows.select(
@@ -58,4 +58,4 @@ def _least_flops(
     """For a token, without attention and with the smallest adapter."""
     shape = known_shape(model, stored)
     phase, rank = "inference" if inference else "step", None if is_full else 1
-    return shape and flops_per_token(shape, phase, 1, rank, layers=layers).model
+    return flops_per_token(shape, phase, 1, rank, layers=layers).model if shape else None

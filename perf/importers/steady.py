@@ -58,7 +58,7 @@ class Summary:
         self._read_rates()
         self._read_memory()
         for column in SETTINGS:
-            stated = self._logged(name).unique() if (name := self._name(column)) else ()
+            stated = list(self._logged(name).unique()) if (name := self._name(column)) else []
             if len(stated) == 1 and stated[0] == int(stated[0]):
                 self.columns[column] = int(stated[0])
 
@@ -180,12 +180,12 @@ class Summary:
             unit, parts = self.found[name].unit, self._micro_batches(name)
             times = f", times {parts} iterations a step" * (parts > 1)
             yield f"{name}{names.conversion([unit])}{times}", self._converted(name, unit) * parts
-        if (name := self._name(INTERVAL)) and self.counter:
-            rows = self.steps.drop_nulls(name)
+        if (interval := self._name(INTERVAL)) and self.counter:
+            rows = self.steps.drop_nulls(interval)
             gaps = rows[self.counter].diff().fill_null(strategy="backward")
             yield (
-                f"{name}, over the steps between lines",
-                rows[name] * names.IN_MS[self.found[name].unit or "s"] / gaps,
+                f"{interval}, over the steps between lines",
+                rows[interval] * names.IN_MS[self.found[interval].unit or "s"] / gaps,
             )
         clock = self._clock() if self.counter else None
         rates = [name for name in stated if self.found[name].unit == STEPS_A_SECOND]

@@ -81,7 +81,8 @@ def remove(import_id: str) -> None:
 
 def drop_runs(store: Store, run_ids: Collection[str], but_from: str) -> None:
     """Takes runs out of the imports that hold them."""
-    sql = "SELECT DISTINCT import_id FROM stored WHERE run_id IN (SELECT unnest($runs::VARCHAR[])) AND import_id != $kept"
+    sql = """SELECT DISTINCT import_id FROM stored
+        WHERE run_id IN (SELECT unnest($runs::VARCHAR[])) AND import_id != $kept"""
     holders = store.query(sql, {"runs": list(run_ids), "kept": but_from}) if run_ids else None
     for import_id in holders["import_id"].to_pylist() if holders else ():
         rows = read(import_id)

@@ -14,13 +14,14 @@ MATCH = f"{runs.MATCH} AND $origin IN ('all', source) AND $training IN ('all', {
 PICKED = f"""
     SELECT run_id, workload_id, implementation, gpu, (SELECT count(*) FROM results WHERE {MATCH}) AS matches
     FROM results WHERE {MATCH}
-    ORDER BY source = 'imported' DESC, if(source = 'imported', stored_at, NULL) DESC, source = 'measured' DESC,
-        created_at DESC, run_id, workload_id, implementation
+    ORDER BY source = 'imported' DESC, if(source = 'imported', stored_at, NULL) DESC,
+        source = 'measured' DESC, created_at DESC, run_id, workload_id, implementation
     LIMIT {MAX_ROWS}"""
 WIDE = "SELECT * EXCLUDE (profile_ms, operators) FROM throughput WHERE run_id IN $runs"
 LATEST_IMPORT = f"""
     SELECT import_id, list(DISTINCT {TRAINING} ORDER BY {TRAINING}) AS trainings FROM results
-    WHERE source = 'imported' AND {MATCH} GROUP BY import_id ORDER BY max(stored_at) DESC, import_id LIMIT 1"""
+    WHERE source = 'imported' AND {MATCH}
+    GROUP BY import_id ORDER BY max(stored_at) DESC, import_id LIMIT 1"""
 ESTIMATES = """
     SELECT * EXCLUDE (profile_ms) FROM estimates WHERE list_contains($models, model) AND gpu = $gpu
         AND phase != 'inference' ORDER BY shipped, workload_id, implementation"""

@@ -12,7 +12,7 @@ from perf.store.database import Store
 from perf.store.evidence import StoredEvidence
 from perf.store.published import published_results
 from tests.bench.helpers import measure
-from tests.helpers import dorabench, invoke, store_run
+from tests.helpers import dorabench, invoke, printed_json, store_run
 
 PAPER = [
     r for r in published_results().to_pylist() if (r["phase"], r["implementation"]) == ("gradient", "peft")
@@ -101,17 +101,39 @@ def test_the_edges_are_the_last_values_that_fit(plan):
 
 def test_time_comes_from_the_named_measurement_or_an_mfu(plan):
     (row,) = [row for row in PAPER if (row["model"], row["gpu"]) == ("Qwen3-VL-8B", "H200")]
-    result = plan(impl="peft", preset="paper", tokens=1e9, price=3.0)
+    result = plan(impl="peft_paper", preset="paper", tokens=1e9, price=3.0)
     assert result["hours"] == pytest.approx(1e9 / row["tokens_per_s_per_gpu"] / 3600)
     assert (
         result["cost"] == pytest.approx(3 * result["hours"]) and result["time_basis_run_id"] == row["run_id"]
     )
-    assert result["time_error"]["count"] > 0
+    assert result["time_source"] == "published"
 
     assert plan(gpu="MI300X", tokens=1e9)["hours"] is None
     one, eight = (plan(gpu="MI300X", tokens=1e9, mfu=0.4, num_gpus=n, price=2.0) for n in (1, 8))
     assert one["tflops_per_gpu"] == pytest.approx(0.4 * 1307)
     assert (eight["hours"], eight["cost"]) == pytest.approx((one["hours"] / 8, one["cost"]))
+
+
+def test_the_usual_job_gets_hours_and_a_saving_from_its_shipped_dry_run():
+    flags = shlex.split('--model Llama-3.1-8B --gpu "RTX 4090" --preset qlora --tokens 1B --price 2,50')
+    result = printed_json("plan", *flags)
+    peft, exact, adapter, _lora = result["side_by_side"]
+    assert (result["tokens"], result["time_source"], result["fits"]) == (1e9, "estimated", True)
+    assert peft["hours"] > exact["hours"] > adapter["hours"] and "T4" in result["fits_on"]
+    assert adapter["hours"] == pytest.approx(1e9 / 8192 * adapter["step_ms"] / 3.6e6)
+    assert adapter["cost"] == pytest.approx(2.5 * adapter["hours"])
+    assert "off by" in " ".join(result["notes"]) and "fusing saves" in invoke("plan", *flags).stdout
+
+
+def test_a_rate_above_the_peak_is_passed_over_and_named():
+    flags = {"model": "Llama-3.1-8B", "gpu": "L40S", "impl": "full", "tokens": 1e9}
+    job = {"model": "Llama-3.1-8B", "gpu": "L40S", "precision": "bf16", "phase": "step", "rank": None}
+    for run, rate in (("sound", 2_000), ("cluster", 20_000)):
+        store_run(
+            run, {"full": [1.0]}, **job, tokens_per_s_per_gpu=rate, seq_len=2048 if rate > 2_000 else 512
+        )
+    result = answer(ask(flags), StoredEvidence(Store().at(None)))
+    assert result["time_basis_run_id"] == "sound" and "peak of L40S: run cluster" in " ".join(result["notes"])
 
 
 def test_every_recipe_plans_and_vr200_has_no_measurement():

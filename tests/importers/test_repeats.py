@@ -33,7 +33,7 @@ def test_a_row_that_is_added_to_a_run_joins_it(bring):
 
 def test_an_edited_figure_needs_replace(bring):
     bring(RUN)
-    with pytest.raises(InputError, match="differs in time_ms. Give --replace"):
+    with pytest.raises(InputError, match=r"differs in time_ms\. Give --replace"):
         bring(RUN.replace("fused,100", "fused,150"))
     assert cells(bring(RUN.replace("fused,100", "fused,150"), flags=["--replace"]), "time_ms") == [150, 300]
 

@@ -48,7 +48,8 @@ LINES = {
         (5667, 8672.7, None)),
     "ms-swift's rate is an average": (
         lambda i: str({"loss": 0.2, "memory(GiB)": 69.5, "train_speed(iter/s)": 0.01,
-                       "global_step/max_steps": f"{i}/94", "elapsed_time": f"{i * 80 // 60}m {i * 80 % 60}s"}),
+                       "global_step/max_steps": f"{i}/94",
+                       "elapsed_time": f"{i * 80 // 60}m {i * 80 % 60}s"}),
         (80000, None, 71168)),
     "axolotl under a progress bar": (
         lambda i: f" {i}%|█ | {i}/100 [00:{2 * i:02}<03:00,  2.00s/it]\r{{'loss': 4.7, 'grad_norm': nan, "
@@ -64,10 +65,12 @@ LINES = {
         lambda i: f"[{(23 + (56 + i) // 60) % 24:02}:{(56 + i) % 60:02}:00] step {i * 20} loss 1.2",
         (3000, None, None)),
     "thousands as K": (
-        lambda i: f"iteration: {i} / 20 | elapsed_time_per_iteration_ms: 3.01K | tokens_per_sec_per_gpu: 17.4K",
+        lambda i: f"iteration: {i} / 20 | elapsed_time_per_iteration_ms: 3.01K | "
+        "tokens_per_sec_per_gpu: 17.4K",
         (3010, 17400, None)),
     "nested JSON with a Unix clock": (
-        lambda i: json.dumps({"step": i * 2, "time": 1.8e9 + i * 1.5, "train": {"loss": 1, "tokens_seen": i * 3000}}),
+        lambda i: json.dumps({"step": i * 2, "time": 1.8e9 + i * 1.5,
+                              "train": {"loss": 1, "tokens_seen": i * 3000}}),
         (750, 2000, None)),
 }
 # fmt: on

@@ -5,14 +5,17 @@ import pickle
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 import torch
 import typer.main
+from streamlit.testing.v1 import AppTest
 
 import perf.dora
 from perf.cli import app
 from perf.spec.request import Device, Request, plan_for
+from perf.spec.setting import as_text
 from perf.store.database import Store
 from perf.store.schema import to_table
 from perf.ui import navigation
@@ -21,6 +24,12 @@ from tests.helpers import printed_json, store_run
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "version-1.json").read_text(encoding="utf-8"))
+ASKED = """
+import streamlit as st
+from perf.ui.views import plan_form
+settled = plan_form.read().settled
+st.session_state["asked"] = settled | {"tokens": int(settled["tokens"])}
+"""
 DEVICES = {
     "cpu": Device("cpu", "CPU (Test)", 16_000, "fp32"),
     "gpu": Device("cuda:0", "H100", 80_000, "bf16"),
@@ -41,8 +50,24 @@ def test_a_shared_link_to_any_page_shows_the_rows_that_it_showed(server):
     with closing(Visitor(server.url)) as visitor:
         for link in RELEASED["shared_links"]:
             drawn = visitor.open(link)
-            assert [a.body for a in drawn.of_kind("alert") if a.format in (a.WARNING, a.ERROR)] == [], link
+            alerts = [a.body for a in drawn.of_kind("alert") if a.format in (a.WARNING, a.ERROR)]
+            # A plan is an estimate, which has since been corrected. Its link says so, and nothing else.
+            corrected = link.startswith("/plan")
+            assert [text for text in alerts if not (corrected and "revised" in text)] == [], link
             assert f"{server.url}{link.partition('?')[0]}" in drawn.text()
+
+
+@pytest.mark.parametrize("link", [link for link in RELEASED["shared_links"] if link.startswith("/plan")])
+def test_a_shared_plan_asks_the_same_question(link):
+    """The page now opens on a preset, which must show through nowhere."""
+    texts = dict(parse_qsl(urlsplit(link).query))
+    page = AppTest.from_string(ASKED)
+    page.query_params.update(texts)
+    asked = page.run(timeout=60).session_state["asked"]
+    given = {name.removeprefix("plan_"): text for name, text in texts.items() if name.startswith("plan_")}
+    shared = given.keys() & asked.keys() - {"preset"}
+    assert len(shared) > 10 and {name: as_text(asked[name]) for name in shared}.items() <= given.items()
+    assert asked["quantization"] in (None, "none") and asked["loss"] == "plain"
 
 
 def test_the_views_have_their_columns_in_order():

@@ -125,6 +125,10 @@ def test_what_a_file_leaves_out_is_its_tools_default(text, defaults):
         (FACTORY + "gradient_checkpointing: false", "checkpointing", True),
         (FACTORY + "pure_bf16: true", "adapter_precision", "bf16"),
         (FACTORY + "lora_target: q_proj, k_proj", "target_modules", "k_proj,q_proj"),
+        (AXOLOTL + "cut_cross_entropy: true", "loss", "fused"),
+        (AXOLOTL + "liger_fused_linear_cross_entropy: false", "loss", "plain"),
+        (FACTORY + "enable_liger_kernel: true", "loss", "fused"),
+        (TRL, "loss", "chunked"),
         (TRL + "fp16: true", "precision", "fp16"),
         (TRL + "bf16: false", "precision", "fp32"),
         (TRL + "max_seq_length: 300", "seq_len", 300),
@@ -161,6 +165,21 @@ def test_a_key_means_what_its_tool_means(text, column, value):
 )
 def test_what_is_not_modelled_is_named(text, named):
     assert named in said(read(text), configs.NOT_MODELLED)
+
+
+@pytest.mark.parametrize(
+    ("text", "optimizer"),
+    [
+        (AXOLOTL + "optimizer: paged_adamw_8bit", "adamw_8bit"),
+        (TRL + "optim: adamw_bnb_8bit", "adamw_8bit"),
+        (TORCHTUNE + "optimizer:\n  _component_: bitsandbytes.optim.PagedAdamW8bit", "adamw_8bit"),
+        (FACTORY + "optim: lion_8bit", "adamw"),
+    ],
+)
+def test_a_step_has_the_files_optimizer_or_says_that_it_has_not(text, optimizer):
+    reading = read(text, phase="step")
+    assert workload(reading)["optimizer"] == optimizer and workload(read(text))["optimizer"] is None
+    assert ("uses AdamW" in said(reading, configs.NOT_MODELLED)) == (optimizer == "adamw")
 
 
 def test_what_is_off_or_harmless_is_not_named_and_no_secret_is_shown():
@@ -249,7 +268,7 @@ def test_plan_takes_a_config_and_a_models_own_quantization(tmp_path):
     job = printed_json("plan", "--config", EXAMPLE_CONFIGS / "trl.yaml", "--gpu", "RTX 4090")
     assert (job["quantization"], job["rank"], job["fits"]) == ("nf4", 16, True)
 
-    def planned(**stored):
+    def planned(*flags, **stored):
         config = {
             "hidden_size": 64,
             "num_hidden_layers": 1,
@@ -258,8 +277,10 @@ def test_plan_takes_a_config_and_a_models_own_quantization(tmp_path):
             "intermediate_size": 8,
         }
         (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
-        return printed_json("plan", "--model", tmp_path, "--gpu", "T4")
+        return printed_json("plan", "--model", tmp_path, "--gpu", "T4", *flags)
 
     four_bits = planned(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     assert (four_bits["quantization"], four_bits["precision"]) == ("nf4", "fp16")
-    assert "stored in awq" in planned(quant_method="awq")["notes"][0]
+    with pytest.raises(InputError, match="stored in awq, which cannot be counted"):
+        planned(quant_method="awq")
+    assert "stored in awq" in planned("--quantization", "none", quant_method="awq")["notes"][0]

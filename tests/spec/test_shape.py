@@ -1,10 +1,15 @@
+import re
+
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
 from perf import catalog
 from perf.errors import InputError
+from perf.spec import families
 from perf.spec.shape import known_shape, shape_of, shape_text
+
+POSITIONS = re.compile("wpe|embed_positions")
 
 
 @pytest.mark.parametrize("name", [name for name, entry in catalog.models().items() if entry.dora_params])
@@ -16,28 +21,37 @@ def test_shapes_give_the_papers_adapter_counts(name):
     )
 
 
+def built_parameters(config):
+    """The matrices, since biases, norms and learned positions are not counted."""
+    with torch.device("meta"):
+        has_head = type(config) in AutoModelForCausalLM._model_mapping
+        model = (AutoModelForCausalLM if has_head else AutoModel).from_config(config)
+    counted = [p.numel() for name, p in model.named_parameters() if p.ndim > 1 and not POSITIONS.search(name)]
+    untied = not (has_head or getattr(config, "tie_word_embeddings", False))
+    return sum(counted) + untied * config.hidden_size * config.vocab_size
+
+
 @pytest.mark.parametrize(
-    "family",
+    ("family", "changes"),
     [
-        "llama",
-        "gpt2",
-        "gpt_neox",
-        "opt",
-        "gemma2",
-        "phi3",
-        "mixtral",
-        "qwen2_moe",
-        "qwen3_moe",
-        "gpt_oss",
-        "deepseek_v3",
+        *((family, {}) for family in (*families.GATED, *families.UNGATED) if family in CONFIG_MAPPING),
+        ("llama4_text", {"num_local_experts": 128, "interleave_moe_layer_step": 2}),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1, 2]}),
+        ("qwen2_moe", {"decoder_sparse_step": 2}),
     ],
 )
-def test_a_config_gives_the_parameters_that_transformers_builds(family):
-    config = AutoConfig.for_model(family)
-    with torch.device("meta"):
-        built = sum(parameter.numel() for parameter in AutoModelForCausalLM.from_config(config).parameters())
-    # Biases, norms and learned positions are not counted.
-    assert shape_of(config.to_dict()).params == pytest.approx(built, rel=0.015)
+def test_a_config_gives_the_parameters_that_transformers_builds(family, changes):
+    config = AutoConfig.for_model(family, num_hidden_layers=6, **changes)
+    assert shape_of(config.to_dict()).params == pytest.approx(built_parameters(config), rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("jamba", "'jamba' cannot be"), ("bert", "'bert' cannot be"), ("t5", "encoder-decoder")],
+)
+def test_an_architecture_that_would_be_miscounted_is_refused_by_name(family, cause):
+    with pytest.raises(InputError, match=cause):
+        shape_of(AutoConfig.for_model(family).to_dict())
 
 
 @pytest.mark.parametrize(
@@ -90,5 +104,5 @@ def test_only_the_layers_that_have_experts_count_them(dense, billions):
 
 
 def test_a_pattern_of_experts_must_cover_the_layers():
-    with pytest.raises(InputError, match="does not fit 61 layers"):
+    with pytest.raises(InputError, match="each of the 61 layers"):
         shape_of(DEEPSEEK_V3 | {"moe_layer_freq": [0, 1]})

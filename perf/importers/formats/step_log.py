@@ -232,7 +232,7 @@ def _training_bar(run: Steps) -> list[float]:
 
 def read(lines: Iterable[str], options: Options) -> ParsedFile | None:
     """None for a text without steps."""
-    log, day, before, latest = Log(options), 0, {}, 0.0
+    log, day, before, latest = Log(options), 0, Fields(), 0.0
     for line in lines:
         is_whole, run = line.endswith("\n"), log.runs[-1]
         line = COLOUR.sub("", line) if "[" in line else line

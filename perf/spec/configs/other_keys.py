@@ -26,7 +26,7 @@ EFFECTS = (
     ),
     Effect(
         r".*(liger|unsloth|cross_entropy).*|plugins|tiled_mlp|(model_init_kwargs\.)?use_kernels|loss\._component_",
-        "transformers' own layers run, and the loss is plain cross-entropy over whole logits",
+        "transformers' own layers run, with the loss that --loss names",
         ("torch.nn.CrossEntropyLoss",),
     ),
     Effect(r"(torch_)?compile(\.\w+)?", "nothing is compiled; --impl peft_compiled compiles PEFT's DoRA"),

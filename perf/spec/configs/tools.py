@@ -9,7 +9,7 @@ from perf.errors import InputError
 from perf.spec.configs.file import ConfigFile
 from perf.spec.models import folder_of
 from perf.spec.shape import ALL_LINEAR
-from perf.spec.workload import NF4, SAME_AS_BASE
+from perf.spec.workload import ADAMW_8BIT, CHUNKED_LOSS, FUSED_LOSS, NF4, SAME_AS_BASE
 
 ONLY_SUPERVISED = "a supervised step is measured, with no second model and no generation"
 NOT_NF4 = "only bitsandbytes' 4 bits can be measured, so the base is not quantized"
@@ -26,6 +26,18 @@ def _peft_targets(file: ConfigFile, key: str) -> None:
 def _trainer_batches(file: ConfigFile) -> None:
     file.take("batch", "per_device_train_batch_size", default=8)
     file.take("grad_accum", "gradient_accumulation_steps", default=1)
+
+
+def _optimizer(file: ConfigFile, key: str) -> None:
+    """Any other is left for `other_keys`. A paged one holds the same state, until memory runs out."""
+    if re.search(r"adamw_?(bnb_|torch_)?8bit$", str(file.values.get(key)).lower()):
+        file.get(key)
+        file.state("optimizer", ADAMW_8BIT, key)
+
+
+def _loss(file: ConfigFile, loss: str, *keys: str) -> None:
+    for key in filter(file.is_on, keys):
+        file.state("loss", loss, key)
 
 
 def _peft(file: ConfigFile) -> None:
@@ -81,6 +93,8 @@ def _axolotl(file: ConfigFile) -> None:
         file.not_modelled.append(
             ("axolotl's LoRA kernels", "the baselines here are PEFT's own LoRA and DoRA")
         )
+    _optimizer(file, "optimizer")
+    _loss(file, FUSED_LOSS, "liger_fused_linear_cross_entropy", "cut_cross_entropy")
     if file.is_on("rl"):
         file.leave_out("rl", ONLY_SUPERVISED)
     file.note_method("peft_use_dora", has_adapter=adapter in ("lora", "qlora"))
@@ -112,6 +126,10 @@ def _llama_factory(file: ConfigFile) -> None:
         )
     elif file.is_on("quantization_bit"):
         file.leave_out("quantization_bit", NOT_NF4)
+    _optimizer(file, "optim")
+    _loss(file, FUSED_LOSS, "enable_liger_kernel")
+    if file.is_on("enable_liger_kernel"):
+        file.leave_out("enable_liger_kernel", "its loss is measured, but transformers' own layers run")
     if file.word("stage", "sft") not in ("sft", "pt"):
         file.leave_out("stage", ONLY_SUPERVISED)
     file.note_method("use_dora", has_adapter=file.word("finetuning_type", "lora") == "lora")
@@ -146,9 +164,8 @@ def _trl(file: ConfigFile) -> None:
             file.assume("adapter_precision", SAME_AS_BASE, "TRL casts A and B to bf16 on a quantized base")
     if key := file.first("beta", "num_generations", "max_prompt_length", "max_completion_length"):
         file.leave_out(key, ONLY_SUPERVISED)
-    file.not_modelled.append(
-        ("TRL's fused head and loss", "whole logits are computed, which takes more memory")
-    )
+    _optimizer(file, "optim")
+    file.assume("loss", CHUNKED_LOSS, "TRL never holds whole logits")
     file.note_method("use_dora", has_adapter=file.is_on("use_peft"))
 
 
@@ -176,6 +193,7 @@ def _torchtune(file: ConfigFile) -> None:
     file.take("grad_accum", "gradient_accumulation_steps")
     file.take("checkpointing", "enable_activation_checkpointing", default=False)
     file.take("precision", "dtype")
+    _optimizer(file, "optimizer._component_")
     file.assume("adapter_precision", SAME_AS_BASE, "torchtune keeps adapters in the base's dtype")
     if method == "qlora" or file.is_on("model.quantize_base"):
         file.state("quantization", NF4, "model._component_" if method == "qlora" else "model.quantize_base")

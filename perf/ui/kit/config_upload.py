@@ -1,6 +1,6 @@
 """A training config, uploaded into a form's fields. The file itself is kept nowhere."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from typing import Any
@@ -21,8 +21,11 @@ def draw(form: Form) -> None:
     show(ask(form))
 
 
-def ask(form: Form, kept: Sequence[str] = (), resets: Sequence[str] = ()) -> Sequence[Any]:
-    """An upload replaces all of the form's parameters but those `kept`, and clears `resets`."""
+def ask(form: Form, kept: Sequence[str] = (), resets: Sequence[str] = (), **flags: Any) -> Sequence[Any]:
+    """An upload replaces all of the form's parameters but those `kept`, and clears `resets`.
+
+    It is read as if `flags` were given beside it.
+    """
     key, cleared = f"_{form.prefix}configs", [n for n in (*form.parameters(), *resets) if n not in kept]
     return st.file_uploader(
         f"Your training config: {configs.KNOWN}",
@@ -30,13 +33,13 @@ def ask(form: Form, kept: Sequence[str] = (), resets: Sequence[str] = ()) -> Seq
         max_upload_size=configs.MAX_BYTES >> 20,
         disabled=not access.can_change(),
         key=key,
-        on_change=lambda: _fill(form, st.session_state[key], cleared),
+        on_change=lambda: _fill(form, st.session_state[key], cleared, flags),
     )
 
 
-def show(uploads: Sequence[Any]) -> None:
+def show(uploads: Sequence[Any], **flags: Any) -> None:
     try:
-        reading = _read(uploads)
+        reading = _read(uploads, flags)
     except InputError as error:
         st.error("This config cannot be used.", icon=":material/error:")
         st.text(str(error))
@@ -49,13 +52,13 @@ def show(uploads: Sequence[Any]) -> None:
                 column.html(f'<strong>{status}</strong><ul style="{LIST_STYLE}">{lines}</ul>')
 
 
-def _read(uploads: Sequence[Any]) -> configs.Reading | None:
+def _read(uploads: Sequence[Any], flags: Mapping[str, Any]) -> configs.Reading | None:
     if not uploads or not access.can_change():
         return None
-    return configs.apply([configs.parse(upload.name, upload.getvalue()) for upload in uploads], {})
+    return configs.apply([configs.parse(upload.name, upload.getvalue()) for upload in uploads], flags)
 
 
-def _fill(form: Form, uploads: Sequence[Any], cleared: Sequence[str]) -> None:
+def _fill(form: Form, uploads: Sequence[Any], cleared: Sequence[str], flags: Mapping[str, Any]) -> None:
     with suppress(InputError):  # `show` says why
-        if reading := _read(uploads):
+        if reading := _read(uploads, flags):
             link.change({name: [] for name in cleared} | form.as_parameters(reading.flags))

@@ -40,7 +40,7 @@ class Job:
 
     @property
     def pair(self) -> tuple[Row | None, Row | None]:
-        """The DoRA run that the estimate starts from, and a LoRA run of the same workload, or either alone."""
+        """The DoRA run that the estimate starts from, and a LoRA run of the same workload, or only one."""
         timed = [run for run in self.runs if run["status"] == "ok" and run[self.rate]]
         doras = [run for run in timed if run["implementation"] in (BASELINE, ANY_DORA)]
         loras = [run for run in timed if run["implementation"] == LORA]
@@ -161,11 +161,11 @@ def lines(job: Job, estimate: Mapping[str, Row]) -> pl.DataFrame:
         job.runs, key=lambda run: (bool(differences(run, reference)), run["implementation"] != LORA)
     ):
         facts = settings_labels({column: run[column] if column in varying else None for column in run})
-        name = [run.get("tag:name") or run.get("tag:file")] * named
+        own_name = [run.get("tag:name") or run.get("tag:file")] * named
         value = run[job.rate] if run["status"] == "ok" else None
         rows.append(
             {
-                "text": ", ".join(filter(None, [_method(run), *facts, *name])),
+                "text": ", ".join(filter(None, [_method(run), *facts, *own_name])),
                 "implementation": run["implementation"],
                 "kind": {"ok": IMPORTED, "oom": "out of memory"}.get(run["status"], "failed"),
                 "value": value,
@@ -195,7 +195,8 @@ def sentence(title: str, job: Job, estimate: Mapping[str, Row]) -> str:
     (dora, lora), costs = job.pair, projected(job, estimate)
     others = [run for run in job.runs if run["implementation"] == LORA and run["status"] == "ok"]
     if dora and lora:
-        text = f"For {title}, your DoRA run takes {job.cost(dora) / job.cost(lora):.2f}× the time of your LoRA run."
+        ratio = job.cost(dora) / job.cost(lora)
+        text = f"For {title}, your DoRA run takes {ratio:.2f}× the time of your LoRA run."
     elif dora and others and (differing := differences(dora, others[0])):
         text = f"For {title}, your LoRA and DoRA runs differ in {listed(differing)}, so they give no ratio."
     else:

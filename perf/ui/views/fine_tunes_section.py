@@ -69,8 +69,8 @@ def _offer_dry_run(run: Row) -> None:
         )
     elif flags["model"] not in catalog.models():
         report.note(
-            f"There is no estimate for these settings, and the catalog does not know {flags['model']}. Correct "
-            "the model on the Import page or, if this is its folder or its Hugging Face id, run:"
+            f"There is no estimate for these settings, and the catalog does not know {flags['model']}. "
+            "Correct the model on the Import page or, if this is its folder or its Hugging Face id, run:"
         )
         report.command(shlex.join(command))
     else:

@@ -89,8 +89,7 @@ def _has_dropout(kind: Kind) -> bool:
 
 
 def _switch(kind: Kind, formula: str) -> str:
-    argument = 'dropout="adapter"' * (formula == "adapter" and _has_dropout(kind))
-    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[FuseCallback({argument})])"
+    return wording.switch_line(formula == "adapter" and _has_dropout(kind))
 
 
 def _draw_switch(kind: Kind) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import streamlit as st
 
@@ -37,7 +38,7 @@ DECIMALS = {"As the file shows": None, "Point": ".", "Comma": ","}
 
 def field(column: str, key: str, placeholder: str) -> dict[str, str]:
     """Draws it. An empty field gives nothing."""
-    shared = {"label": TITLES[column], "key": f"{key}_{column}", "placeholder": placeholder}
+    shared: dict[str, Any] = {"label": TITLES[column], "key": f"{key}_{column}", "placeholder": placeholder}
     choices = {
         "model": list(catalog.configs()),
         "gpu": sorted(catalog.gpus()),

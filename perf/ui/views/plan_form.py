@@ -61,11 +61,11 @@ def draw_job(form: Filled) -> None:
     changed = len(given.keys() & more)
     with st.container(horizontal=True):
         with st.popover("Upload your training config", icon=":material/upload_file:"):
-            uploads = config_upload.ask(FORM, kept=[*BUDGET, "plan_gpu"], resets=[PASTED])
+            uploads = config_upload.ask(FORM, kept=[*BUDGET, "plan_gpu"], resets=[PASTED], phase="step")
         opened = st.toggle(
             f"More settings{f' ({changed} set)' * bool(changed)}", bool(form.pasted), key="_plan_more"
         )
-    config_upload.show(uploads)
+    config_upload.show(uploads, phase="step")
     if opened:
         with st.container(border=True):
             FORM.draw(list(dict.fromkeys(more)), given, settled)

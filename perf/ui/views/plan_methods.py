@@ -103,6 +103,6 @@ def draw_switch(question: Question) -> None:
     report.command(wording.switch_line(bool(work.dropout)), language="python")
     if work.dropout:
         report.note(
-            "This is adapter-only dropout, as in torchtune and axolotl, and the fused time in the sentence and "
-            "the table above. With no argument it is Fused DoRA, which keeps PEFT's exact dropout."
+            "This is adapter-only dropout, as in torchtune and axolotl, and the fused time in the sentence "
+            "and the table above. With no argument it is Fused DoRA, which keeps PEFT's exact dropout."
         )

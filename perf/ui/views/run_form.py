@@ -71,7 +71,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
         plan = _admitted(plan)
         settled |= {"quantization": plan.workload.quantization}
     except InputError as error:  # a plan that is too large for this machine stays, as a command for another
-        problem = str(error)
+        problem = FORM.with_titles(str(error))
 
     left, middle, right = st.columns([3, 3, 2])
     left.selectbox(
