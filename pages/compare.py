@@ -17,10 +17,8 @@ answer = st.container()
 a = b = ""
 try:
     a, b = compare.choose_runs()
-    threshold = max(0.0, link.number("threshold", float) or 0.0)
-    st.number_input(
-        "Ignore changes of up to (%)", 0.0, step=1.0, width=220, **link.bound("threshold", threshold)
-    )
+    threshold = link.number("threshold", "The change to ignore", compare.percentage) or 0.0
+    link.number_field("threshold", label="Ignore changes of up to (%)", placeholder="0", width=220)
     rows = changes.changes(snapshot(), a, b, threshold / 100)
 except InputError as error:
     report.rows(pl.DataFrame())

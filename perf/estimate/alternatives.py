@@ -118,7 +118,7 @@ def sentence(question: Question, found: Sequence[Alternative]) -> str:
         return f"{text}."
     text += f", against {wording.duration(peft.step_ms / 1000)} with PEFT's DoRA."
     if question.tokens and peft.hours and ours.hours and (saved := peft.hours - ours.hours) > 0:
-        money = f" and {peft.cost - ours.cost:,.2f} in cost" if peft.cost and ours.cost else ""
+        money = f", which would cost {peft.cost - ours.cost:,.2f}" if peft.cost and ours.cost else ""
         budget = wording.count(question.tokens)
         text += f" Over {budget} tokens, fusing saves {wording.duration(3600 * saved)}{money}."
     return text

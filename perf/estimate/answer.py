@@ -123,7 +123,7 @@ def sentence(question: Question, result: Mapping[str, Any]) -> str:
         verdict = "fits so far"
     how = IMPLEMENTATIONS[result["implementation"]].title
     text = (
-        f"Estimate: {result['model']} with {how}, {result['phase']} phase, needs {need} per GPU and "
+        f"Estimate: {result['model']} ({how}, {result['phase']} phase) needs {need} per GPU and "
         f"{verdict} on {result['gpu']} ({result['capacity_mib'] / 1024:,.1f} GiB; "
         f"{question.scenario.layout.label()})."
     )

@@ -77,7 +77,7 @@ class PlanOptions:
         float, Setting("Token budget", "All the tokens to process, such as 100M or 1e9.", prominent=True)
     ]
     price: Annotated[
-        float, Setting("Price of a GPU-hour", "Of one GPU for an hour, in any currency.", prominent=True)
+        float, Setting("GPU-hour price", "Of one GPU for an hour, in any currency.", prominent=True)
     ]
     mfu: Annotated[
         float,

@@ -50,7 +50,7 @@ def test_the_shipped_estimates_are_not_stale(fresh):
 
 
 def test_the_work_is_that_of_the_whole_model(fresh):
-    """Forward, again under checkpointing, and for the input's gradient; attention's backward has five products."""
+    """Forward, again under checkpointing, and backward, where attention has five products."""
     shape, work, operations = known_shape("Llama-3.1-8B"), USUAL.workload, fresh[USUAL].operations
     weights = sum(m.inputs * m.outputs for block in shape.blocks for m in block.linears)
     base = sum(entry.work for entry in operations if entry.part == BASE_PRODUCTS)

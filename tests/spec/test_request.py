@@ -30,6 +30,8 @@ def test_the_paper_preset_is_the_papers_protocol():
         "optimizer": None,
         "quantization": "none",
         "target_modules": "all-linear",
+        "loss": "plain",
+        "autocast": True,
     }
 
 

@@ -10,6 +10,12 @@ from perf.spec import families
 from perf.spec.shape import known_shape, shape_of, shape_text
 
 POSITIONS = re.compile("wpe|embed_positions")
+# transformers cannot build these from their defaults alone.
+NO_DEFAULT = {
+    **{family: {"head_dim": 128} for family in ("ministral", "hunyuan_v1_dense")},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "nemotron": {"num_key_value_heads": 8},
+}
 
 
 @pytest.mark.parametrize("name", [name for name, entry in catalog.models().items() if entry.dora_params])
@@ -41,7 +47,7 @@ def built_parameters(config):
     ],
 )
 def test_a_config_gives_the_parameters_that_transformers_builds(family, changes):
-    config = AutoConfig.for_model(family, num_hidden_layers=6, **changes)
+    config = AutoConfig.for_model(family, num_hidden_layers=6, **NO_DEFAULT.get(family, {}), **changes)
     assert shape_of(config.to_dict()).params == pytest.approx(built_parameters(config), rel=0.005)
 
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import streamlit as st
 
-from perf.errors import InputError
 from perf.estimate.wording import count
 from perf.formats import escape_markdown
 from perf.spec import numbers
 from perf.spec.setting import Setting, as_text, flag
 from perf.ui.kit import link
-from perf.ui.kit.text import caution
 
 FIELDS_IN_A_ROW = 4
 SWITCH = {"on": True, "off": False}
@@ -39,13 +37,9 @@ class Form:
             return link.one(parameter, SWITCH.__getitem__, SWITCH)
         if setting.choices:
             return link.choice(parameter, setting.choices)
-        if (text := link.one(parameter, str)) is None or setting.kind is str:
-            return text
-        try:
-            return numbers.READERS[setting.kind](text)
-        except InputError as error:
-            caution(f"{setting.title}: {error} The default is used instead.")
-            return None
+        if setting.kind is str:
+            return link.one(parameter, str)
+        return link.number(parameter, setting.title, numbers.READERS[setting.kind])
 
     def with_titles(self, message: str) -> str:
         """A message about flags, as one about fields. A command that it ends on stays as it is."""
@@ -95,9 +89,7 @@ class Form:
             "placeholder": _placeholder(name, settled),
         }
         if setting.kind in numbers.READERS:
-            # A browser's number field drops what it does not expect, and so makes 250 of 2,50.
-            typed = next(reversed(link.values(parameter)), "")
-            st.text_input(autocomplete="off", **shared | link.bound(parameter, typed, resets) | options)
+            link.number_field(parameter, resets, **shared | options)
             return
         chosen = self.as_parameters({name: value}).get(parameter, [])
         shared |= {"options": list(dict.fromkeys([*offered(setting), *chosen]))}

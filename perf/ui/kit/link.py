@@ -10,13 +10,12 @@ from urllib.parse import urlencode
 
 import streamlit as st
 
-from perf.errors import close_names
-from perf.ui.kit.text import code
+from perf.errors import InputError, close_names
+from perf.ui.kit.text import caution, code
 
 SPEEDUP_PAGE, RUN_PAGE = "pages/speedup.py", "pages/run.py"
 RESULT_PAGE, WHY_PAGE = "pages/result.py", "pages/why.py"
 CUT_OFF, DIGEST = "until", "rows"
-LARGEST_NUMBER = 10**15  # that a browser's number field holds
 STREAMLITS_OWN = ("embed", "embed_options")
 
 
@@ -48,11 +47,11 @@ def carrying(**changes: Any) -> dict[str, list[str]]:
     return {name: texts for name, texts in changed.items() if texts}
 
 
-def to(url_path: str, **changes: Any) -> str:
+def to(url_path: str, /, **changes: Any) -> str:
     return url(url_path, carrying(**changes))
 
 
-def page_link(script: str, label: str, icon: str, **changes: Any) -> None:
+def page_link(script: str, label: str, icon: str, /, **changes: Any) -> None:
     st.page_link(script, label=label, icon=f":material/{icon}:", query_params=carrying(**changes))
 
 
@@ -146,13 +145,18 @@ def several(name: str, options: Iterable[str]) -> list[str]:
     return values(name)
 
 
-def number(name: str, kind: Callable[[str], Any]) -> Any:
-    def parse(text: str) -> Any:
-        if not abs(value := kind(text)) <= LARGEST_NUMBER:  # NaN too
-            raise ValueError(text)
-        return value
+def number(name: str, title: str, read: Callable[[str], Any]) -> Any:
+    """Or None. `read` is one of `spec.numbers`."""
+    try:
+        return None if (text := one(name, str)) is None else read(text)
+    except InputError as error:
+        caution(f"{title}: {error} The default is used instead.")
+        return None
 
-    return one(name, parse)
+
+def number_field(name: str, resets: Sequence[str] = (), **options: Any) -> None:
+    """A text field, since a browser's number field drops what it does not expect, and makes 250 of 2,50."""
+    st.text_input(autocomplete="off", **bound(name, next(reversed(values(name)), ""), resets) | options)
 
 
 def select(

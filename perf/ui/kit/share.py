@@ -75,7 +75,7 @@ def draw_cut_off() -> None:
     if shared and shared != digest(report.current()):
         st.warning(
             "The rows behind this link have changed since it was shared, so this is not what its sender saw. "
-            "Results were removed or replaced, older ones were copied in, or a release has revised an estimate.",
+            "Results were removed or replaced, older ones were copied in, or an estimate was revised.",
             icon=":material/difference:",
         )
     if cut_off := link.one(link.CUT_OFF, link.parse_moment):

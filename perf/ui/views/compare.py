@@ -1,5 +1,6 @@
 """The parts of the Compare page: choosing two runs, and the table of what changed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
+from perf.spec import numbers
 from perf.spec.setting import Row
 from perf.spec.workload import settings_labels, tokens_label
 from perf.store import changes, runs
@@ -21,6 +23,12 @@ SETTING_TITLES = {
     "torch_version": "PyTorch version",
     "peft_version": "PEFT version",
 }
+
+
+def percentage(text: str) -> float:
+    if not 0 <= (value := numbers.real(text.removesuffix("%"))) < math.inf:
+        raise InputError(f"{text!r} is not a percentage of 0 or more.")
+    return value
 
 
 def choose_runs() -> tuple[str, str]:

@@ -7,10 +7,13 @@ from typing import Any
 import streamlit as st
 
 from perf import catalog
+from perf.errors import InputError
 from perf.importers import staging, values
 from perf.importers.parsed import Options
+from perf.spec import numbers
 from perf.spec.implementations import FULL_TRAINING
 from perf.spec.workload import NUM_GPUS, WORKLOAD_SETTINGS
+from perf.ui.kit.text import caution
 
 METHOD = "implementation"
 # What a fine-tuner would call the run, with the columns that this gives.
@@ -46,14 +49,15 @@ def field(column: str, key: str, placeholder: str) -> dict[str, str]:
         "checkpointing": ["on", "off"],
         METHOD: list(METHODS),
     }
-    value: object
+    value: object = None
     if column in choices:
         is_open = column in ("model", "gpu")
         value = st.selectbox(options=choices[column], index=None, accept_new_options=is_open, **shared)
-    elif column == "dropout":
-        value = st.number_input(min_value=0.0, max_value=1.0, value=None, step=0.05, format="%g", **shared)
-    else:
-        value = st.number_input(min_value=1, max_value=2**30, value=None, **shared)
+    elif text := st.text_input(autocomplete="off", **shared).strip():
+        try:
+            value = numbers.READERS[float if column == "dropout" else int](text)
+        except InputError as error:
+            caution(f"{error} It is left out.")
     if value is None:
         return {}
     return METHODS[str(value)] if column == METHOD else {column: str(value)}

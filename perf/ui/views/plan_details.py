@@ -83,7 +83,7 @@ def _memory_design() -> alt.TopLevelMixin:
         )
     )
     capacity = alt.Chart().mark_rule(color=INK, strokeDash=[4, 3], strokeWidth=2).encode(x="max(capacity):Q")
-    return alt.layer(bar, capacity).properties(height=150)
+    return alt.layer(bar, capacity).properties(height=200)
 
 
 def _error_chart(checks: pl.DataFrame) -> Plot:

@@ -50,7 +50,7 @@ def read() -> Filled:
 
 def draw_job(form: Filled) -> None:
     given, settled = form.given, form.settled
-    with st.container(horizontal=True, key="controls"):
+    with st.container(horizontal=True, key="plan-job"):
         hint = "Pick one, type a Hugging Face id or a folder, or paste a config.json under More settings."
         # A pasted config takes the model's place, until a model is chosen.
         shown = {**given, "model": None} if form.pasted else given

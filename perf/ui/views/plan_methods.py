@@ -16,12 +16,15 @@ from perf.ui.kit import report
 from perf.ui.kit.text import listed, title_of
 
 SMALLEST_GPUS = 6
-TITLES = {jobs.OURS: "Fused DoRA"}
+EVERY_GPU_ALIKE = (
+    "Every GPU is taken to run CUDA's path, with flash attention and our Triton kernels. A T4, a V100 or a "
+    "card that is not NVIDIA's may fall short of that."
+)
 
 
 def draw_side_by_side(question: Question, methods: Sequence[Alternative], store: Evidence) -> None:
     work = question.scenario.workload
-    report.figures([_figure(method) for method in methods])
+    report.figures([_figure(method, bool(work.dropout)) for method in methods])
     report.rows(pl.DataFrame(map(asdict, methods)).rename({"peak_mib": "estimated_mib"}), digested=False)
     times = alternatives.timings(question, store)
     report.note(
@@ -33,7 +36,7 @@ def draw_side_by_side(question: Question, methods: Sequence[Alternative], store:
     )
 
 
-def _figure(method: Alternative) -> report.Figure:
+def _figure(method: Alternative, has_dropout: bool) -> report.Figure:
     facts = [f"{_verdict(method)}: {method.peak_mib / 1024:,.1f} GiB, estimated."]
     value = "No time yet" if method.fits else "Does not fit"
     if method.fits and method.step_ms:
@@ -41,7 +44,8 @@ def _figure(method: Alternative) -> report.Figure:
         value = wording.duration(3600 * method.hours) if method.hours else step
         facts += [f"{step} a step, {method.time_source}."]
         facts += [f"It costs {method.cost:,.2f}."] if method.cost is not None else []
-    title = TITLES.get(method.implementation) or title_of(method.implementation)
+    titles = {jobs.OURS: "Fused, PEFT's exact dropout" if has_dropout else "Fused DoRA"}
+    title = titles.get(method.implementation) or title_of(method.implementation)
     return report.Figure(value, title, " ".join(facts), method.time_source or timing.ESTIMATED)
 
 
@@ -64,6 +68,7 @@ def draw_gpus(question: Question, store: Evidence) -> None:
     if larger := [pair for pair in pairs if pair not in timed[:SMALLEST_GPUS]]:
         with st.expander(f"{len(larger)} more: {listed(ours.gpu for _, ours in larger)}"):
             _draw_table(larger)
+    report.note(EVERY_GPU_ALIKE)
 
 
 def _draw_table(pairs: Sequence[tuple[Alternative, Alternative]]) -> None:
@@ -104,5 +109,5 @@ def draw_switch(question: Question) -> None:
     if work.dropout:
         report.note(
             "This is adapter-only dropout, as in torchtune and axolotl, and the fused time in the sentence "
-            "and the table above. With no argument it is Fused DoRA, which keeps PEFT's exact dropout."
+            "and the table above. With no argument it keeps PEFT's exact dropout."
         )

@@ -135,7 +135,7 @@ def sentence(frame: pl.DataFrame, rate: str) -> str:
     return (
         f"By one count of FLOPs, MFU runs from {rated['mfu'][0]:.1%} to {best['mfu']:.1%} over the "
         f"{len(rated)} of {len(frame)} results where it is known. The best is {model_label(best)} on "
-        f"{best['gpu']} ({best['source']}), at {best['tflops_per_gpu']:,.0f} TFLOP/s per GPU, of a "
+        f"{best['gpu']} ({best['source']}), at {best['tflops_per_gpu']:,.0f} TFLOP/s per GPU, of its "
         f"{best['precision']} peak of {best['peak_tflops']:,.0f}."
     )
 

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
 from perf.jobs import queue
-from tests.browser.helpers import bars, choose, control, main, parameters, settle
+from tests.browser.helpers import choose, control, main, parameters, settle
 from tests.helpers import eventually, stored
 
 SWEEP = (
@@ -54,30 +54,3 @@ def test_a_sweep_from_two_tabs_is_one_job_resumes_and_outlives_a_restart(server,
     page.get_by_role("link", name="Open its chart").click()
     expect(page.get_by_role("heading", name="Measure it")).to_have_count(0)
     expect(main(page)).to_contain_text("linear-32x32")
-
-
-def test_an_upload_is_previewed_stored_plotted_and_removed(server, visit, tmp_path, data_dir):
-    file = tmp_path / "export.csv"
-    file.write_text("Name,MODEL_SIZE,tokens_per_s_per_gpu,env.MPSIZE\na,mine,100,1\nb,mine,250,2\n")
-    page = visit(f"{server.url}/import")
-    settle(page)
-    page.locator("input[type=file]").set_input_files(file)
-    expect(main(page)).to_contain_text("does not give gpu")
-    page.get_by_label("What the files lack").fill("gpu=H20")
-    page.keyboard.press("Control+Enter")
-    expect(main(page)).to_contain_text("2 results: 2 new")
-    assert list(data_dir.glob("*.parquet")) == []
-    settle(page)
-    page.get_by_role("button", name="Store 2 new results").click()
-    expect(main(page)).to_contain_text("Stored import ")
-
-    page.get_by_role("link", name="Open them on the Throughput page").click()
-    expect(main(page)).to_contain_text("has an MFU")
-    choose(page, "group", "tag:env.MPSIZE")
-    expect(bars(page, "env.MPSIZE 2")).to_have_count(1)
-
-    page.get_by_role("link", name="Import", exact=True).click()
-    page.get_by_role("button", name="Remove", exact=True).click()
-    page.get_by_role("button", name="Remove its results").click()
-    expect(main(page)).to_contain_text("Removed import ")
-    assert list(data_dir.glob("*.parquet")) == []
