@@ -24,9 +24,10 @@ pytest: .venv/installed-dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || $(BIN)/playwright install chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# After a change to perf/dora, the benchmark or the catalog. It takes about an hour on one core.
+# After a change to perf/dora, the benchmark or the catalog. It takes about half an hour.
 estimates: .venv/installed-dev
 	$(BIN)/python -m scripts.ship_estimates
+	$(BIN)/python -m scripts.print_tables
 
 # The lowest version in each of pyproject.toml's ranges, in an environment of its own.
 test-oldest: .venv/installed-dev

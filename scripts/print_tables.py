@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
 from perf import paths
+from perf.bench.dry import accuracy
 from perf.formats import Format, print_rows
 from perf.spec.models import linear_features
 from perf.spec.setting import Row
@@ -19,7 +20,7 @@ from perf.store import runs
 from perf.store.database import Snapshot, Store
 from perf.ui.views import kinds
 
-DOCUMENTS = (paths.ROOT / "README.md", paths.ROOT / "docs" / "benchmarks.md")
+DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
 ADAPTER, REUSE = "fused_adapter_dropout", "fused_reuse"
 Lines = Iterator[dict[str, object]]
@@ -167,8 +168,13 @@ def one_layer(store: Snapshot) -> Lines:
         }
 
 
+def errors(_store: Snapshot) -> Lines:
+    yield from accuracy.summary(accuracy.shipped())
+
+
 TABLES = {
-    table.__name__: table for table in (headline, estimated, jobs, sizes, high_ranks, decoding, one_layer)
+    table.__name__: table
+    for table in (headline, estimated, jobs, sizes, high_ranks, decoding, one_layer, errors)
 }
 
 

@@ -34,13 +34,18 @@ def ship(model: str) -> None:
     estimates.write(pa.concat_tables([others, fresh]).sort_by("model"), estimates.SHIPPED)
 
 
+def ship_errors() -> None:
+    accuracy.write(accuracy.checks())
+    errors = accuracy.stated_errors(accuracy.shipped())
+    estimates.CHECKED_ERRORS.write_text(f"{json.dumps(errors, indent=2)}\n", encoding="utf-8")
+
+
 def main() -> None:
     for model in sys.argv[1:] or catalog.models():
         print(model, flush=True)
         ship(model)
     if not sys.argv[1:]:
-        errors = accuracy.stated_errors(accuracy.checks())
-        estimates.CHECKED_ERRORS.write_text(f"{json.dumps(errors, indent=2)}\n", encoding="utf-8")
+        ship_errors()
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ from perf.importers.parsed import NoFigure, Options, ParsedFile, limit_rows
 MAX_LOG_BYTES, MAX_TABLE_BYTES = 2**30, 20 * 2**20
 MAX_PARQUET_CELLS = 20_000_000
 LONGEST_LINE, BYTES_TO_JUDGE_BY = 2**16, 2**18
-JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+# Behind a comment or a fence it is still JSON, if broken, and must not pass for a log with a value a line.
+JSON_START = re.compile(r'((//|```).*\n)*\s*(\{\s*["}]|\[\s*[{\]])')
 # By their first bytes. Nothing is unpacked, and above all nothing is unpickled.
 BINARY_KINDS = {
     (b"PK\x03\x04",): "a ZIP archive, such as a workbook or training_args.bin. Save a workbook as CSV UTF-8; "

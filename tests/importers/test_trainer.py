@@ -127,3 +127,9 @@ def test_tensorboards_events(tmp_path, read, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.backend.event_processing.event_file_loader", None)
     with pytest.raises(InputError, match=r"dorabench\[tensorboard\]"):
         read(shutil.copy(events, tmp_path / "renamed"))
+
+
+@pytest.mark.parametrize("line", ["// exported today", "```json"])
+def test_json_behind_another_line_is_not_read_as_a_log(line, read):
+    with pytest.raises(InputError, match="broken JSON"):
+        read(f'{line}\n{{\n  "step": 1,\n  "loss": 2.0,\n  "tokens / sec": 6400\n}}\n')

@@ -31,6 +31,7 @@ TARGETS = {
     CPU_MEMORY: 3,
 }
 OWN_MODEL_CODE = ("litgpt",)
+SHIPPED_CHECKS = paths.ESTIMATES / "checks.csv"
 
 PAPERS_BASELINE = (
     "FROM describable WHERE source = 'published' AND implementation = 'peft_paper' AND phase = 'gradient'"
@@ -147,6 +148,19 @@ def _against_public_runs(store: Snapshot, rows: Sequence[Row]) -> Iterable[Check
             yield Check(
                 RATIO, ", ".join(names), dora.measured / lora.measured, dora.estimated / lora.estimated
             )
+
+
+def write(found: Sequence[Check]) -> None:
+    with SHIPPED_CHECKS.open("w", encoding="utf-8", newline="") as file:
+        rows = [(*check[:2], *(round(figure, 3) for figure in check[2:])) for check in found]
+        csv.writer(file, lineterminator="\n").writerows([Check._fields, *rows])
+
+
+def shipped() -> list[Check]:
+    """As they came out when the shipped dry runs were made."""
+    with SHIPPED_CHECKS.open(encoding="utf-8", newline="") as file:
+        _header, *rows = csv.reader(file)
+    return [Check(kind, case, *map(float, figures)) for kind, case, *figures in rows]
 
 
 def summary(found: Sequence[Check]) -> list[dict[str, Any]]:
