@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from perf import paths
+from perf import paths, processes
 from perf.commands.compare import compare
 from perf.commands.estimate import estimate
 from perf.commands.imports import import_files
@@ -62,6 +62,8 @@ def serve(
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["query"], ["compare"], ["import"], ["estimate"], ["plan"]):
+        processes.do_without_pandas()
     try:
         app(prog_name="dorabench")
     except InputError as error:

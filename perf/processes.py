@@ -5,7 +5,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from typing import IO
+from importlib.abc import MetaPathFinder
+from typing import IO, Any
 
 from perf import paths
 
@@ -31,6 +32,19 @@ def python_module(
         env={**inherited, "PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONUTF8": "1"},
         start_new_session=True,  # stopping the server leaves its jobs running
     )
+
+
+def do_without_pandas() -> None:
+    """Where it is installed, Arrow loads it only to ask whether a value is one of its own, which takes as
+    long as opening a store does.
+    """
+
+    class Missing(MetaPathFinder):
+        def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name=name)
+
+    sys.meta_path.insert(0, Missing())
 
 
 def exit_with_parent() -> None:

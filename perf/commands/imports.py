@@ -1,6 +1,7 @@
 """`dorabench import`."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -56,8 +57,10 @@ def import_files(
     if correct:
         _say(*staging.correct(correct, options.settings), f"Corrected import {correct}.")
         return
-    prepared, skipped = staging.prepare_all(sources.on_disk(files), options) if files else ([], [])
-    store = Store()
+    with ThreadPoolExecutor() as meanwhile:
+        opening = meanwhile.submit(Store)
+        prepared, skipped = staging.prepare_all(sources.on_disk(files), options) if files else ([], [])
+    store = opening.result()
     warn_of_skipped(store.problems)
     if listing:
         print_rows(["import_id", "imported_at", "results", "files"], imports.listing(store), form)

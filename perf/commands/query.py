@@ -12,7 +12,9 @@ from perf.formats import Format, print_rows, warn_of_skipped
 
 
 def query(
-    sql: Annotated[str, Argument(help="One SELECT over the views results, speedups and throughput.")],
+    sql: Annotated[
+        str, Argument(help="One SELECT over the views results, speedups, throughput and estimates.")
+    ],
     form: FormatOption = Format.table,
     max_rows: Annotated[int | None, Option(min=1, help="By default 100,000, or 10,000 as a table.")] = None,
     max_seconds: Annotated[float, Option(min=0.1, help="Stop a query that takes longer.")] = 10,

@@ -17,7 +17,7 @@ import psutil
 import pyarrow as pa
 
 from perf.errors import InputError
-from perf.processes import python_module
+from perf.processes import do_without_pandas, python_module
 
 OUT_OF_TIME, OUT_OF_MEMORY = 71, 72
 WATCH_SECONDS = 0.01
@@ -109,4 +109,5 @@ def _watch(caps: Caps, done: threading.Event) -> None:
 
 
 if __name__ == "__main__":
+    do_without_pandas()
     _serve()

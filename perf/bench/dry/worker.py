@@ -16,11 +16,14 @@ def main() -> None:
     request, records = json.loads(sys.stdin.readline()), sys.stdout
     processes.exit_with_parent()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU may be busy with a measurement
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would load the compiler
+    gc.disable()  # loading the libraries makes little garbage, and looking for it takes seconds
     with redirect_stdout(sys.stderr):  # whatever a library prints is not a record
         from perf.bench.dry import stand_ins, tracing
 
         stand_ins.install(request["as_cuda"])
         gc.freeze()  # each trace starts with a collection, which need not visit the libraries
+        gc.enable()
         for fields, implementation in request["jobs"]:
             try:
                 record = tracing.dry_run(Workload.of(fields), implementation)
