@@ -40,8 +40,8 @@ with controls:
 frame = throughput.in_natural_order(frame, group)
 report.rows(frame)
 
-latest = queries.latest_import(store().at(None), "all", dict.fromkeys(filters.LABELS, ()))
-if latest and latest["import_id"] not in frame["import_id"]:
+latest = queries.latest_import(store().at(None))
+if latest and latest not in frame["import_id"]:
     with notice.container(horizontal=True, vertical_alignment="center"):
         st.caption(":material/visibility_off: This view leaves out the latest import.", width="content")
         st.button("Show it", type="tertiary", on_click=show_imports)

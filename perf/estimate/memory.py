@@ -49,7 +49,7 @@ class _Tally:
             scenario.layout,
         )
         self.method = IMPLEMENTATIONS[scenario.implementation]
-        self.blocks = Counter(shape.blocks[: work.layers])
+        self.blocks = Counter(shape.blocks[: work.layers]) if work.layers else shape.block_counts
         self.full, self.training = self.method.name == FULL_TRAINING, work.phase != "inference"
         # fp8 changes the products; weights and activations are still kept in 16 bits.
         self.size, self.adapter_size = (

@@ -1,9 +1,10 @@
 """A language model's dimensions, from a Hugging Face config read as plain JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from perf import catalog
@@ -103,6 +104,10 @@ class Shape:
     def params(self) -> float:
         matrices = sum(m.inputs * m.outputs * m.copies for block in self.blocks for m in block.linears)
         return self.stated_params or matrices + self.hidden * self.vocab * (1 if self.tied else 2)
+
+    @cached_property
+    def block_counts(self) -> Counter[Block]:
+        return Counter(self.blocks)
 
     @property
     def layer_names(self) -> set[str]:

@@ -18,15 +18,15 @@ RATES = """
     FROM throughput WHERE gpu = $gpu AND status = 'ok' AND useful_tflops > 0
     ORDER BY created_at DESC, run_id, workload_id, implementation LIMIT 300"""
 
-ESTIMATES = "FROM estimates WHERE workload_id = $workload_id AND implementation = $implementation"
+ESTIMATES = "FROM estimates WHERE workload_id = $workload_id"
 # A measured rate above the GPU's peak is a mistake.
 MEASUREMENTS = """
-    SELECT run_id, source, gpu, describable.time_ms, describable.peak_mib
+    SELECT run_id, source, gpu, implementation, describable.time_ms, describable.peak_mib
     FROM describable JOIN (SELECT run_id, workload_id, gpu, max(mfu) AS mfu FROM throughput
         WHERE workload_id = $workload_id GROUP BY ALL) USING (run_id, workload_id, gpu)
-    WHERE workload_id = $workload_id AND implementation = $implementation AND coalesce(mfu, 0) <= 1
+    WHERE workload_id = $workload_id AND coalesce(mfu, 0) <= 1
     QUALIFY 1 = row_number() OVER (
-        PARTITION BY gpu ORDER BY source = 'measured' DESC, created_at DESC, run_id)"""
+        PARTITION BY gpu, implementation ORDER BY source = 'measured' DESC, created_at DESC, run_id)"""
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,9 @@ class StoredEvidence:
 
 
 def _on_gpu(store: Snapshot, sql: str, job: Job, gpu: str) -> dict[str, Any] | None:
-    """One remembered answer serves every GPU."""
-    workload_id = identified(job.workload)["workload_id"]
-    table = store.query(sql, {"workload_id": workload_id, "implementation": job.implementation})
-    names = table["gpu"].to_pylist()
-    return table.slice(names.index(gpu), 1).to_pylist(maps_as_pydicts="lossy")[0] if gpu in names else None
+    """One remembered answer serves every GPU and implementation."""
+    table = store.query(sql, {"workload_id": identified(job.workload)["workload_id"]})
+    keys = list(zip(table["gpu"].to_pylist(), table["implementation"].to_pylist(), strict=True))
+    if (key := (gpu, job.implementation)) not in keys:
+        return None
+    return dict(table.slice(keys.index(key), 1).to_pylist(maps_as_pydicts="lossy")[0])

@@ -32,10 +32,11 @@ MOST_TELLING = f"""
         if(bool_or(shipped), count(*), 0) DESC,
         bool_or(shipped AND precision = 'bf16' AND quantization = 'none') DESC, max(created_at) DESC
     LIMIT 1"""
+IS_OWN = "NOT shipped AND source != 'published' AND implementation IN $ours"
 OWN = f"""
     WITH newest AS (
         SELECT run_id FROM results
-        WHERE NOT shipped AND source != 'published' AND implementation IN $ours AND {MATCH}
+        WHERE {IS_OWN} AND {MATCH}
         GROUP BY run_id ORDER BY max(created_at) DESC, run_id LIMIT $most
     )
     SELECT run_id, phase, list(DISTINCT implementation) AS implementations
@@ -61,6 +62,12 @@ def most_telling(
 def own(store: Snapshot, filters: Filters, ours: Sequence[str], most: int) -> list[dict[str, Any]]:
     """The newest runs that the user measured or imported with one of `ours`, and what ran in each."""
     return store.rows(OWN, ours=list(ours), most=most, **filters)
+
+
+def own_setups(store: Snapshot, ours: Sequence[str]) -> list[dict[str, Any]]:
+    """The filtered columns of all such runs. It takes no filter, so that the store remembers it."""
+    sql = f"SELECT DISTINCT {', '.join(FILTERED)} FROM results WHERE {IS_OWN}"
+    return store.rows(sql, ours=list(ours))
 
 
 def with_rates(store: Snapshot, run: str) -> list[dict[str, Any]]:

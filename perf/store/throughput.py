@@ -18,10 +18,10 @@ PICKED = f"""
         source = 'measured' DESC, created_at DESC, run_id, workload_id, implementation
     LIMIT {MAX_ROWS}"""
 WIDE = "SELECT * EXCLUDE (profile_ms, operators) FROM throughput WHERE run_id IN $runs"
-LATEST_IMPORT = f"""
-    SELECT import_id, list(DISTINCT {TRAINING} ORDER BY {TRAINING}) AS trainings FROM results
-    WHERE source = 'imported' AND {MATCH}
-    GROUP BY import_id ORDER BY max(stored_at) DESC, import_id LIMIT 1"""
+# It takes no filter, so that the store remembers it. The latest import comes first.
+KINDS = f"""
+    SELECT import_id, source, {", ".join(runs.FILTERED)}, {TRAINING} AS training FROM results GROUP BY ALL
+    ORDER BY max(stored_at) DESC NULLS LAST, import_id"""
 ESTIMATES = """
     SELECT * EXCLUDE (profile_ms) FROM estimates WHERE list_contains($models, model) AND gpu = $gpu
         AND phase != 'inference' ORDER BY shipped, workload_id, implementation"""
@@ -36,16 +36,22 @@ def of_runs(store: Snapshot, run_ids: list[str]) -> pa.Table:
     return store.query(WIDE, {"runs": sorted(run_ids)})
 
 
-def latest_import(store: Snapshot, origin: str, filters: runs.Filters) -> dict[str, Any] | None:
-    """Its id, and which kinds of training it holds."""
-    return next(iter(store.rows(LATEST_IMPORT, training="all", origin=origin, **filters)), None)
+def latest_import(store: Snapshot) -> str | None:
+    return next((row["import_id"] for row in store.rows(KINDS) if row["source"] == "imported"), None)
 
 
 def usual_training(store: Snapshot, origin: str, filters: runs.Filters) -> str:
     """That of the user's latest import, or else full training where there is any."""
-    if latest := latest_import(store, origin, filters):
-        return "all" if len(latest["trainings"]) > 1 else str(latest["trainings"][0])
-    return "full" if len(picked(store, "full", origin, filters)) else "adapters"
+    kinds = [
+        row
+        for row in store.rows(KINDS)
+        if origin in ("all", row["source"]) and all(not own or row[c] in own for c, own in filters.items())
+    ]
+    if imported := [row for row in kinds if row["source"] == "imported"]:
+        latest = imported[0]["import_id"]
+        training, *others = {row["training"] for row in imported if row["import_id"] == latest}
+        return "all" if others else str(training)
+    return "full" if any(row["training"] == "full" for row in kinds) else "adapters"
 
 
 def estimates(store: Snapshot, models: list[str], gpu: str) -> list[dict[str, Any]]:

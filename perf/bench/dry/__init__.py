@@ -16,7 +16,6 @@ from perf import processes
 from perf.errors import InputError, last_error
 from perf.estimate.record import DryRun, Job
 
-
 # Each takes half a gigabyte, and as long to start as two implementations take to follow.
 MAX_WORKERS, IMPLEMENTATIONS_A_WORKER = 2, 2
 

@@ -23,10 +23,10 @@ def passes(row: Row) -> bool:
     return all(not values or row[column] in values for column, values in chosen().items())
 
 
-def passing(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.filter(
-        True, *(pl.col(column).is_in(values) for column, values in chosen().items() if values)
-    )
+def passing(frame: pl.DataFrame, filters: runs.Filters | None = None) -> pl.DataFrame:
+    """By default the link's."""
+    wanted = chosen() if filters is None else filters
+    return frame.filter(True, *(pl.col(column).is_in(values) for column, values in wanted.items() if values))
 
 
 def draw() -> None:

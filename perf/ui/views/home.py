@@ -184,7 +184,7 @@ def _draw_gaps(kind: Kind, frame: pl.DataFrame) -> None:
 
 
 def _has_own() -> bool:
-    return bool(runs.own(snapshot(), filters.chosen(), kinds.FORMULAS["adapter"], most=1))
+    return any(map(filters.passes, runs.own_setups(snapshot(), kinds.FORMULAS["adapter"])))
 
 
 def _estimate_command(kind: Kind, model: str | None, gpu: str | None, precision: str | None) -> str | None:

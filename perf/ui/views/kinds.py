@@ -11,6 +11,7 @@ from perf.spec.workload import WORKLOAD_SETTINGS, model_label, settings_labels
 from perf.store import estimated, runs
 from perf.store.comparisons import Selection
 from perf.store.database import Snapshot
+from perf.ui.kit.filters import passing
 from perf.ui.views.comparisons import comparisons
 
 MAX_ROWS, MAX_OWN_RUNS = 60, 20
@@ -92,14 +93,16 @@ def _like(
     filters: runs.Filters,
     source: str | None = None,
 ) -> pl.DataFrame:
-    selection = Selection(source, "gradient", baseline, ours, extras=False, **filters)  # type: ignore[arg-type]
+    selection = Selection(source, "gradient", baseline, ours, extras=False)
     selection = replace(
         selection, **{name: kind.setting(name) for name in ("rank", "dropout", "quantization")}
     )
     alike = {WORKLOAD_SETTINGS[name].column: kind.setting(name) for name in kind.alike_in}
-    return comparisons(store, selection, MAX_ROWS).filter(
-        ~pl.col("model").str.starts_with("linear-"), **alike
-    )
+    # The store remembers the answer without filters, which serves every click while it is complete.
+    frame = comparisons(store, selection, MAX_ROWS)
+    if len(frame) < frame.unique("source")["matches"].sum():
+        frame = comparisons(store, replace(selection, **filters), MAX_ROWS)  # type: ignore[arg-type]
+    return passing(frame, filters).filter(~pl.col("model").str.starts_with("linear-"), **alike)
 
 
 def _own(store: Snapshot, ours: list[str], filters: runs.Filters) -> pl.DataFrame:

@@ -13,6 +13,7 @@ from perf.store import comparisons
 from perf.store.comparisons import SETUP, Selection
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
+from perf.ui.kit import filters
 from perf.ui.kit.text import title_of
 from perf.ui.views.comparisons import threads_label, with_interval
 
@@ -22,7 +23,9 @@ MAP_KEYS = ("source", "implementation", "model", "layers", "gpu")
 
 
 def setups(store: Snapshot, selection: Selection) -> pl.DataFrame:
-    return pl.DataFrame(comparisons.setups(store, selection))
+    """Filtered afterwards, so that the store's remembered answer serves every filter."""
+    found = comparisons.setups(store, replace(selection, model=(), gpu=(), precision=()))
+    return filters.passing(pl.DataFrame(found), {name: getattr(selection, name) for name in filters.LABELS})
 
 
 def opening(store: Snapshot, selection: Selection, found: pl.DataFrame, runs: list[str]) -> list[str]:
