@@ -164,7 +164,7 @@ def _draw_gaps(kind: Kind, frame: pl.DataFrame) -> None:
         st.info(
             "Nothing of this kind is stored for these filters."
             if kind.preset or any(chosen.values())
-            else "Nothing yet. Run the benchmark, which takes about half a minute, or import results."
+            else "Nothing yet. Run the benchmark, which takes under a minute, or import results."
         )
         if command := _estimate_command(kind, **chosen):
             st.caption("This estimates it without the GPU:")
