@@ -115,7 +115,7 @@ def test_what_a_link_gets_wrong_is_named_as_plain_text(server, visit, data_dir):
     assert parameters(page) == {name: [value] for name, value in query.items()}
 
     page = visit(f"{server.url}/run?run_model=Gemma3-27&run_rank=1.5&run_device=tpu")
-    for text in ("Did you mean Gemma3-27B", "Unknown run_rank 1.5", "Unknown run_device tpu"):
+    for text in ("Did you mean Gemma3-27B", "'1.5' is not a whole number", "Unknown run_device tpu"):
         expect(main(page)).to_contain_text(text)
     expect(page.get_by_role("button", name="Run benchmark")).to_be_disabled()
 

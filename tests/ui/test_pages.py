@@ -138,7 +138,7 @@ def test_every_filter_gives_figures_or_the_way_to_them(visitor):
         "gpu=T4&model=Qwen3-VL-32B": "does not fit, fused or not",
         "gpu=H200&model=Gemma3-27B": "the paper reports",
         "gpu=H100&model=Qwen3-8B&precision=fp32": "estimate --model Qwen3-8B --gpu H100 --precision fp32",
-        "gpu=Ascend+910B": "Nothing of this kind is stored",
+        "model=GPT25B": "Nothing of this kind is stored",
         "model=linear-2048x2048": "4.29×",
     }
     for query, words in expected.items():
@@ -166,6 +166,14 @@ def test_a_sweep_says_which_cells_cannot_fit_and_is_refused_if_none_can(visitor)
     some, none = visitor.open(f"{huge}&sweep_model=linear-8x8").text(), visitor.open(huge).text()
     assert "Not every cell can run here" in some and "cannot fit" in some and "8 cells" in some
     assert "This sweep cannot run" in none and "cannot fit" in none
+
+
+def test_a_sweeps_numbers_are_read_as_people_type_them(visitor):
+    sweep = "/run?mode=sweep&sweep_model=linear-8x8&"
+    files = [part.code_text for part in visitor.open(f"{sweep}sweep_seq_len=1,024").of_kind("code")]
+    assert any("seq_len = [1024]" in text for text in files)
+    for odd in ("sweep_rank=1.5", f"sweep_rank={10**400}", "sweep_dropout=nan", "sweep_dropout=inf"):
+        assert "This sweep cannot run" in visitor.open(sweep + odd).text(), odd
 
 
 def test_a_job_that_is_too_large_here_still_gets_its_command(visitor):

@@ -9,9 +9,10 @@ import streamlit as st
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate.question import BUDGET_FLAGS, LAYOUT_FLAGS, PLAN_SETTINGS, Question, ask
+from perf.estimate.wording import count
 from perf.ui.kit import access, config_upload, fields, filters, link
 
-OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical", "tokens": 100_000_000}
+OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical", "tokens": 1e8}
 FORM = fields.Form("plan_", PLAN_SETTINGS)
 PASTED = "plan_config"
 PARAMETERS = (PASTED, *FORM.parameters())
@@ -41,7 +42,7 @@ def read() -> Filled:
     defaults = _defaults(given)
     # Whatever follows from other fields stays out of a shared link, so that it still follows them there.
     opening = {name: value for name, value in OPENING.items() if defaults.get(name) == value}
-    FORM.spell_out(opening | ({"model": None} if pasted else {}))
+    FORM.spell_out(opening | {"tokens": count(opening["tokens"])} | ({"model": None} if pasted else {}))
     try:
         return Filled(given, pasted, ask(defaults | given, pasted, may_read=access.can_change()), None)
     except InputError as error:

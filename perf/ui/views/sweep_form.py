@@ -15,6 +15,7 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
+from perf.spec import numbers
 from perf.spec.request import SETTINGS, Device, plan_for
 from perf.spec.setting import Setting
 from perf.ui.kit import config_upload, fields, link, report
@@ -119,11 +120,12 @@ def _draw_axes(names: list[str], defaults: dict[str, list[Any]]) -> dict[str, li
 
 def _typed(setting: Setting, text: str) -> Any:
     """Text that is not of the setting's kind stays text, and the sweep's parser says so."""
+    if setting.kind is bool:
+        return fields.SWITCH.get(text, text)
     try:
-        value = fields.SWITCH[text] if setting.kind is bool else setting.kind(text)
-    except (KeyError, ValueError):
+        return numbers.READERS.get(setting.kind, str)(text)
+    except InputError:
         return text
-    return value if isinstance(value, str) or abs(value) <= link.LARGEST_NUMBER else text
 
 
 def _outline(cells: Sequence[grid.Cell]) -> str:
