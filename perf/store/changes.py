@@ -144,10 +144,15 @@ def _verdict(row: Mapping[str, Any], threshold: float) -> str:
 
 def drift(rows: Sequence[Mapping[str, Any]], differences: Sequence[Mapping[str, Any]]) -> str | None:
     """A warning, if PEFT's own code changed speed: then the verdicts say little about ours."""
+    changed = [row for row in rows if row["verdict"] in ("faster", "slower")]
+    # Its own change need not be certain: it is enough that it could be the same as one that is.
     ratios = [
-        row["time_ratio"]
-        for row in rows
-        if row["implementation"] in STOCK and row["verdict"] in ("faster", "slower")
+        stock["time_ratio"]
+        for stock in rows
+        if stock["implementation"] in STOCK and stock["time_ratio"]
+        for row in changed
+        if row["workload"] == stock["workload"]
+        and row["ratio_low"] <= stock["time_ratio"] <= row["ratio_high"]
     ]
     if not ratios:
         return None

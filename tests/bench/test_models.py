@@ -1,6 +1,7 @@
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from perf import catalog
 from perf.bench.models import CatalogBlueprint, HubBlueprint, adaptable, find_blueprint
@@ -72,4 +73,7 @@ def test_the_arithmetic_knows_each_catalog_models_layers_by_name(name):
 def test_the_arithmetic_knows_other_families_names(family):
     config = AutoConfig.for_model(family, num_hidden_layers=1)
     blueprint = HubBlueprint(small_plan(model="some/model").workload, config)
-    assert shape_of(config.to_dict()).layer_names == blueprint.layer_names().keys()
+    # As PEFT finds them. Falcon's are a subclass, which the benchmark does not adapt.
+    modules = blueprint.on_meta().body.named_modules()
+    names = {name.rpartition(".")[2] for name, m in modules if isinstance(m, torch.nn.Linear | Conv1D)}
+    assert shape_of(config.to_dict()).layer_names == names

@@ -58,6 +58,15 @@ def test_a_change_in_stock_peft_points_at_the_machine(ms, differing, warning):
     assert warning in invoke("compare", "a1", "b1").stderr
 
 
+@pytest.mark.parametrize(("peft_ms", "warned"), [(8, True), (10, False)])
+def test_so_does_an_uncertain_one_that_matches_ours(peft_ms, warned):
+    noisy = (0.6, 0.8, 1, 1.2, 1.4)
+    store_run("a1", {"peft": [10 * share for share in noisy], "fused": around(10)})
+    store_run("b1", {"peft": [peft_ms * share for share in noisy], "fused": around(8)})
+    assert [row["verdict"] for row in printed_json("compare", "a1", "b1")] == ["faster", "inconclusive"]
+    assert ("Stock PEFT itself took 20% less" in invoke("compare", "a1", "b1").stderr) == warned
+
+
 def test_a_run_on_two_gpus_is_compared_gpu_by_gpu(data_dir):
     for run in ("a1", "b1"):
         parts = [made_up_run(run, {"fused": around(ms)}, gpu=gpu) for gpu, ms in (("A100", 30), ("H200", 10))]

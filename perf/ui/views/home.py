@@ -14,7 +14,7 @@ from perf.spec.setting import Row
 from perf.store import runs
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import PHASE_TITLES, interval
+from perf.ui.kit.text import PHASE_TITLES, interval, listed, title_of
 from perf.ui.views import all_results, headline, kinds, panels, run_form, speedup_chart, view
 from perf.ui.views.kinds import KINDS, PAPER, Kind
 
@@ -131,7 +131,11 @@ def _draw_chart(kind: Kind, timed: pl.DataFrame, more: int) -> None:
     )
     report.note(*notes)
     if len(estimates := timed.filter(origin="estimated")):
-        report.note(*estimates["basis"].unique().sort(), wording.checked_error(estimates.row(0, named=True)))
+        bases = estimates.group_by("basis").agg(pl.col("gpu").unique().sort()).sort("basis").rows()
+        report.note(
+            *(f"{listed(gpus)}: " * (len(bases) > 1) + basis for basis, gpus in bases),
+            wording.checked_error(estimates.row(0, named=True)),
+        )
     if citations := timed.filter(origin="published")["citation"].unique().to_list():
         report.note(
             *(f"From {citation}." for citation in citations),
@@ -241,7 +245,8 @@ def _draw_table(frame: pl.DataFrame) -> None:
         "Settings": [
             " ".join(
                 [
-                    f"{row['implementation']} over {row['baseline']}: {', '.join(row['facts'])}.",
+                    f"{title_of(row['implementation'])}, over {title_of(row['baseline'])}:",
+                    f"{', '.join(row['facts'])}.",
                     panels.failure_note(row),
                 ]
             )
