@@ -35,7 +35,7 @@ COLD_START_TARGET = 3.0
 SMALL_FILES, OPENING_TARGET = 5000, 3.0
 MODELS = [f"model-{index}" for index in range(VISITORS)]
 GPUS, PRECISIONS = ("H100", "H200", "B200", "L40S"), ("bf16", "fp16", "fp32")
-OTHER_PAGES = ("size", "why", "compare", "throughput")
+OTHER_PAGES = ("size", "why", "compare", "throughput", "plan")
 
 
 def speedup_of(model: str) -> float:
