@@ -12,7 +12,8 @@ from perf.estimate.question import BUDGET_FLAGS, LAYOUT_FLAGS, PLAN_SETTINGS, Qu
 from perf.estimate.wording import count
 from perf.ui.kit import access, config_upload, fields, filters, link
 
-OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical", "tokens": 1e8}
+TOKENS = 1e8
+OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical", "tokens": TOKENS}
 FORM = fields.Form("plan_", PLAN_SETTINGS)
 PASTED = "plan_config"
 PARAMETERS = (PASTED, *FORM.parameters())
@@ -42,7 +43,7 @@ def read() -> Filled:
     defaults = _defaults(given)
     # Whatever follows from other fields stays out of a shared link, so that it still follows them there.
     opening = {name: value for name, value in OPENING.items() if defaults.get(name) == value}
-    FORM.spell_out(opening | {"tokens": count(opening["tokens"])} | ({"model": None} if pasted else {}))
+    FORM.spell_out(opening | {"tokens": count(TOKENS)} | ({"model": None} if pasted else {}))
     try:
         return Filled(given, pasted, ask(defaults | given, pasted, may_read=access.can_change()), None)
     except InputError as error:
@@ -93,7 +94,7 @@ def draw_sharding(form: Filled) -> None:
 def _defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """A typical fine-tune's step, on the model and GPU of the filters where those can be planned for."""
     if "recipe" in chosen:
-        return {"tokens": OPENING["tokens"]}
+        return {"tokens": TOKENS}
     plannable: dict[str, Mapping[str, Any]] = {
         "model": catalog.configs(),
         "gpu": catalog.gpus(),

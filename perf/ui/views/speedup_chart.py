@@ -73,7 +73,8 @@ def speedup_plot(lines: Sequence[tuple[Sequence[str], Sequence[Row]]], baseline_
 
     frame = pl.DataFrame(points, infer_schema_length=None)
     ends = [1.0, *frame["low"], *frame["high"]]
-    marks = [mark for mark in MARKS.values() if mark.title in frame["mark"]]
+    drawn = {point["mark"] for point in points}
+    marks = [mark for mark in MARKS.values() if mark.title in drawn]
     lists: dict[str, Sequence[Any]] = {
         "rows": labels,
         "domain": [min(ends) - 0.03 * (max(ends) - min(ends)), 1.02 * max(ends)],

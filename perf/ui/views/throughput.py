@@ -218,7 +218,8 @@ def table(frame: pl.DataFrame, named: Sequence[str], rate: str) -> Table:
 
     facts = ", ".join(_fact(frame.row(0, named=True), name) for name in shared if rows[name].count())
     notes = [" ".join([f"Every row: {facts}." * bool(facts), "Token rates and TFLOP/s are per GPU."]).strip()]
-    notes += [text for name, text in CONVENTIONS.items() if name in rows["flops_convention"]]
+    conventions = set(rows["flops_convention"])
+    notes += [text for name, text in CONVENTIONS.items() if name in conventions]
     notes += [f"Note {number}: {text}" for text, number in numbers.items()][:MAX_NOTES]
     notes += ["Open a result for its own note."] * (len(numbers) > MAX_NOTES)
     return Table(pl.DataFrame(columns), formats, notes)
