@@ -44,7 +44,22 @@ def build(kernel, capability, pointers, constants, **options):
         if name not in {*constants, "tokens", "scaling", "dropped_levels"}
     }
     source = ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    assert not races(built)
+    return built
+
+
+def races(built):
+    """The tiles that a pipelined loop may overwrite while an asynchronous product still reads them.
+
+    Such a product needs a buffer for every stage. Triton gives a tile one fewer if other arithmetic reads it
+    too: https://github.com/triton-lang/triton/issues/6691.
+    """
+    code = built.asm["ttgir"]
+    rings = re.findall(r"(%\w+) = ttg.memdesc_index %\w+\[.*?memdesc<(\d+)x", code)
+    waits = re.findall(r"warp_group_dot_wait (.*) \{pendings = [1-9]", code)
+    in_flight = {operand for operands in waits for operand in operands.split(", ")}
+    return [tile for tile, buffers in rings if tile in in_flight and int(buffers) < built.metadata.num_stages]
 
 
 def assert_no_spills(built, folder):

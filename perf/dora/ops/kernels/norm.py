@@ -1,4 +1,4 @@
-"""The terms of the factored row norm, from one sweep over W and with no [out, rank] tensor in memory."""
+"""The terms of the factored row norm, with no [out, rank] tensor in memory."""
 
 import torch
 import triton
@@ -40,18 +40,25 @@ def norm_kernel(
     live_ranks = ranks[None, :] < rank
     live_rows = rows[:, None] < out_features
     step = tl.arange(0, STEP).to(tl.int64)
+    w_rows = weight_ptr + rows[:, None] * stride_out
 
-    squares = tl.zeros((BLOCK_OUT, STEP), tl.float32)
+    # In a loop of their own. On sm_90 a tile that feeds both `tl.dot` and other arithmetic gets one pipeline
+    # buffer too few, and is overwritten while the product reads it: triton-lang/triton#6691.
+    if rank_block == 0:
+        squares = tl.zeros((BLOCK_OUT, STEP), tl.float32)
+        for start in range(0, in_features, STEP):
+            own = (start + step)[None, :]
+            wide = tl.load(w_rows + own * stride_in, live_rows & (own < in_features), 0.0).to(tl.float32)
+            squares += wide * wide
+        tl.store(terms_ptr + rows, tl.sum(squares, axis=1), rows < out_features)
+
     mixed = tl.zeros((BLOCK_OUT, BLOCK_RANK), tl.float32)
     for start in range(0, in_features, STEP):
         columns = start + step
-        w_offsets = rows[:, None] * stride_out + columns[None, :] * stride_in
-        w = tl.load(weight_ptr + w_offsets, live_rows & (columns[None, :] < in_features), other=0.0)
+        w = tl.load(w_rows + columns[None, :] * stride_in, live_rows & (columns[None, :] < in_features), 0.0)
         a_offsets = ranks[None, :] * in_features + columns[:, None]
         a = tl.load(a_ptr + a_offsets, live_ranks & (columns[:, None] < in_features), other=0.0)
         mixed = tl.dot(w.to(OPERAND), a.to(OPERAND), mixed, input_precision="ieee")
-        wide = w.to(tl.float32)
-        squares += wide * wide
 
     low_rank = tl.zeros((BLOCK_OUT, BLOCK_RANK), tl.float32)
     for start in range(0, rank, STEP):
@@ -66,8 +73,6 @@ def norm_kernel(
 
     b = tl.load(b_ptr + rows[:, None] * rank + ranks[None, :], live_rows & live_ranks, other=0.0)
     added = scaling * tl.sum(b.to(tl.float32) * (2.0 * mixed + scaling * low_rank), axis=1)
-    if rank_block == 0:
-        tl.store(terms_ptr + rows, tl.sum(squares, axis=1), rows < out_features)
     tl.store(terms_ptr + (rank_block + 1) * out_features + rows, added, rows < out_features)
 
 
