@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 from peft.tuners.tuners_utils import BaseTuner
 
 from perf.dora import fuse
-from perf.dora.report import dora_layers
+from perf.dora.report import adapted_layers
 
 
 def pytest_configure() -> None:
@@ -27,7 +27,7 @@ def pytest_configure() -> None:
 
     def inject_and_fuse(tuner: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         inject(tuner, model, *args, **kwargs)
-        if dora_layers(model):
+        if adapted_layers(model):
             with warnings.catch_warnings(action="ignore"):  # some tests count warnings
                 fuse(model)
 

@@ -6,7 +6,7 @@ operator that made it.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,8 +19,10 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from perf.bench.contenders import Contender
 from perf.bench.subject import Subject, overridden
 from perf.bench.trace import Trace
-from perf.dora.profiling import NORM_SPAN, PREFIX, PRODUCT_SPAN, span
-from perf.dora.report import dora_layers
+from perf.dora.blocks.fused import FusedBlock, is_candidate
+from perf.dora.layers.linear import FusedProduct
+from perf.dora.profiling import LAYER_SPAN, NORM_SPAN, PREFIX, PRODUCT_SPAN, span
+from perf.dora.report import adapted_layers
 from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
 # The position of the first of the two factors among each product's inputs.
@@ -30,7 +32,7 @@ TIMED, REPEATED = "timed region", "later micro-batch"
 LAUNCH = re.compile(r"(cuda|cu|hip)[A-Z]")
 FOUR_BIT_OPERATOR = "bitsandbytes::"
 OPERATORS = ("aten::", FOUR_BIT_OPERATOR)
-BLOCK_SPAN, LAYER_SPAN = "block", "layer"
+BLOCK_SPAN = "block"
 BACKWARD_NODE = "autograd::engine::evaluate_function"
 OPERATORS_KEPT = 20  # the costliest, which is all that a page lists
 
@@ -50,7 +52,7 @@ class Profile(NamedTuple):
 @dataclass(frozen=True)
 class _Context:
     part: str = REST
-    layer: tuple[int, ...] = ()  # (in, out), inside an adapted layer
+    layer: tuple[int, ...] = ()  # inside adapted layers, the inputs and outputs of each
 
 
 def profiled(subject: Subject, contender: Contender, title: str, trace: Trace | None) -> Profile:
@@ -87,17 +89,39 @@ def profiled(subject: Subject, contender: Contender, title: str, trace: Trace | 
 @contextmanager
 def marked(subject: Subject) -> Iterator[None]:
     """Spans around the model's parts, for this pass alone: timed code carries no hooks."""
-    layers = dora_layers(subject.model)
-    inside_layers = tuple(f"{name}." for name in layers)
+    layers = adapted_layers(subject.model)
+    mlps = {name: module for name, module in subject.model.named_modules() if _runs_whole(module)}
+    inside = tuple(f"{name}." for name in (*layers, *mlps))
     with ExitStack() as marks:
         for name, module in subject.model.named_modules():
-            if name in layers:
-                _mark_module(marks, module, LAYER_SPAN, module.in_features, module.out_features)
-            elif not name.startswith(inside_layers):
+            # The library marks its own, and a hook would make it run them one by one.
+            if name.startswith(inside) or isinstance(module, FusedProduct):
+                continue
+            if name in layers or name in mlps:
+                _mark_module(marks, module, LAYER_SPAN, *_sizes(module))
+            else:
                 # Checkpointing reruns a whole block inside one layer's backward node, without its hooks.
                 _mark_module(marks, module, BLOCK_SPAN)
         _mark_pefts_norm(marks, subject.magnitudes())
         yield
+
+
+def _runs_whole(module: Any) -> bool:
+    """Whether it is an MLP whose forward does not call its layers: one of ours, or of axolotl's."""
+    if isinstance(module, FusedBlock):
+        return bool(module.fused_state.layout and module.fused_state.layout.gate)
+    return is_candidate(module) and isinstance(vars(module).get("forward"), partial)
+
+
+def _sizes(module: Any) -> list[int]:
+    return [
+        size for layer in adapted_layers(module).values() for size in (layer.in_features, layer.out_features)
+    ]
+
+
+def is_base_product(sides: Sequence[int], tokens: int, sizes: Sequence[int]) -> bool:
+    """`sizes` are the inputs and outputs of each layer that is at work."""
+    return any(sorted(sides) == sorted([tokens, *sizes[at : at + 2]]) for at in range(0, len(sizes), 2))
 
 
 def _mark_module(marks: ExitStack, module: torch.nn.Module, name: str, *sizes: int) -> None:
@@ -232,5 +256,5 @@ def _entered(context: _Context, tokens: int, name: str, *sizes: str) -> _Context
 
 
 def _in_product(context: _Context, tokens: int, sides: list[int]) -> _Context:
-    is_base = sorted(sides) == sorted([tokens, *context.layer])
+    is_base = is_base_product(sides, tokens, context.layer)
     return replace(context, part=BASE_PRODUCTS if is_base else ADAPTER_PRODUCTS)

@@ -14,8 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from perf.bench import contenders
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
+from perf.dora.blocks.fused import FusedBlock
 from perf.dora.ops import dropout, reference
-from perf.dora.ops.backends import backend_for
+from perf.dora.ops.projections import Settings
+from perf.dora.ops.units import places_of
 from perf.spec.implementations import IMPLEMENTATIONS, Implementation
 
 # Every further layer amplifies rounding, until a whole bf16 model's error would hide a fault.
@@ -33,8 +35,9 @@ ERROR_CEILING = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.1}
 
 Observation = dict[str, Tensor]
 Errors = dict[str, float]
-# From a layer and its input, the next factors that dropout multiplies that input by.
-Masks = Callable[[Any, Tensor], Tensor]
+# From a layer and its input, the next factors that dropout multiplies that input by, if it does.
+Masks = Callable[[Any, Tensor], Tensor | None]
+Draw = Callable[[Tensor], Tensor]
 
 
 def observe(subject: Subject, forward: Forward) -> Observation:
@@ -76,7 +79,8 @@ def _reference_forward(
     wide = torch.float64 if precision == "fp32" else torch.float32
     a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
     magnitude = layer.lora_magnitude_vector[ADAPTER].weight if method.is_dora else None
-    dropped = x.to(wide) * masks(layer, x).to(wide) if masks else None
+    factors = masks(layer, x) if masks else None
+    dropped = None if factors is None else x.to(wide) * factors.to(wide)
 
     def in_wide_dtype(*tensors: Tensor | None) -> Tensor:
         x, *rest, dropped = (None if tensor is None else tensor.to(wide) for tensor in tensors)
@@ -90,35 +94,61 @@ def _reference_forward(
 
 
 def _masks(subject: Subject, method: Implementation, requested_backend: str) -> Masks:
-    p = subject.workload.dropout
-    if method.own_backend and method.dropout == "adapter":
-        dtype = DTYPES[subject.workload.precision]
-        backend = backend_for(requested_backend == "torch", subject.inputs.device, dtype, dtype)
+    """A layer that draws no mask shares that of the layer before it, if it reads the same input."""
+    latest: list[Tensor] = []
+    with ExitStack() as stack, torch.no_grad(), subject.autocast():
+        contender = stack.enter_context(contenders.install(method.name, subject, requested_backend))
+        stack.enter_context(contender.window())
+        draws = (_our_draws if method.own_backend else _modules_draws)(subject, contender.forward)
 
-        def our_own(_: Any, x: Tensor) -> Tensor:
-            drawn = dropout.draw(backend, x, p, "adapter", dtype)
-            return backend.drop(drawn.mask, drawn.p, torch.ones_like(x)).double() * drawn.scale
+    def factors(layer: Any, x: Tensor) -> Tensor | None:
+        if layer in draws:
+            latest[:] = x, draws[layer](x)
+        return latest[1] if latest and latest[0] is x else None
 
-        return our_own
+    return factors
 
-    # On CUDA, which inputs a seed drops depends on their dtype, and implementations differ in that.
-    dtypes: dict[nn.Module, torch.dtype] = {}
-    with ExitStack() as watching, torch.no_grad(), subject.autocast():
-        contender = watching.enter_context(contenders.install(method.name, subject, requested_backend))
-        watching.enter_context(contender.window())
+
+def _our_draws(subject: Subject, forward: Forward) -> dict[nn.Module, Draw]:
+    def draw(settings: Settings, x: Tensor) -> Tensor:
+        assert settings.dropout
+        (mask,), ones = (
+            dropout.draw(settings.backend, settings.dropout, x, 1),
+            torch.ones_like(x).flatten(0, -2),
+        )
+        return (
+            settings.backend.drop(mask, settings.dropout.p, ones).reshape(x.shape).double()
+            * settings.dropout_scale
+        )
+
+    forward(subject.inputs)
+    draws: dict[nn.Module, Draw] = {}
+    for module in subject.model.modules():
+        if (state := vars(module).get("fused_state")) and state.plan:
+            layers, gate = module.fast_layers() if isinstance(module, FusedBlock) else ([module], None)
+            for place, settings in zip(places_of(gate), state.plan.settings, strict=True):
+                drawing = layers[place] if settings.dropout.formula == "peft" else layers[place][:1]
+                draws |= dict.fromkeys(drawing, partial(draw, settings))
+    return draws
+
+
+def _modules_draws(subject: Subject, forward: Forward) -> dict[nn.Module, Draw]:
+    """On CUDA, which inputs a seed drops depends on their dtype, and implementations differ in that."""
+
+    def draw(module: nn.Module, dtype: torch.dtype, x: Tensor) -> Tensor:
+        return (module(torch.ones_like(x, dtype=dtype)) != 0).double() / (1 - subject.workload.dropout)
+
+    def note(layer: nn.Module, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        draws[layer] = partial(draw, module, inputs[0].dtype)
+
+    draws: dict[nn.Module, Draw] = {}
+    with ExitStack() as watching:
         for layer in subject.layers:
             watching.enter_context(
-                layer.lora_dropout[ADAPTER].register_forward_pre_hook(
-                    lambda module, inputs: dtypes.update({module: inputs[0].dtype})
-                )
+                layer.lora_dropout[ADAPTER].register_forward_pre_hook(partial(note, layer))
             )
-        contender.forward(subject.inputs)
-
-    def the_modules(layer: Any, x: Tensor) -> Tensor:
-        module = layer.lora_dropout[ADAPTER]
-        return (module(torch.ones_like(x, dtype=dtypes[module])) != 0).double() / (1 - p)
-
-    return the_modules
+        forward(subject.inputs)
+    return draws
 
 
 def relative_errors(actual: Observation, exact: Observation) -> Errors:

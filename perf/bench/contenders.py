@@ -12,6 +12,7 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor
 from torch.nn.functional import linear
 
+from perf.bench import axolotl
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms, unfuse
@@ -66,9 +67,9 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
             return _with_variant(subject, None, "peft")
         case "factored":
             return _with_variant(subject, FactoredVariant(), TORCH.name)
-        case "axolotl":
-            return _axolotl(subject)
-        case "fused" | "fused_reuse" | "fused_adapter_dropout":
+        case "axolotl" | "axolotl_blocks":
+            return _axolotl(subject, IMPLEMENTATIONS[name])
+        case _ if IMPLEMENTATIONS[name].fused and IMPLEMENTATIONS[name].own_backend:
             return _fused(subject, backend, IMPLEMENTATIONS[name])
         case "matmuls":
             return _matmuls(subject, backend)
@@ -114,21 +115,9 @@ def _with_variant(subject: Subject, variant: DoraLinearVariant | None, backend: 
 
 
 @contextmanager
-def _axolotl(subject: Subject) -> Iterator[Contender]:
-    """Its function for one layer. Those for a whole MLP or attention block need a GPU."""
-    from axolotl.kernels.lora import apply_lora_linear
-
-    @contextmanager
-    def one_norm_a_window() -> Iterator[None]:
-        """It keeps a norm until the weights change, as they do after each window of real training."""
-        try:
-            yield
-        finally:
-            for holder in subject.magnitudes():
-                vars(holder.weight).pop("_dora_cache", None)
-
-    with overridden(subject.layers, "forward", lambda layer: partial(apply_lora_linear, layer)):
-        yield Contender(subject.model, lambda: "axolotl", one_norm_a_window)
+def _axolotl(subject: Subject, method: Implementation) -> Iterator[Contender]:
+    with axolotl.blocks(subject) if method.blocks else axolotl.layers(subject):
+        yield Contender(subject.model, lambda: "axolotl", partial(axolotl.one_norm_a_window, subject))
 
 
 @contextmanager
@@ -139,13 +128,13 @@ def _fused(subject: Subject, backend: Any, method: Implementation) -> Iterator[C
         taken = {getattr(layer, "last_backend", "peft") for layer in subject.layers}
         return "+".join(sorted(path for path in taken if path))
 
-    fuse(model, backend=backend, dropout=method.dropout)
-    try:
-        yield Contender(
-            model, paths_taken, (lambda: reuse_norms(model)) if method.reuses_norms else nullcontext
-        )
-    finally:
-        unfuse(model)
+    window = partial(reuse_norms, model) if method.reuses_norms else nullcontext
+    with nullcontext() if method.is_dora else _with_variant(subject, None, ""):
+        fuse(model, backend=backend, dropout=method.dropout, blocks=method.blocks)
+        try:
+            yield Contender(model, paths_taken, window)
+        finally:
+            unfuse(model)
 
 
 @torch.no_grad()

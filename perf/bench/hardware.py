@@ -5,20 +5,11 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
 from perf import catalog
+from perf.host import host_bytes
 from perf.spec.request import Device
 
-CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 CPU_FEATURES = Path("/proc/cpuinfo")
-
-
-def host_bytes() -> int:
-    """The machine's memory, or its container's share."""
-    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
 
 
 def likely_device(name: str | None) -> Device | None:

@@ -12,6 +12,7 @@ from perf import __version__, catalog
 from perf.bench import hardware
 from perf.cpu import cpu_emulates
 from perf.errors import unknown_name
+from perf.host import host_bytes
 from perf.spec.request import Device
 
 
@@ -27,7 +28,7 @@ def devices() -> list[Device]:
         re.sub(r"\((R|TM)\)|@.*|\b(CPU|Processor|[\d.]+GHz|\d+-Core)\b", " ", _cpu_name()).split()
     )
     precision = "fp32" if cpu_emulates(torch.bfloat16) else "bf16"
-    return [*found, Device("cpu", f"CPU ({family})", hardware.host_bytes() >> 20, precision)]
+    return [*found, Device("cpu", f"CPU ({family})", host_bytes() >> 20, precision)]
 
 
 def find_device(name: str | None) -> Device:
@@ -40,7 +41,7 @@ def find_device(name: str | None) -> Device:
 
 def environment(device: Device) -> dict[str, Any]:
     on_cpu = device.name == "cpu"
-    identity = f"{platform.node()} {_cpu_name()} {hardware.host_bytes() >> 30}"
+    identity = f"{platform.node()} {_cpu_name()} {host_bytes() >> 30}"
     return {
         "gpu": device.gpu,
         "machine_id": hashlib.sha256(identity.encode()).hexdigest()[:12],

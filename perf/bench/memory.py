@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from perf.bench.hardware import host_bytes
+from perf.host import host_bytes
 
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4  # glibc's malloc.h
 MAPPED_FROM_BYTES, MAX_MAPPED_BLOCKS = 2**20, 2**16

@@ -1,7 +1,7 @@
 """One DoRA model with its inputs. Every implementation runs on these same tensors."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from peft import LoraConfig, get_peft_model
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 
-from perf.bench import four_bit, losses
+from perf.bench import four_bit, liger, losses
 from perf.bench.models import DTYPES, Blueprint, adaptable
-from perf.dora.report import dora_layers
+from perf.dora.report import adapted_layers
 from perf.errors import InputError
 from perf.spec.models import linear_features
 from perf.spec.shape import target_names
@@ -34,8 +34,11 @@ class Subject:
         self.workload, self.device = workload, device
         self.training = workload.phase != "inference"
         torch.manual_seed(0)
-        self.model = _add_dora(blueprint.build(workload, device), workload).train(self.training)
-        self.layers = list(dora_layers(self.model).values())
+        base = blueprint.build(workload, device)
+        self._patches = liger.apply_to(base.body) if workload.liger else nullcontext
+        self._loss = liger.loss if workload.liger else losses.BY_NAME[workload.loss]
+        self.model = _add_dora(base, workload).train(self.training)
+        self.layers = list(adapted_layers(self.model).values())
         self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.inputs, self.targets = _random_batch(self.model, workload, device)
         self.optimizers = _idle_optimizers(list(self.trained.values()), workload.optimizer)
@@ -52,6 +55,10 @@ class Subject:
 
     def micro_batch(self, forward: Forward) -> tuple[Tensor, Tensor | None]:
         """Forward and, when training, backward. Returns the output and a single layer's input gradient."""
+        with self._patches():
+            return self._micro_batch(forward)
+
+    def _micro_batch(self, forward: Forward) -> tuple[Tensor, Tensor | None]:
         if not self.training:
             with torch.no_grad():
                 return forward(self.inputs), None
@@ -61,9 +68,7 @@ class Subject:
             y.backward(self.targets)
             return y.detach(), x.grad
         output = forward(self.inputs)
-        loss = losses.BY_NAME[self.workload.loss](
-            output, self.model.get_submodule(HEAD), self.targets.flatten()
-        )
+        loss = self._loss(output, self.model.get_submodule(HEAD), self.targets.flatten())
         (loss * FP16_LOSS_SCALE if self.workload.precision == "fp16" else loss).backward()
         return output.detach(), None
 
@@ -99,7 +104,7 @@ def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
         fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
     )
     model = get_peft_model(base, config)
-    for layer in dora_layers(model).values():
+    for layer in adapted_layers(model).values():
         b, magnitude = (
             layer.get_parameter(f"{part}.{ADAPTER}.weight") for part in ("lora_B", "lora_magnitude_vector")
         )

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from perf.bench.subject import Subject
 from perf.bench.trace import Trace
 from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.models import linear_features
+from perf.spec.workload import NF4
 
 # By the second micro-batch gradients exist beside activations; later ones peak no higher.
 MICRO_BATCHES_TO_PEAK = 2
@@ -60,13 +62,12 @@ class Trial:
     def measure_memory(self, subject: Subject) -> None:
         """Also the warm-up."""
         micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
-        self.peak_mib = memory.peak_mib(
-            lambda: self._iterate(
-                subject, micro_batches, lambda work: timing.elapsed_ms(work, subject.device)
-            ),
-            subject.device,
-            subject.resident_tensors(),
+        work = partial(
+            self._iterate, subject, micro_batches, lambda timed: timing.elapsed_ms(timed, subject.device)
         )
+        if micro_batches == 1 and IMPLEMENTATIONS[self.implementation].own_backend:
+            work()  # only after a first micro-batch does the library take spare memory, as the samples will
+        self.peak_mib = memory.peak_mib(work, subject.device, subject.resident_tensors())
 
     def take_sample(self, subject: Subject) -> None:
         def clock(work: Callable[[], None]) -> float:
@@ -168,8 +169,11 @@ def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: b
     groups = {name: [trial] for name, trial in stock.items()}
     for trial in trials:
         if trial.implementation not in stock:
-            # Another formula comes with masks of its own, and so needs a reference of its own.
-            apart = subject.workload.dropout and IMPLEMENTATIONS[trial.implementation].dropout != "peft"
+            # Other masks need a reference of their own. On NF4, PEFT's DoRA may draw for another dtype.
+            method, work = IMPLEMENTATIONS[trial.implementation], subject.workload
+            apart = work.dropout and (
+                method.dropout != "peft" or (method.own_backend and work.quantization == NF4)
+            )
             groups.setdefault(trial.implementation if apart else _yardstick_of(trial), []).append(trial)
 
     for name, group in groups.items():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 PREFIX = "dorabench: "
-NORM_SPAN, PRODUCT_SPAN = "norm", "product"
+LAYER_SPAN, NORM_SPAN, PRODUCT_SPAN = "layer", "norm", "product"
 # A dry run has no profiler, and hears of the spans here.
 listener: Callable[[str, tuple[int, ...]], AbstractContextManager[Any]] | None = None
 

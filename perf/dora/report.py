@@ -1,58 +1,91 @@
-"""Which layers take the fast path, and why the others do not: foreseen by `fuse`, or seen afterwards."""
+"""Which layers and blocks take the fast path, and why the others do not."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from perf.dora.layers import fused_class
+from perf.dora.blocks.fused import FusedBlock, is_candidate
+from perf.dora.layers import fused_class, plan
 from perf.dora.layers.adapter import SHARDED, Unsupported
 from perf.dora.layers.base import Fused
 from perf.dora.layers.embedding import FusedEmbedding
 from perf.dora.layers.hooks import is_forward_replaced
 
+DORA, LORA = "DoRA", "LoRA"
 DROPOUT_NOTES = {
-    "peft": "Dropout follows PEFT's formula and random stream, which doubles the large matrix products. "
+    (
+        DORA,
+        "peft",
+    ): "Dropout follows PEFT's formula and random stream, which doubles the large matrix products. "
     'dropout="adapter" is faster: it drops only the adapter\'s inputs, as torchtune and axolotl do. That is '
     "the same in expectation and in eval mode, but a seed no longer gives PEFT's losses step by step.",
-    "adapter": "Dropout acts only on the adapter's inputs: PEFT's formula in expectation, with other masks.",
+    (
+        DORA,
+        "adapter",
+    ): "Dropout acts only on the adapter's inputs: PEFT's formula in expectation, with other masks.",
+    (
+        LORA,
+        "peft",
+    ): 'Dropout follows PEFT\'s random stream. dropout="adapter" is faster: it draws cheaper masks, '
+    "but a seed no longer gives PEFT's losses step by step.",
+    (LORA, "adapter"): "Dropout follows PEFT's formula, with other masks.",
 }
 NEVER_CALLED = "no call has reached it: it is unused so far, or another library's kernel reads its weights"
+REPLACED = "another library has replaced its forward"
 
 
 @dataclass
 class FuseReport:
-    """Which DoRA layers take the fast path, and why the others do not, as the model stood at `fuse`."""
+    """Which layers and blocks `fuse` expects to run fused, and why not the others."""
 
     fused: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     dropout: str | None = None  # the formula, if a fused layer has dropout
+    blocks: list[str] = field(default_factory=list)
+    skipped_blocks: dict[str, str] = field(default_factory=dict)  # their layers run one by one
+    method: str = DORA
 
     def __str__(self) -> str:
-        return "\n".join([*self._lines(), *([DROPOUT_NOTES[self.dropout]] if self.dropout else [])])
+        note = [DROPOUT_NOTES[self.method, self.dropout]] if self.dropout else []
+        return "\n".join([*self._lines(), *note])
 
     def _lines(self) -> list[str]:
-        return [f"Fused {self._share()}.", *_by_reason("On PEFT's own forward", self.skipped)]
+        return [
+            f"Fused {self._layer_share()}.",
+            *_by_reason("On PEFT's own forward", self.skipped),
+            *self._block_lines("Fused {} whole."),
+        ]
 
-    def _share(self) -> str:
-        return f"{len(self.fused)} of {len(self.fused) + len(self.skipped)} DoRA layers"
+    def _layer_share(self) -> str:
+        return f"{len(self.fused)} of {len(self.fused) + len(self.skipped)} {self.method} layers"
+
+    def _block_lines(self, sentence: str) -> list[str]:
+        if not (total := len(self.blocks) + len(self.skipped_blocks)):
+            return []
+        share = f"{len(self.blocks)} of {total} MLP and attention blocks"
+        return [sentence.format(share), *_by_reason("Layer by layer", self.skipped_blocks)]
 
 
 @dataclass
 class RunReport(FuseReport):
-    """What ran since the layers were fused. `fused` are those that took the fast path at least once."""
+    """What has run since `fuse`. `fused` and `blocks` are those that took the fast path at least once."""
 
     backends: dict[str, str] = field(default_factory=dict)
     sometimes_skipped: dict[str, str] = field(default_factory=dict)
+    sometimes_skipped_blocks: dict[str, str] = field(default_factory=dict)
 
     def _lines(self) -> list[str]:
         counts = ", ".join(f"{count} on {name}" for name, count in Counter(self.backends.values()).items())
         return [
-            f"{self._share()} ran fused{counts and ': '}{counts}.",
+            f"{self._layer_share()} ran fused{counts and ': '}{counts}.",
             *_by_reason("Did not run fused", self.skipped),
             *_by_reason("On PEFT's own forward in some calls", self.sometimes_skipped),
+            *self._block_lines("{} ran fused whole."),
+            *_by_reason("Layer by layer in some calls", self.sometimes_skipped_blocks),
         ]
 
 
@@ -67,57 +100,90 @@ def _by_reason(lead: str, reasons: dict[str, str]) -> list[str]:
     ]
 
 
-def dora_layers(model: nn.Module) -> dict[str, Any]:
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, LoraLayer) and len(module.lora_magnitude_vector) > 0
+        if isinstance(module, LoraLayer) and (module.lora_A or module.lora_embedding_A)
     }
 
 
-def outlook(model: nn.Module) -> FuseReport:
+def _blocks(model: nn.Module) -> dict[str, Any]:
+    """None where blocks were not asked for."""
+    states = (layer.fused_state for layer in model.modules() if isinstance(layer, Fused))
+    if not any(state.options.blocks for state in states):
+        return {}
+    return {name: module for name, module in model.named_modules() if is_candidate(module)}
+
+
+def foresee(model: nn.Module) -> FuseReport:
     """What the next call would do."""
     # FSDP2 gives a module this method, and gathers its weights for as long as it runs.
     gathered = {inner for outer in model.modules() if hasattr(outer, "unshard") for inner in outer.modules()}
-    report, layers = FuseReport(), dora_layers(model)
-    for name, layer in layers.items():
-        reason = _obstacle(layer)
-        if reason is None or (reason == SHARDED and layer in gathered):
-            report.fused.append(name)
-        else:
-            report.skipped[name] = reason
-    report.dropout = _formula([layers[name] for name in report.fused])
-    return report
+
+    def sorted_out(
+        modules: dict[str, Any], obstacle: Callable[[Any], None]
+    ) -> tuple[list[str], dict[str, str]]:
+        reasons = {}
+        for name, module in modules.items():
+            try:
+                obstacle(module)
+            except Unsupported as reason:
+                if not (str(reason) == SHARDED and module in gathered):
+                    reasons[name] = str(reason)
+        return [name for name in modules if name not in reasons], reasons
+
+    layers = adapted_layers(model)
+    fused, skipped = sorted_out(layers, _require_fast_layer)
+    method = DORA if any(layer.lora_magnitude_vector for layer in layers.values()) else LORA
+    formula = _formula([layers[name] for name in fused])
+    return FuseReport(fused, skipped, formula, *sorted_out(_blocks(model), _require_fast_block), method)
 
 
 def what_ran(model: nn.Module) -> RunReport:
-    """Which DoRA layers have really taken the fast path, on which back end, and why the others have not."""
-    report, layers, foreseen = RunReport(), dora_layers(model), outlook(model)
-    for name, layer in layers.items():
-        state = layer.fused_state if isinstance(layer, Fused) else None
-        obstacles = " or ".join(sorted(state.obstacles)) if state else ""
-        if state and state.backends:
-            report.fused.append(name)
-            report.backends[name] = " and ".join(sorted(state.backends))
-            if obstacles:
-                report.sometimes_skipped[name] = obstacles
-        else:  # under torch.compile, a call of PEFT's forward leaves no record
-            report.skipped[name] = obstacles or foreseen.skipped.get(name, NEVER_CALLED)
+    """Which layers and blocks have really taken the fast path, on which back end, and why not the others."""
+    layers, foreseen = adapted_layers(model), foresee(model)
+    report = RunReport(method=foreseen.method)
+    for modules, expected, fused, skipped, sometimes in (
+        (layers, foreseen.skipped, report.fused, report.skipped, report.sometimes_skipped),
+        (
+            _blocks(model),
+            foreseen.skipped_blocks,
+            report.blocks,
+            report.skipped_blocks,
+            report.sometimes_skipped_blocks,
+        ),
+    ):
+        for name, module in modules.items():
+            state = vars(module).get("fused_state")
+            obstacles = " or ".join(sorted(state.obstacles)) if state else ""
+            if state and state.backends:
+                fused.append(name)
+                if obstacles:
+                    sometimes[name] = obstacles
+            else:  # under torch.compile, a call of PEFT's forward leaves no record
+                skipped[name] = obstacles or expected.get(name, NEVER_CALLED)
+    report.backends = {name: " and ".join(sorted(layers[name].fused_state.backends)) for name in report.fused}
     report.dropout = _formula([layers[name] for name in report.fused])
     return report
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def _require_fast_layer(layer: nn.Module) -> None:
     if not isinstance(layer, Fused):
         unsupported = f"{type(layer).__name__} layers are not supported"
-        return "fuse has not been called on it" if fused_class(layer) else unsupported
+        raise Unsupported("fuse has not been called on it" if fused_class(layer) else unsupported)
     if is_forward_replaced(layer):
-        return "another library has replaced the layer's forward"
-    try:
-        layer.fast_adapter()
-    except Unsupported as obstacle:
-        return str(obstacle)
-    return None
+        raise Unsupported(REPLACED)
+    layer.fast_adapter()
+
+
+def _require_fast_block(block: nn.Module) -> None:
+    if is_forward_replaced(block):
+        raise Unsupported(REPLACED)
+    if not isinstance(block, FusedBlock):
+        raise Unsupported("fuse has not been called since it was adapted")
+    layers, gate = block.fast_layers()
+    plan.require_alike([layer.fast_adapter() for layer in layers], gate)
 
 
 def _formula(layers: list[Any]) -> str | None:

@@ -12,7 +12,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from perf.dora.layers.base import Fused
 from perf.dora.state import Window
 
 
@@ -28,7 +27,7 @@ def reuse_norms(model: nn.Module) -> AbstractContextManager[None]:
 @contextmanager
 def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
     """`is_open` is for a caller that cannot be sure to leave the block."""
-    states = [module.fused_state for module in model.modules() if isinstance(module, Fused)]
+    states = [state for module in model.modules() if (state := vars(module).get("fused_state"))]
     if not states:
         warnings.warn(
             "No layer of this model is fused, so no norm is reused. Call fuse(model) first, or give the "
@@ -39,11 +38,11 @@ def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
 
     def begin_step(optimizer: Optimizer, *_: object) -> None:
         own.stepping.add(id(optimizer))
-        own.forget()
+        own.kept.clear()
 
     def end_step(optimizer: Optimizer, *_: object) -> None:
         own.stepping.discard(id(optimizer))
-        own.forget()
+        own.kept.clear()
 
     for state in states:
         if state.window is None or not state.window.is_open():
@@ -52,7 +51,7 @@ def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
         with register_optimizer_step_pre_hook(begin_step), register_optimizer_step_post_hook(end_step):
             yield
     finally:
-        own.forget()
+        own.kept.clear()
         for state in states:
             if state.window is own:
                 state.window = None

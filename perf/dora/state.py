@@ -1,25 +1,27 @@
-"""What a fused layer keeps beside PEFT's own attributes: its options, what it ran on, and reused norms."""
+"""What a fused layer or block keeps beside its attributes: its options, what it ran on, and reused norms."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import call, is_
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
 
 from perf.dora.ops.dropout import Formula
-from perf.dora.ops.norm import Prepared
+from perf.dora.ops.spare import SpareMemory
 
 BackendChoice = Literal["auto", "torch"]
 PEFTS_FORWARD = "peft"
+Prepared = TypeVar("Prepared")
 
 
 @dataclass(frozen=True)
 class Options:
     backend: BackendChoice = "auto"
     dropout: Formula = "peft"
+    blocks: bool = True
 
     def __post_init__(self) -> None:
         for name, kind in (("backend", BackendChoice), ("dropout", Formula)):
@@ -28,7 +30,7 @@ class Options:
 
 
 class Kept(NamedTuple):
-    prepared: Prepared
+    prepared: Any
     sources: list[ref[Tensor]]  # weak, or an offloaded weight would stay on the device
     versions: list[int]
 
@@ -41,22 +43,19 @@ class Window:
     kept: dict[Hashable, Kept] = field(default_factory=dict)
     # Optimizers in the middle of a step. LBFGS, for one, moves the weights between calls of its closure.
     stepping: set[int] = field(default_factory=set)
-    decisions: dict["LayerState", Any] = field(default_factory=dict)  # see layers/decoding.py
-
-    def forget(self) -> None:
-        self.kept.clear()
-        self.decisions.clear()
 
 
 _by_handle: WeakValueDictionary[int, "LayerState"] = WeakValueDictionary()
 
 
 class LayerState:
-    """Shared with the layer's DataParallel replicas. A copy or a pickle takes only the options."""
+    """Shared with the layer's DataParallel replicas. A copy or a pickle takes no record of past calls."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, spare: SpareMemory | None = None) -> None:
+        self.options, self.spare = options, spare or SpareMemory()
+        self.ends_checkpoint = True  # until a recomputation has gone on past it
         self.window: Window | None = None
+        self.plan: Any = None  # the latest: see layers/plan.py
         self.last_backend: str | None = None
         self.backends: set[str] = set()
         self.obstacles: set[str] = set()  # why calls went to PEFT's forward
@@ -67,7 +66,7 @@ class LayerState:
         _by_handle[self.handle.data_ptr()] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LayerState, (self.options,)
+        return LayerState, (self.options, self.spare)
 
     @staticmethod
     def with_handle(handle: Tensor) -> "LayerState | None":
@@ -84,19 +83,12 @@ class LayerState:
     def open_window(self) -> Window | None:
         window = self.window
         if window is not None and not window.is_open():
-            window.forget()
+            window.kept.clear()
             window = self.window = None
         return None if window is None or window.stepping else window
 
-    def reused(
-        self,
-        sources: Sequence[Tensor],
-        scaling: float,
-        base: torch.dtype,
-        adapter: torch.dtype,
-        compute: Callable[[], Prepared],
-    ) -> Prepared:
-        """`sources` are the stored weight, A, B and the magnitude.
+    def reused(self, key: Hashable, sources: Sequence[Tensor], compute: Callable[[], Prepared]) -> Prepared:
+        """`compute` reads the weights in `sources`, and the settings in `key`.
 
         Another tensor, or a new version of one, proves a change. The same ones prove nothing, which is why
         there must also be a window.
@@ -105,7 +97,7 @@ class LayerState:
             return compute()
         # Tensors made in inference mode have no version, and cannot be saved for a backward pass.
         versions = [0 if source.is_inference() else source._version for source in sources]
-        key = (self, sources[0].device, scaling, base, adapter, torch.is_inference_mode_enabled())
+        key = (self, key, sources[0].device, torch.is_inference_mode_enabled())
         kept = window.kept.get(key)
         if kept and kept.versions == versions and all(map(is_, map(call, kept.sources), sources)):
             return kept.prepared

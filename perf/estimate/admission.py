@@ -28,6 +28,10 @@ def admit(plan: Plan, config: Mapping[str, Any] | None = None, layer_names: Set[
     `config` is the model's, for one whose name does not give its shape. Its `layer_names` are known for
     certain only once transformers has been loaded.
     """
+    on_triton = [name for name in plan.implementations if IMPLEMENTATIONS[name].needs_gpu]
+    if plan.device.name == "cpu" and (on_triton or plan.workload.liger):
+        name = on_triton[0] if on_triton else "--liger"
+        raise InputError(f"{name} cannot run on a CPU: it is made of Triton kernels, which need a GPU.")
     plan, shape = as_stored(plan, config, layer_names), _shape(plan, config)
     notes = [*_memory_notes(plan, shape), *_cpu_notes(plan, shape)] if shape else []
     return replace(plan, notes=(*plan.notes, *notes))
@@ -60,6 +64,8 @@ def as_stored(plan: Plan, config: Mapping[str, Any] | None, layer_names: Set[str
         raise InputError("A 4-bit base needs bitsandbytes, the nf4 extra: pip install bitsandbytes")
     if plan.workload.optimizer == ADAMW_8BIT and not find_spec("bitsandbytes"):
         raise InputError(f"{ADAMW_8BIT} needs bitsandbytes, the nf4 extra: pip install bitsandbytes")
+    if plan.workload.liger and not find_spec("liger_kernel"):
+        raise InputError("--liger needs Liger: pip install liger-kernel")
     for name in plan.implementations:
         if (package := IMPLEMENTATIONS[name].package) and not find_spec(package):
             raise InputError(f"{name} is imported from its own package: pip install --no-deps {package}")

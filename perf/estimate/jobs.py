@@ -34,9 +34,9 @@ def side_by_side(workload: Workload) -> list[str]:
 
 
 def can_follow(implementation: str) -> bool:
-    """A compiler's kernels exist only on a real device."""
+    """A compiler's kernels, and axolotl's for its blocks, exist only on a real device."""
     method = IMPLEMENTATIONS[implementation]
-    return bool(method.phases) and not method.compiled
+    return bool(method.phases) and not (method.compiled or method.needs_gpu)
 
 
 def by_shape(model: str) -> str:

@@ -59,11 +59,12 @@ class _Tally:
         self.mixed = self.adapter_size != self.size and not self.full
         self.casts = self.mixed and work.autocast
         self.product_size = self.size if self.casts else self.adapter_size
-        # Under autocast PEFT's 4-bit layers cast neither their input nor their output, which DoRA's fp32
+        # Under autocast PEFT's 4-bit layers cast neither their input nor their output, which its DoRA's fp32
         # magnitude widens. Only attention narrows it again, so everything between the layers is then in fp32.
         uncast = self.quantized and self.casts
         widened = any(_adapted(b, work, b.linears[b.before_attention :]) for b in self.blocks)
-        self.stream_size = FP32 if uncast and self.method.is_dora and widened else self.size
+        widens = self.method.is_dora and not self.method.own_backend
+        self.stream_size = FP32 if uncast and widens and widened else self.size
         self.widens_input = self.mixed and not uncast and not self.method.own_backend
 
         layers = self.blocks.total() or layout.pp
@@ -120,6 +121,8 @@ class _Tally:
         return [self._at_loss() | not_yet, self._at_widest_layer() | not_yet, last]
 
     def _at_loss(self) -> dict[str, float]:
+        if self.work.liger and self.training:  # its chunk of logits is about as large as its input's gradient
+            return {"activations": self._kept_activations(), "logits": 3 * self._stream()}
         logits = self.whole_logits or self.shape.vocab * min(LOSS_CHUNK_TOKENS, self.loss_tokens)
         # The log-softmax and two gradients are fp32.
         each = self.size * bool(self.whole_logits) + 3 * FP32 * self.training
@@ -140,7 +143,9 @@ class _Tally:
             temporaries += self.size * max(m.inputs * m.outputs for b in self.blocks for m in b.adapted())
         if self.training:  # the gradients of the activation's output and of its two factors
             widest = max(block.ffn_width for block in self.blocks)
-            temporaries = max(temporaries, 3 * self.tokens * self.stream_size * widest)
+            # A fused MLP also computes that output again, and under dropout has its gradient in two parts.
+            count = 4 + (self.work.dropout > 0) if any(map(self._fuses_mlp, self.blocks)) else 3
+            temporaries = max(temporaries, count * self.tokens * self.stream_size * widest)
         held = self.training and self.work.checkpointing and self.layout.pp == 1
         logits = self.whole_logits * self.size * held
         return {"activations": activations, "logits": logits, "temporaries": temporaries}
@@ -199,7 +204,16 @@ class _Tally:
         """For one block's backward pass."""
         adapted = [] if self.full else block.adapted(self.work.target_modules)
         own = self._saved_by_block(block) if self.shape.hidden else 0
+        if self._fuses_mlp(block):  # it keeps neither the activation, nor its product with up
+            own -= self.size * block.ffn_width * (1 + (not self._copies_input()))
+            if self.method.is_dora and (self.method.dropout == "adapter" or not self.work.dropout):
+                own -= 2 * self.size * block.ffn_width  # it keeps z in place of the outputs of gate and up
         return self.tokens * own + sum(map(self._saved_by_adapter, adapted))
+
+    def _fuses_mlp(self, block: Block) -> bool:
+        layers = block.linears[block.before_attention + 1 :]
+        whole = bool(layers) and all(layer in block.adapted(self.work.target_modules) for layer in layers)
+        return self.method.blocks and self.shape.gated and whole
 
     def _saved_by_block(self, block: Block) -> float:
         """For each token. Attention is flash attention, which keeps no square of scores."""
@@ -217,7 +231,8 @@ class _Tally:
         readers = ((hidden, inward), (hidden, rest[:-1]), (block.ffn_width, rest[-1:]))
         shared = sum(width for width, layers in readers if _adapted(block, self.work, layers))
         shared *= self.full or not self._copies_input()
-        return FP32 * normed + self.stream_size * feed_forward + self.size * (attention + shared)
+        norms_size = self.stream_size if self.work.liger else FP32
+        return norms_size * normed + self.stream_size * feed_forward + self.size * (attention + shared)
 
     def _copies_input(self) -> bool:
         """Whether each adapter keeps an input of its own. Ours drops its input again in the backward pass."""

@@ -4,7 +4,7 @@ perf/store/estimates.sql applies them to a dry run, and docs/planning.md has the
 """
 
 from perf.catalog import Gpu
-from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, STREAMING, STRIDED
+from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, STREAMING, STRIDED
 
 # Of the dense peak. FlashAttention-2 (arXiv:2307.08691) reports 72% for a whole model on an A100.
 PRODUCT_EFFICIENCY = 0.72
@@ -15,6 +15,16 @@ BANDWIDTH_EFFICIENCY = 0.85
 # Assumed: what it costs to work out one element's addresses and types, in FLOPs of the fp32 peak. Such a pass
 # then gets about half of an H200's bandwidth, and all of that of a card with slower memory.
 FLOPS_PER_STRIDED_ELEMENT = 200
+# Counted in the loops of our kernels, as compiled for an H100 with dropout. A test holds them to that.
+INSTRUCTIONS_PER_ELEMENT = {
+    "compose_kernel": 5,
+    "compose_backward_kernel": 8,
+    "drop_kernel": 22,
+    "activate_kernel": 34,
+    "activate_backward_kernel": 56,
+}
+# Assumed: the fp32 peak counts two FLOPs an instruction, and integer instructions run at half that rate.
+FLOPS_PER_INSTRUCTION = 4
 # Assumed: the device's time to start and drain a kernel, however small.
 KERNEL_MS = 0.004
 # The host's time for an operation, with its Python and autograd. Public runs of small models, whose time does
@@ -35,6 +45,7 @@ def work_per_ms(gpu: Gpu) -> dict[str, float]:
         FP32_PRODUCTS: PRODUCT_EFFICIENCY * fp32,
         ATTENTION: ATTENTION_EFFICIENCY * half,
         STRIDED: fp32 / FLOPS_PER_STRIDED_ELEMENT,
+        INSTRUCTIONS: fp32 / FLOPS_PER_INSTRUCTION,
         STREAMING: float("inf"),
     }
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from perf.spec.workload import Workload
 
 # What limits an operation, beside its memory traffic. The work of the first three is in FLOPs, and that of
-# the last in elements.
+# the fourth in elements.
 HALF_PRODUCTS, FP32_PRODUCTS, ATTENTION, STRIDED = "half products", "fp32 products", "attention", "strided"
+INSTRUCTIONS = "instructions"  # of our elementwise kernels, which draw masks and compute activations
 STREAMING = "streaming"  # nothing else does
 
 

@@ -33,10 +33,12 @@ class Implementation:
     norm: Literal["identity", "dense", "factored"] | None = "factored"  # None is not DoRA
     fused: bool = False
     own_backend: bool = False  # it runs on a back end of perf.dora, and not on PEFT's forward
+    blocks: bool = False  # an MLP runs as one unit, and so do layers that read one input
     reuses_norms: bool = False
     compiled: bool = False
     dropout: Literal["peft", "adapter"] = "peft"  # the formula, as `fuse` names it
     package: str | None = None  # an optional one that it is imported from
+    needs_gpu: bool = False
     # How many [tokens, out] tensors a layer keeps for the backward pass. None cannot be planned for.
     saved_outputs: int | None = 2
 
@@ -101,6 +103,20 @@ _DECLARED = (
         saved_outputs=1,
     ),
     Implementation(
+        "axolotl_blocks",
+        "axolotl's fused blocks",
+        "axolotl's kernels for the MLP and for q, k and v, as it runs by default; needs axolotl and a GPU",
+        short_title="axolotl's blocks",
+        color="#8c564b",
+        norm="dense",
+        blocks=True,
+        reuses_norms=True,
+        dropout="adapter",
+        package="axolotl",
+        needs_gpu=True,
+        saved_outputs=1,
+    ),
+    Implementation(
         "lora",
         "plain LoRA",
         "PEFT's plain LoRA at the same rank: the price to beat",
@@ -128,9 +144,10 @@ _DECLARED = (
         short_title="Fused",
         color="#3f8fdc",
         by_default=True,
-        idea="The adapter's product accumulates into the base's, leaving one elementwise pass each way.",
+        idea="Each MLP runs as one unit, as do q, k and v, with one elementwise pass each way.",
         fused=True,
         own_backend=True,
+        blocks=True,
         saved_outputs=1,
     ),
     Implementation(
@@ -143,6 +160,7 @@ _DECLARED = (
         idea="The norm and the adapter's casts are computed once for all micro-batches.",
         fused=True,
         own_backend=True,
+        blocks=True,
         reuses_norms=True,
         saved_outputs=1,
     ),
@@ -155,9 +173,36 @@ _DECLARED = (
         idea="Dropout acts on the adapter's inputs only, which halves the base products.",
         fused=True,
         own_backend=True,
+        blocks=True,
         reuses_norms=True,
         dropout="adapter",
         saved_outputs=1,
+    ),
+    Implementation(
+        "fused_layers",
+        "fused DoRA, layer by layer",
+        "fused_adapter_dropout with blocks=False",
+        short_title="Fused, layer by layer",
+        color="#e39aa8",
+        fused=True,
+        own_backend=True,
+        reuses_norms=True,
+        dropout="adapter",
+        saved_outputs=1,
+    ),
+    Implementation(
+        "fused_lora",
+        "fused LoRA",
+        "plain LoRA, fused as fused_adapter_dropout is: what DoRA's own work is measured against",
+        short_title="Fused LoRA",
+        color="#3d7a2c",
+        norm=None,
+        fused=True,
+        own_backend=True,
+        blocks=True,
+        reuses_norms=True,
+        dropout="adapter",
+        saved_outputs=0,
     ),
     Implementation(
         "matmuls",

@@ -13,6 +13,7 @@ from perf.spec.presets import PRESETS, preset_settings
 from perf.spec.setting import Setting, declared_in, flag, flags_of
 from perf.spec.workload import (
     ADAMW_BF16,
+    FUSED_LOSS,
     SAME_AS_BASE,
     SINGLE_LAYER,
     UNQUANTIZED,
@@ -148,6 +149,10 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
         if "fp32" in (values["precision"], given.get("adapter_precision")):
             raise InputError(f"--optimizer {ADAMW_BF16} needs half precision, for the adapters too.")
         values["adapter_precision"] = given.get("adapter_precision", SAME_AS_BASE)
+    if values["liger"] and phase != "inference":
+        if given.get("loss", FUSED_LOSS) != FUSED_LOSS:
+            raise InputError(f"--liger brings its own loss, which is {FUSED_LOSS}, not {given['loss']}.")
+        values["loss"] = FUSED_LOSS
     if values["precision"] == "fp32":  # nothing is cast either way, so it is one workload
         values["autocast"] = True
     if values["adapter_precision"] == SAME_AS_BASE:

@@ -256,6 +256,18 @@ class Workload:
             added_later=True,
         ),
     ]
+    liger: Annotated[
+        bool,
+        Setting(
+            "Liger",
+            "Liger's norms, RoPE and loss under every implementation. It needs a GPU.",
+            default=False,
+            not_for=[SINGLE_LAYER],
+            label=_reads("liger", "Liger"),
+            label_order=9,
+            added_later=True,
+        ),
+    ]
 
     @staticmethod
     def of(row: Row) -> "Workload":

@@ -11,7 +11,7 @@ from perf import catalog
 from perf.bench import check, contenders, models
 from perf.bench.subject import Subject
 from perf.dora.ops import dropout
-from perf.dora.ops.linear import LayerCall
+from perf.dora.ops.projections import Settings
 from perf.dora.ops.torch_backend import TorchBackend
 from perf.errors import InputError
 from tests.bench.helpers import NARROW, failures, measure, narrow, saved_llama, small_plan
@@ -28,7 +28,7 @@ def subject_of(**flags):
     ("precision", "phase"), [("fp32", "step"), ("bf16", "gradient"), ("bf16", "inference")]
 )
 def test_every_implementation_runs_on_nf4(precision, phase, device, tmp_path, bitsandbytes):
-    names = "peft,peft_paper,lora,factored,fused,fused_reuse,fused_adapter_dropout"
+    names = "peft,peft_paper,lora,factored,fused,fused_reuse,fused_adapter_dropout,fused_layers,fused_lora"
     rows = measure(
         device,
         model=saved_llama(tmp_path),
@@ -172,7 +172,7 @@ def test_the_check_does_not_depend_on_how_dropout_draws_for_a_dtype(precision, m
 
     monkeypatch.setattr(torch.nn.functional, "dropout", as_on_cuda)
     monkeypatch.setattr(
-        dropout, "_pefts_mask", lambda x, p, dtype, eager: as_on_cuda(torch.ones_like(x, dtype=dtype), p) != 0
+        dropout, "_pefts_mask", lambda like, p, eager: as_on_cuda(torch.ones_like(like), p) != 0
     )
     assert failures(measure(dropout=0.3, precision=precision)) == {}
 
@@ -183,7 +183,7 @@ def test_adapter_dropout_is_checked_against_its_own_formula(precision, device, t
     flags = {"model": saved_llama(tmp_path), "precision": precision, "dropout": 0.3, "checkpointing": True}
     flags |= {"impl": "fused_reuse,fused_adapter_dropout", "repeats": 1}
     assert failures(measure(device, **flags)) == {}
-    monkeypatch.setattr(LayerCall, "drops_from_base", True)
+    monkeypatch.setattr(Settings, "drops_from_base", True)
     assert list(failures(measure(device, **flags))) == ["fused_adapter_dropout"]
 
 

@@ -3,14 +3,14 @@ import statistics
 import pytest
 import torch
 
-from perf.bench import check, contenders, hardware, memory, timing
+from perf.bench import check, contenders, memory, timing
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
-from perf.dora.layers import base
 from perf.dora.ops.torch_backend import TorchBackend
+from perf.host import host_bytes
 from perf.store.published import published_results
 from tests.bench.helpers import failures, measure
-from tests.dora.helpers import DEVICES
+from tests.dora.helpers import DEVICES, count_norms
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -70,8 +70,7 @@ def test_rounds_interleave_and_rotate(monkeypatch):
 
 
 def test_a_reused_norm_is_computed_once_inside_each_timed_window(monkeypatch):
-    calls, prepare = [], base.prepare
-    monkeypatch.setattr(base, "prepare", lambda *args: calls.append(1) or prepare(*args))
+    calls = count_norms(monkeypatch)
 
     def timed(work, _):
         calls.clear()
@@ -112,7 +111,7 @@ def test_a_complaint_is_settled_by_the_best_of_five_batches(complaints, status, 
 
 
 def exhaust_memory(*_, **__):
-    return torch.empty(hardware.host_bytes(), dtype=torch.uint8)
+    return torch.empty(host_bytes(), dtype=torch.uint8)
 
 
 def test_running_out_of_memory_is_a_row_and_the_others_go_on(monkeypatch):
@@ -135,7 +134,7 @@ def test_a_mismatch_stands_when_only_loras_reference_does_not_fit(monkeypatch):
         "observe_reference",
         lambda s, name, b: exhaust_memory() if name == "lora" else observe(s, name, b),
     )
-    monkeypatch.setattr(TorchBackend, "compose_backward", lambda *args: [2 * g for g in backward(*args)])
+    monkeypatch.setattr(TorchBackend, "compose_backward", lambda *a: (backward(*a)[0], 2 * backward(*a)[1]))
     rows = measure(impl="peft,lora,fused")
     assert (rows["fused"]["status"], rows["peft"]["message"]) == ("mismatch", None)
     assert "Not checked" in rows["lora"]["message"]

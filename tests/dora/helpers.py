@@ -17,6 +17,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 KERNEL_DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
 KERNEL_MARKS = [] if INTERPRETED else [pytest.mark.gpu]
 
+ALL_RAN = "14 of 14 DoRA layers ran fused: 14 on torch.\n4 of 4 MLP and attention blocks ran fused whole."
+
 # (base, adapter, autocast)
 PRECISIONS = [
     (F32, F32, None),
@@ -67,7 +69,9 @@ def llama():
 
 
 def dora_llama(targets="all-linear", **config):
-    return perturb(get_peft_model(llama(), LoraConfig(r=4, use_dora=True, target_modules=targets, **config)))
+    return perturb(
+        get_peft_model(llama(), LoraConfig(r=4, target_modules=targets, **{"use_dora": True} | config))
+    )
 
 
 def gradients(model, tokens):
@@ -120,8 +124,9 @@ def dropout_factors(model, x, formula):
     if formula == "peft":
         return (module(torch.ones_like(x, dtype=dtype)) != 0).double() / (1 - module.p)
     backend = backends.best_backend(x.device, x.dtype, dtype)
-    mask, p, _ = dropout.draw(backend, x, module.p, formula, dtype)
-    return backend.drop(mask, p, torch.ones_like(x)).double() / (1 - p)
+    drawn = dropout.dropout_for(module.p, formula, dtype)
+    (mask,), ones = dropout.draw(backend, drawn, x, 1), torch.ones_like(x).reshape(-1, x.shape[-1])
+    return backend.drop(mask, drawn.p, ones).view(x.shape).double() * drawn.scale
 
 
 def float64_outputs(model, x, dy, formula="peft", **replaced):
@@ -164,7 +169,15 @@ def counted(monkeypatch, owner, name):
 
 
 def count_norms(monkeypatch):
-    return counted(monkeypatch, norm, "row_norms")
+    """A list that grows with each layer's norm."""
+    calls, row_norms = [], norm.row_norms
+
+    def counting(backend, weights, *rest):
+        calls.extend([1] * len(weights))
+        return row_norms(backend, weights, *rest)
+
+    monkeypatch.setattr(norm, "row_norms", counting)
+    return calls
 
 
 class Operations(TorchDispatchMode):

@@ -8,7 +8,9 @@ from torch.utils.checkpoint import checkpoint
 from perf.dora import fuse, reuse_norms, what_ran
 from perf.dora.ops import compiled as operators
 from perf.dora.ops.torch_backend import TorchBackend
+from tests.dora.blocks import HIDDEN, KINDS, adapted_block, block_of, compare_block
 from tests.dora.helpers import (
+    ALL_RAN,
     BF16,
     DEVICES,
     F32,
@@ -22,6 +24,7 @@ from tests.dora.helpers import (
     gradients,
     layer_of,
     outputs,
+    perturb,
     precision_id,
     weights_of,
 )
@@ -50,7 +53,31 @@ def test_the_traced_layer_has_at_most_twice_pefts_error(precision, dropout):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_inductor(device):
-    compare_compiled((BF16, F32, BF16), 0.0, device, "inductor")
+    model = adapted_block(base=BF16, device=device)
+    compare_block(model, (BF16, F32, BF16), wrap=lambda model: model.compile(fullgraph=True) or model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "use_dora"),
+    [("silu", True), ("biases", True), ("joined", False), ("attention", True), ("attention", False)],
+)
+def test_a_block_is_one_operator_even_inside_a_checkpoint(kind, use_dora):
+    def compiled(model):
+        forward = partial(checkpoint, model.base_model.model, use_reentrant=False)
+        model.forward = torch.compile(forward, fullgraph=True, backend="aot_eager")
+        return model
+
+    model = adapted_block(KINDS[kind], BF16, lora_dropout=0.1, use_dora=use_dora, bias="all")
+    compare_block(model, (BF16, F32, BF16), wrap=compiled)
+
+
+def test_a_block_that_changes_after_fuse_is_compiled_layer_by_layer():
+    model, stock, x = adapted_block(), adapted_block(), torch.randn(4, HIDDEN)
+    fuse(model)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled(x)
+    block_of(model).act = block_of(stock).act = torch.nn.Tanh()
+    torch.testing.assert_close(compiled(x), stock(x))
 
 
 def test_checkpointing_inside_the_graph():
@@ -94,24 +121,27 @@ def test_a_compiled_model_reuses_norms_and_says_what_ran(monkeypatch):
         for tokens in torch.randint(64, (3, 2, 5)):
             gradients(compiled, tokens)
     assert len(norms) == 14
-    assert str(what_ran(model)) == "14 of 14 DoRA layers ran fused: 14 on torch."
+    assert str(what_ran(model)) == ALL_RAN
 
 
-def test_equal_layers_share_one_compilation_and_keep_their_own_norms():
-    models, x = [dora_linear(seed=seed) for seed in (0, 1)], torch.randn(4, 72)
+@pytest.mark.parametrize("kind", ["silu", "attention"])
+def test_equal_blocks_share_one_compilation_and_keep_their_own_norms(kind):
+    models, x = [adapted_block(KINDS[kind]) for _ in range(2)], torch.randn(4, HIDDEN)
+    perturb(models[1])
     for model, stance in zip(models, ["default", "fail_on_recompile"], strict=True):
         expected = model(x)
         fuse(model)
-        layer_of(model).compile(fullgraph=True, backend="aot_eager")
+        block_of(model).compile(fullgraph=True, backend="aot_eager")
         with torch.compiler.set_stance(stance), reuse_norms(model):
             torch.testing.assert_close(model(x), expected)
+        assert what_ran(model).blocks
 
 
 def test_compiled_adapter_dropout_follows_its_formula(monkeypatch):
     model, x, dy = dora_linear(lora_dropout=0.25).train(), torch.randn(9, 72), torch.randn(9, 104)
     fuse(model, dropout="adapter")
     actual = outputs(torch.compile(model, fullgraph=True, backend="aot_eager"), x, dy)
-    monkeypatch.setattr(TorchBackend, "draw_mask", lambda _, x, p: torch.rand(x.shape) >= p)
+    monkeypatch.setattr(TorchBackend, "draw_mask", lambda _, shape, device, p: torch.rand(shape) >= p)
     torch.testing.assert_close(actual, outputs(model, x, dy))
 
 
@@ -125,13 +155,13 @@ def test_the_operators_pass_opcheck(formula, device):
     opcheck(operators.row_norms, (weight, sources, 2.0, F32, False, layer_of(model).fused_state.handle))
 
     x = torch.randn(2, 5, 72, device=device, requires_grad=True)
-    shared = magnitude, torch.rand_like(x) > 0.1 if formula else None, 2.0, 0.1, formula, F32, False
-    opcheck(operators.linear, (x, weight, bias, a, b, *shared))
-    with torch.no_grad():
-        y, hidden, z = operators.linear(x, weight, bias, a, b, *shared)
-    _, a, b, magnitude = sources
-    for each in (weight, None):
-        opcheck(operators.linear_backward, (y, x.detach(), each, hidden, z, a, b, magnitude, *shared[1:]))
+    masks = [torch.rand_like(x) > 0.1] if formula else []
+    settings = masks, [2.0], [0.1 if formula else 0.0], formula, "", True, F32, False
+    opcheck(operators.unit, (x, [weight], [bias], [a], [b], [magnitude], *settings, []))
+    arguments = x.detach(), [weight], [bias], *([each] for each in sources[1:]), *settings
+    y, *saved = operators.unit(*arguments, [])
+    for needs_dx in (True, False):
+        opcheck(operators.unit_backward, ([y], saved, needs_dx, *arguments))
 
 
 def test_eager_calls_do_not_go_through_the_operators():
@@ -139,7 +169,7 @@ def test_eager_calls_do_not_go_through_the_operators():
     fuse(model)
     with Operations() as seen:
         outputs(model, torch.randn(4, 72), torch.randn(4, 104))
-    assert "addmm_" in seen.names and not {"linear", "linear_backward", "row_norms"} & set(seen.names)
+    assert "addmm_" in seen.names and not {"unit", "unit_backward", "row_norms"} & set(seen.names)
 
 
 def test_an_exported_model_needs_nothing_of_ours():

@@ -11,9 +11,9 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from perf.dora import fuse, reuse_norms
-from perf.dora.report import dora_layers
-from tests.dora.helpers import count_norms, dora_llama
+from perf.dora import fuse, reuse_norms, what_ran
+from perf.dora.report import adapted_layers
+from tests.dora.helpers import ALL_RAN, count_norms, dora_llama
 
 RANKS = 2
 
@@ -54,10 +54,12 @@ def rank_main(rank, rendezvous):
                 fuse(model)
             model = wrap(model)
             if not fused_first:
-                assert len(fuse(model).fused) == 14
+                report = fuse(model)
+                assert (len(report.fused), len(report.blocks)) == (14, 4)
             norms.clear()
             torch.testing.assert_close(train(model, batches[:, :, rank : rank + 1], window), expected)
-            assert {layer.last_backend for layer in dora_layers(model).values()} == {"torch"}
+            assert {layer.last_backend for layer in adapted_layers(model).values()} == {"torch"}
+            assert str(what_ran(model)) == ALL_RAN
             assert len(norms) == 14 * (2 if window is reuse_norms else 4)
     distributed.destroy_process_group()
 

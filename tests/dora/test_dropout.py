@@ -25,10 +25,10 @@ def assert_independent(kept, other, p):
 def test_masks_are_independent_and_follow_pytorchs_seed(p):
     torch.manual_seed(0)
     x = torch.ones(301, 1031)
-    kept, other = TORCH.draw_mask(x, p), TORCH.draw_mask(x, p)
+    kept, other = TORCH.draw_mask(x.shape, x.device, p), TORCH.draw_mask(x.shape, x.device, p)
     assert_independent(kept, other, p)
     torch.manual_seed(0)
-    assert torch.equal(TORCH.draw_mask(x, p), kept)
+    assert torch.equal(TORCH.draw_mask(x.shape, x.device, p), kept)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -82,6 +82,7 @@ def test_adapter_dropout_launches_no_more_operations_than_lora(backend, monkeypa
         triton = pytest.importorskip("triton")
         from perf.dora.ops.triton_backend import TritonBackend
 
+        monkeypatch.setattr("perf.dora.ops.kernels.launch._compiled", {})
         monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)  # only launches are counted
         monkeypatch.setattr(backends, "best_backend", lambda *_: TritonBackend())
         kernels = counted(monkeypatch, triton.JITFunction, "run")

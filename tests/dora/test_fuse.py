@@ -147,8 +147,6 @@ def test_a_wrong_input_raises_pefts_error():
         model(torch.randn(4, 36))
 
 
-def test_a_model_without_dora_is_an_error():
-    with pytest.raises(ValueError, match="no DoRA layer"):
-        fuse(dora_linear(use_dora=False))
-    with pytest.raises(ValueError, match="no DoRA layer"):
+def test_a_model_without_an_adapter_is_an_error():
+    with pytest.raises(ValueError, match="no DoRA or LoRA layer"):
         fuse(nn.Linear(2, 2))

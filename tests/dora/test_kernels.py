@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from perf.dora import fuse
+from perf.dora import fuse, what_ran
 from perf.dora.ops import backends, norm, reference
 from perf.dora.ops.backends import TORCH
+from perf.dora.ops.gate import ACTIVATIONS, Gate
+from tests.dora.blocks import KINDS, adapted_block, compare_block
 from tests.dora.helpers import (
     BF16,
     F16,
@@ -47,6 +49,13 @@ def chosen(triton, monkeypatch):
     return triton
 
 
+@pytest.fixture(autouse=True)
+def tall_tiles(request, monkeypatch):
+    """The interpreter's time goes with the number of tiles. Tests of single kernels keep the real ones."""
+    if INTERPRETED and ("chosen" in request.fixturenames or "self_check" in request.node.name):
+        monkeypatch.setattr("perf.dora.ops.kernels.launch.BLOCK_TOKENS.value", 32)
+
+
 def random(dtype, *size):
     return torch.randn(size).to(DEVICE, dtype)
 
@@ -67,8 +76,8 @@ def test_norm(triton, base, adapter, shape, transposed):
     )
     a, b = random(adapter, rank, in_features), random(adapter, out_features, rank) / rank
     exact = reference.row_norms(weight.double(), a.double(), b.double(), 1.5)
-    eager = error(norm.row_norms(TORCH, weight, a, b, 1.5), exact)
-    assert error(norm.row_norms(triton, weight, a, b, 1.5), exact) <= 2 * eager
+    eager = error(norm.row_norms(TORCH, [weight], [a], [b], [1.5]), exact)
+    assert error(norm.row_norms(triton, [weight], [a], [b], [1.5]), exact) <= 2 * eager
 
 
 @pytest.mark.parametrize(("base", "adapter"), DTYPE_PAIRS)
@@ -80,7 +89,7 @@ def test_compose_forward_and_backward(triton, base, adapter, shape):
 
     assert_rounded_once(triton.compose(z, gain, None, dy.new_empty(shape)), scaled)
     assert_rounded_once(triton.compose(z, gain, bias, dy.new_empty(shape)), scaled + bias)
-    dz, dgain = triton.compose_backward(dy, z, gain)
+    (dz,), dgain = triton.compose_backward([dy], [z], [gain])
     assert_rounded_once(dz, dy.double() * gain)
     assert_rounded_once(dgain, (dy.double() * z).sum(0))
     assert_rounded_once(triton.compose(z, gain, None, z), scaled)
@@ -99,9 +108,37 @@ def test_a_whole_layer(chosen, dropout, formula, precision):
     compare(model, precision, formula=formula)
 
 
+@pytest.mark.parametrize(
+    ("kind", "formula", "use_dora", "precision"),
+    [
+        ("silu", "adapter", True, (F16, F32, F16)),
+        ("silu", "peft", True, (F16, F32, None)),
+        ("tanh gelu", "adapter", False, (F32, F32, None)),
+        ("gelu, up first", "adapter", True, (F32, F32, None)),
+        ("biases", "adapter", True, (F16, F16, None)),
+        ("joined", "peft", False, (F16, F32, F16)),
+        ("joined, gate last", "adapter", True, (F16, F32, None)),
+        ("attention", "adapter", True, (F16, F32, F16)),
+        ("attention", "peft", True, (F32, F32, None)),
+    ],
+)
+def test_a_whole_block(chosen, kind, formula, use_dora, precision):
+    model = adapted_block(KINDS[kind], *precision[:2], DEVICE, lora_dropout=0.1, use_dora=use_dora)
+    compare_block(model, precision, formula, reentrant=False)
+    assert set(what_ran(model).backends.values()) == {"triton"}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_activations_stay_finite_far_from_zero(triton, name):
+    zs = [torch.tensor([[-6e4, -100.0, 0.0, 100.0, 6e4]], device=DEVICE), torch.ones(1, 5, device=DEVICE)]
+    (dgate, _), _, h = triton.activate_backward(Gate(name, True), zs, None, None, 0.0, zs[1].clone(), None)
+    torch.testing.assert_close(h, zs[0].relu())
+    torch.testing.assert_close(dgate.cpu(), torch.tensor([[0.0, 0.0, 0.5, 1.0, 1.0]]))
+
+
 def test_the_dropout_kernel_draws_independent_masks_again_from_their_seeds(triton):
     x, p = random(F32, 61, 1031), 0.25
-    seeds = [triton.draw_mask(x, p) for _ in range(2)]
+    seeds = [triton.draw_mask(x.shape, x.device, p) for _ in range(2)]
     kept, other = (triton.drop(seed, p, x) != 0 for seed in seeds)
     assert_independent(kept.cpu(), other.cpu(), p)
     gradient = x.half()

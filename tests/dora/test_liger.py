@@ -3,7 +3,7 @@
 import pytest
 from transformers.models.llama import modeling_llama
 
-from perf.dora import FuseCallback, what_ran
+from perf.dora import FuseCallback, unfuse, what_ran
 from tests.dora.helpers import INTERPRETED, KERNEL_DEVICE, KERNEL_MARKS, dora_llama
 from tests.dora.test_trainer import train
 
@@ -44,5 +44,7 @@ def test_the_trainer_with_ligers_patches_gives_stock_pefts_losses(checkpointing,
     if INTERPRETED:
         complete_the_interpreter(monkeypatch)
     (_, expected), (model, actual) = losses(), losses(FuseCallback())
+    assert actual == pytest.approx(expected, abs=1e-5)
+    assert (len(what_ran(model).fused), len(what_ran(model).blocks)) == (14, 4)
+    unfuse(model)
     assert "liger" in model.base_model.model.model.layers[0].mlp.forward.__module__
-    assert actual == pytest.approx(expected, abs=1e-5) and len(what_ran(model).fused) == 14

@@ -4,10 +4,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from perf.dora import fuse, reuse_norms, unfuse
+from perf.dora import fuse, reuse_norms, unfuse, what_ran
 from tests.dora.helpers import (
     BF16,
     DEVICES,
@@ -88,11 +89,12 @@ def test_nf4_is_dequantised_no_more_often_than_under_lora(formula, reentrant):
     assert 2 <= count(model) <= count(nf4(lora_dropout=0.1, use_dora=False))
 
 
+@pytest.mark.parametrize("sequences", [1, 8, 256])
 @torch.no_grad()
-def test_decoding_goes_through_bitsandbytes_own_product(monkeypatch):
+def test_decoding_goes_through_bitsandbytes_own_product(sequences, monkeypatch):
     from perf.dora.layers import four_bit
 
-    model, x = nf4(), torch.randn(1, 1, 128)
+    model, x = nf4(), torch.randn(sequences, 1, 128)
     expected = model(x)  # in training mode, where a CPU does not repack the weight
     fuse(model.eval())
     with reuse_norms(model):
@@ -103,14 +105,15 @@ def test_decoding_goes_through_bitsandbytes_own_product(monkeypatch):
     assert len(products) == 1
 
 
-def test_nf4_returns_pefts_dtype_when_it_sees_cudas_autocast():
-    model, x = nf4(BF16, BF16), torch.randn(4, 128).to(BF16)
+@pytest.mark.parametrize("given", [BF16, F32])
+def test_under_cudas_autocast_nf4_returns_the_dtype_that_pefts_lora_returns(given):
+    model, lora, x = nf4(BF16, BF16), nf4(BF16, BF16, use_dora=False), torch.randn(4, 128).to(given)
     torch.set_autocast_enabled("cuda", True)
     try:
         with torch.autocast("cpu", BF16):
-            expected = model(x).dtype
-            fuse(model)
-            assert model(x).dtype == expected == F32
+            assert (model(x).dtype, lora(x).dtype) == (F32, given)
+            fuse(model), fuse(lora)
+            assert model(x).dtype == lora(x).dtype == given
     finally:
         torch.set_autocast_enabled("cuda", False)
 
@@ -123,7 +126,10 @@ def test_no_dequantised_weight_waits_for_the_backward_pass(compiled):
     forward(x := torch.randn(2, 128, requires_grad=True))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
         forward(x)
-    assert max(saved) == 128 * 96 // 2
+    assert max(saved) <= 128 * 96 // 2
+    if not compiled:  # which saves only activations through autograd
+        held = [t for t in tree_leaves(forward(x).grad_fn.rest) if isinstance(t, torch.Tensor)]
+        assert max(each.nbytes for each in held) == 128 * 96 // 2
 
 
 def test_nf4_stays_right_after_inference_has_repacked_it():
@@ -149,20 +155,28 @@ def test_nf4_copies_unfuses_and_compiles():
     assert type(layer_of(model)) is stock_class
 
 
-def loaded_by_transformers(folder, **quantisation):
+def loaded_by_transformers(folder, adapter=None, **quantisation):
     llama().save_pretrained(folder)
     base = AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=BitsAndBytesConfig(**quantisation), device_map="cpu"
     )
-    return perturb(get_peft_model(base, LoraConfig(use_dora=True, target_modules="all-linear")))
+    config = LoraConfig(**{"use_dora": True, "target_modules": "all-linear"} | (adapter or {}))
+    return perturb(get_peft_model(base, config))
 
 
-def test_an_nf4_transformer_trains_as_with_stock_peft(tmp_path):
-    model = loaded_by_transformers(tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4").train()
+@pytest.mark.parametrize(
+    "adapter", [{}, {"lora_dropout": 0.1}, {"lora_dropout": 0.1, "use_dora": False}], ids=str
+)
+def test_an_nf4_transformer_trains_as_with_stock_peft(adapter, tmp_path):
+    model = loaded_by_transformers(tmp_path, adapter, load_in_4bit=True, bnb_4bit_quant_type="nf4").train()
+    model.gradient_checkpointing_enable()
     tokens = torch.randint(64, (2, 5))
     expected = gradients(model, tokens)
-    assert len(fuse(model).fused) == 14
-    torch.testing.assert_close(gradients(model, tokens), expected)
+    fuse(model)
+    with reuse_norms(model):
+        for _ in range(2):
+            torch.testing.assert_close(gradients(model, tokens), expected)
+    assert (len(what_ran(model).fused), len(what_ran(model).blocks)) == (14, 4)
 
 
 @torch.no_grad()

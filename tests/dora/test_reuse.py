@@ -6,9 +6,10 @@ import torch
 from peft import LoraConfig
 from peft.helpers import DoraCaching
 from torch.func import functional_call
+from torch.utils._pytree import tree_leaves
 
 from perf.dora import fuse, reuse_norms, unfuse
-from perf.dora.report import dora_layers
+from perf.dora.report import adapted_layers
 from tests.dora.helpers import (
     BF16,
     count_norms,
@@ -66,12 +67,13 @@ def test_generation_inside_a_window_keeps_nothing_weight_sized(norms_computed):
     fuse(model)
     with reuse_norms(model):
         assert torch.equal(model.generate(input_ids=prompt, max_new_tokens=6, min_new_tokens=6), expected)
-        for layer in dora_layers(model).values():
-            (kept,) = (k for key, k in layer.fused_state.window.kept.items() if key[0] is layer.fused_state)
-            assert (
-                sum(each.numel() for each in vars(kept.prepared).values() if torch.is_tensor(each))
-                < layer.weight.numel() * 0.75
-            )
+        layers = adapted_layers(model).values()
+        kept = [vars(each.prepared) for each in next(iter(layers)).fused_state.window.kept.values()]
+        tensors = tree_leaves([[each["casts"], [*map(vars, each["gains"])]] for each in kept])
+        held = {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t is not None
+        }
+        assert 0 < sum(held.values()) < 0.5 * sum(layer.weight.nbytes for layer in layers)
     assert len(norms_computed) == 14
 
 

@@ -12,8 +12,8 @@ from torch.nn.parallel import replicate
 from transformers import AutoModelForCausalLM
 
 from perf.dora import fuse, reuse_norms, unfuse, what_ran
-from perf.dora.report import dora_layers
-from tests.dora.helpers import dora_linear, dora_llama, gradients, layer_of, llama, perturb
+from perf.dora.report import adapted_layers
+from tests.dora.helpers import ALL_RAN, dora_linear, dora_llama, gradients, layer_of, llama, perturb
 
 TOKENS = torch.arange(10).view(2, 5)
 
@@ -73,7 +73,7 @@ def test_data_parallel_replicas(monkeypatch):
     fuse(model)
     with reuse_norms(model):
         torch.testing.assert_close(parallel_gradients(), expected)
-    assert str(what_ran(model)) == "14 of 14 DoRA layers ran fused: 14 on torch."
+    assert str(what_ran(model)) == ALL_RAN
 
 
 @pytest.mark.parametrize("unfused", [False, True])
@@ -98,7 +98,7 @@ def test_layers_that_a_later_adapter_brings_in(unfused):
 def test_what_ran_tells_of_calls_that_went_to_peft_and_of_layers_never_called():
     model = dora_llama(["q_proj", "up_proj"])
     fuse(model)
-    query, up, *_ = dora_layers(model).values()
+    query, up, *_ = adapted_layers(model).values()
     query(x := torch.randn(2, 32))
     with model.disable_adapter():
         query(x), up(x)

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from perf.dora import FuseCallback, ReuseNormsCallback, fuse, unfuse
-from tests.dora.helpers import count_norms, dora_llama, llama
+from tests.dora.helpers import ALL_RAN, count_norms, dora_llama, llama
 
 STEPS, MICRO_BATCHES, LAYERS = 4, 3, 14
 
@@ -62,7 +61,7 @@ def test_the_fuse_callback_fuses_reuses_and_reports(tmp_path, monkeypatch, caplo
         before.startswith("dorabench: Fused 14 of 14 DoRA layers.")
         and 'dropout="adapter" is faster' in before
     )
-    assert after == "dorabench: 14 of 14 DoRA layers ran fused: 14 on torch."
+    assert after == f"dorabench: {ALL_RAN}"
 
 
 def test_the_reuse_callback_alone_warns_that_nothing_is_fused(tmp_path):
@@ -70,9 +69,22 @@ def test_the_reuse_callback_alone_warns_that_nothing_is_fused(tmp_path):
         train(dora_llama(), tmp_path, ReuseNormsCallback())
 
 
-def test_the_fuse_callback_lets_plain_lora_train_and_warns(tmp_path):
-    with pytest.warns(UserWarning, match="no DoRA layer"):
-        assert len(train(get_peft_model(llama(), LoraConfig()), tmp_path, FuseCallback())) == STEPS
+def test_the_same_line_fuses_plain_lora(tmp_path):
+    stock, fused = (dora_llama(use_dora=False, lora_dropout=0.1) for _ in range(2))
+    assert train(fused, tmp_path, callback := FuseCallback()) == pytest.approx(
+        train(stock, tmp_path), abs=1e-5
+    )
+    assert str(callback.report).startswith(ALL_RAN.replace("DoRA", "LoRA"))
+
+
+def test_the_callback_takes_blocks_false(tmp_path):
+    train(dora_llama(), tmp_path, callback := FuseCallback(blocks=False), max_steps=1)
+    assert str(callback.report) == ALL_RAN.splitlines()[0]
+
+
+def test_the_fuse_callback_lets_a_model_without_adapters_train_and_warns(tmp_path):
+    with pytest.warns(UserWarning, match="no DoRA or LoRA layer"):
+        assert len(train(llama(), tmp_path, FuseCallback())) == STEPS
 
 
 def test_a_misspelt_option_is_refused_before_training():

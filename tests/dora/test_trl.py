@@ -81,6 +81,7 @@ def test_trl_trains_fused_as_it_does_on_stock_peft(make_trainer, tmp_path, monke
     (_, expected), norms = trained(make_trainer, tmp_path), count_norms(monkeypatch)
     model, moved = trained(make_trainer, tmp_path, FuseCallback())
     assert expected.norm() > 0.01 and (moved - expected).norm() < 1e-3 * expected.norm()
+    assert len(what_ran(model).blocks) == 4
     assert len(what_ran(model).fused) == LAYERS and len(norms) == STEPS * LAYERS
 
 

@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from perf import paths
 from perf.dora.ops import backends
 from perf.dora.ops.backends import TORCH
+from perf.dora.ops.gate import GELU, GELU_TANH, SILU
+from perf.estimate.pricing import INSTRUCTIONS_PER_ELEMENT
 from tests.dora.helpers import BF16, F16, F32
 
 triton = pytest.importorskip("triton")
@@ -41,7 +44,7 @@ def build(kernel, capability, pointers, constants, **options):
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(kernel.arg_names)
-        if name not in {*constants, "tokens", "scaling", "dropped_levels"}
+        if name not in {*constants, *kernel.do_not_specialize, "scaling"}
     }
     source = ASTSource(kernel, signature, constants, aligned)
     built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
@@ -69,11 +72,39 @@ def assert_no_spills(built, folder):
 
 
 def test_a_new_sequence_length_compiles_and_tunes_nothing():
-    from perf.dora.ops.kernels import compose, norm
+    from perf.dora.ops.kernels import norm
 
-    for kernel in (compose.compose_kernel, compose.compose_backward_kernel):
+    for kernel, *_ in elementwise_kernels():
         assert type(kernel) is triton.JITFunction and "tokens" in kernel.do_not_specialize
     assert "tokens" not in norm.norm_kernel.arg_names
+
+
+def pointer_types(base, adapter):
+    narrow = ["weight", "bias", "y", "dy", "x", "dropped", "h", "dh"]
+    wide = ["a", "b", "gram", "z", "dz", "gradient", "z_gate", "z_up", "dz_gate", "dz_up", "ddropped"]
+    types = dict.fromkeys(narrow, POINTERS[base]) | dict.fromkeys(wide, POINTERS[adapter])
+    types |= dict.fromkeys(["terms", "gain", "partials"], "*fp32") | {"mask": "*i64"}
+    return {f"{name}_ptr": kind for name, kind in types.items()}
+
+
+def elementwise_kernels(activation=SILU):
+    """Each as "adapter" dropout launches it."""
+    from perf.dora.ops.kernels import activation as mlp
+    from perf.dora.ops.kernels import compose, dropout
+
+    return [
+        (compose.compose_kernel, {}),
+        (compose.compose_backward_kernel, {}),
+        (dropout.drop_kernel, {}),
+        (mlp.activate_kernel, {"ACTIVATION": activation}),
+        (mlp.activate_backward_kernel, {"ACTIVATION": activation}),
+    ]
+
+
+def assert_lean(built, capability, folder):
+    assert_no_spills(built, folder)
+    assert re.search(r"cp\.async\.cg\.shared\.global.*(0x10|16)\b|ld\.global\.v4", built.asm["ptx"])
+    assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
 
 
 @pytest.mark.parametrize(
@@ -87,43 +118,88 @@ def test_a_new_sequence_length_compiles_and_tunes_nothing():
     ids=str,
 )
 def test_kernels_compile_with_16_byte_loads_and_no_spills(capability, base, adapter, tmp_path):
-    from perf.dora.ops.kernels import compose, dropout, norm
+    from perf.dora.ops.kernels import norm
 
-    narrow, wide = POINTERS[base], POINTERS[adapter]
-    pointers = {
-        **dict.fromkeys(["weight_ptr", "bias_ptr", "y_ptr", "dy_ptr", "x_ptr", "dropped_ptr"], narrow),
-        **dict.fromkeys(["a_ptr", "b_ptr", "gram_ptr", "z_ptr", "dz_ptr", "gradient_ptr"], wide),
-        **dict.fromkeys(["terms_ptr", "gain_ptr", "partials_ptr"], "*fp32"),
-        "seed_ptr": "*i64",
-    }
-    blocks = {"BLOCK_TOKENS": compose.BLOCK_TOKENS, "BLOCK_OUT": compose.BLOCK_OUT}
-    elementwise = [
-        (compose.compose_kernel, blocks),
-        (compose.compose_kernel, {**blocks, "bias_ptr": None}),
-        (compose.compose_backward_kernel, {**blocks, "TOKENS_PER_PARTIAL": compose.TOKENS_PER_PARTIAL}),
-        (dropout.drop_kernel, {"BLOCK": dropout.BLOCK}),
-    ]
-    for kernel, constants in elementwise:
-        built = build(kernel, capability, pointers, constants, num_warps=compose.NUM_WARPS)
-        assert_no_spills(built, tmp_path)
-        assert "ld.global.v4" in built.asm["ptx"]
-        assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
+    pointers = pointer_types(base, adapter)
+    for kernel, constants in elementwise_kernels():
+        assert_lean(build(kernel, capability, pointers, constants), capability, tmp_path)
 
     for rank in (16, 384) if base == adapter else ():
         constants = {**norm.norm_constants(4096, rank, adapter, capability), "stride_in": 1}
         options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
         built = build(norm.norm_kernel, capability, pointers, constants, **options)
-        assert_no_spills(built, tmp_path)
-        assert re.search(r"cp\.async\.cg\.shared\.global.*(0x10|16)\b|ld\.global\.v4", built.asm["ptx"])
-        assert built.metadata.shared <= 1024 * SHARED_MEMORY_KIB[capability]
+        assert_lean(built, capability, tmp_path)
         assert ("mma" in built.asm["ptx"]) == (adapter != F32 and capability >= 80), (
             "fp32 must not become TF32"
         )
 
 
+@pytest.mark.parametrize(
+    ("activation", "mask", "absent"),
+    [(GELU, "*u1", ["bias"]), (GELU_TANH, None, ["mask", "gain", "partials", "ddropped", "gradient"])],
+)
+def test_the_kernels_other_forms_compile(activation, mask, absent, tmp_path):
+    pointers = pointer_types(BF16, BF16) | {"mask_ptr": mask}
+    for kernel, constants in elementwise_kernels(activation)[0 if mask else 3 :]:
+        constants |= {name: None for name in kernel.arg_names if name.removesuffix("_ptr") in absent}
+        assert_lean(build(kernel, 90, pointers, constants), 90, tmp_path)
+
+
+def test_estimates_count_the_instructions_that_the_kernels_have():
+    from perf.dora.ops.kernels import launch
+
+    counted = {}
+    for kernel, constants in elementwise_kernels():
+        code = build(kernel, 90, pointer_types(BF16, BF16), constants).asm["ptx"]
+        (loop,) = re.findall(r"(?ms)^(\$L__BB\w+):.*?bra(?:.uni)?\s+\1;", code)
+        body = code[code.index(f"{loop}:") : code.rindex(f"{loop};")]
+        a_thread = launch.BLOCK_TOKENS.value * launch.BLOCK_COLUMNS.value // 128
+        counted[kernel.__name__] = len(re.findall(r"(?m)^\s+[@a-z].*;", body)) / a_thread
+    assert counted == pytest.approx(INSTRUCTIONS_PER_ELEMENT, rel=0.25)
+
+
+def test_a_direct_launch_passes_what_tritons_own_would():
+    """Under the idle driver of the host's probe, for inputs that Triton compiles differently."""
+    program = """
+import torch, triton
+from scripts.host_time import pretend_to_be_a_gpu
+from perf.dora.ops.kernels import compose, launch
+pretend_to_be_a_gpu()
+seen = []
+triton.runtime.driver.active.launcher_cls = lambda source, _: lambda *args: seen.append((source.hash(), args))
+z, gain = torch.ones(9, 32), torch.ones(33)
+cases = [(z, gain[:32], None), (z[:1], gain[:32], None), (z, gain[1:], None), (z, gain[:32], gain[:32])]
+for case in cases:
+    compose.compose(*case, z)
+for case in cases:
+    launch._compiled, kept = {}, launch._compiled
+    compose.compose(*case, z)
+    launch._compiled = kept
+    compose.compose(*case, z)
+    (own_kernel, own), (kernel, direct) = seen[-2:]
+    assert kernel == own_kernel and direct[6:9] == (None,) * 3
+    assert all(a is b or a == b for a, b in zip(own[:6] + own[9:], direct[:6] + direct[9:], strict=True))
+assert len({kernel for kernel, _ in seen}) == 3
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=paths.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 class WrongGradient(backends.TorchBackend):
-    def compose_backward(self, dy, z, gain):
-        return super().compose_backward(dy, z * 1.05, gain)
+    def compose_backward(self, dys, zs, gains):
+        return super().compose_backward(dys, [z * 1.05 for z in zs], gains)
+
+
+class WrongActivation(backends.TorchBackend):
+    def activate(self, gate, *rest):
+        return super().activate(gate._replace(name=SILU), *rest)
+
+
+class OneWrongRow(backends.TorchBackend):
+    def norm_terms(self, *arguments):
+        squares, added = super().norm_terms(*arguments)
+        added[-1] += 0.05 * added.abs().max()
+        return squares, added
 
 
 class CannotLaunch(backends.TorchBackend):
@@ -132,7 +208,13 @@ class CannotLaunch(backends.TorchBackend):
 
 
 @pytest.mark.parametrize(
-    ("broken", "cause"), [(WrongGradient, "magnitude gradient"), (CannotLaunch, "compiler")]
+    ("broken", "cause"),
+    [
+        (WrongGradient, "magnitude gradient"),
+        (WrongActivation, "gelu"),
+        (OneWrongRow, "adapter norm"),
+        (CannotLaunch, "compiler"),
+    ],
 )
 def test_a_failed_self_check_warns_and_falls_back(broken, cause, monkeypatch):
     monkeypatch.setattr("perf.dora.ops.triton_backend.TritonBackend", broken)

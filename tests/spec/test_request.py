@@ -32,6 +32,7 @@ def test_the_paper_preset_is_the_papers_protocol():
         "target_modules": "all-linear",
         "loss": "plain",
         "autocast": True,
+        "liger": False,
     }
 
 

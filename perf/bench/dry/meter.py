@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from perf.bench.breakdown import LAYER_SPAN
-from perf.dora.profiling import NORM_SPAN
-from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, STREAMING, STRIDED
+from perf.bench.breakdown import is_base_product
+from perf.dora.profiling import LAYER_SPAN, NORM_SPAN
+from perf.estimate.pricing import INSTRUCTIONS_PER_ELEMENT
+from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, STREAMING, STRIDED
 from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, REST
 
 aten = torch.ops.aten
@@ -81,20 +86,35 @@ class Meter(TorchDispatchMode):
             if name == LAYER_SPAN:
                 self._nodes_now_belong_to(())
 
+    def uncounted(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Others like them, whose bytes are no part of the peak."""
+        with _pop_mode_temporarily():
+            twins = [torch.empty_like(tensor) for tensor in tensors]
+        self._storages.update(twin.untyped_storage() for twin in twins)
+        return twins
+
     def kernel(self, name: str, arguments: Sequence[Any]) -> None:
-        """A Triton kernel. The norm's also multiplies its first two arguments, W and Aᵀ."""
+        """A Triton kernel: one pass over its tensors. The norm's reads W twice, and multiplies it by Aᵀ."""
         tensors, unit, work = _tensors(arguments), STREAMING, 0
         if self._part() == NORM:
             weight, a, b = tensors[:3]
-            unit, work = _product_unit(a), 2 * len(a) * (weight.numel() + b.numel())
+            tensors, unit, work = (
+                [weight, *tensors],
+                _product_unit(a),
+                2 * len(a) * (weight.numel() + b.numel()),
+            )
+        elif name in INSTRUCTIONS_PER_ELEMENT:
+            unit, work = INSTRUCTIONS, INSTRUCTIONS_PER_ELEMENT[name] * tensors[0].numel()
         self.calls[Call(self._part(), f"triton::{name}", unit, work, _bytes(tensors))] += 1
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is DEVICE:  # half of all calls, and no work of a real run's
             return args[0].fake_device
         packet, kwargs = operator.overloadpacket, kwargs or {}
-        if packet is aten._local_scalar_dense and self._part() == ELEMENTWISE:
-            return 1  # the seed of a CPU's dropout mask
+        if packet is aten._local_scalar_dense and args[0].dtype is torch.int64 and args[0].constant is None:
+            return 1  # the seed of a CPU's dropout mask, or Liger's count of labels
+        if packet is aten.equal:
+            return True  # Liger asks whether the loss is scaled
         result = operator(*args, **kwargs)
         if operator.is_view or not (
             outputs := _tensors(result) or _tensors(args)[: operator._schema.is_mutable]
@@ -129,7 +149,7 @@ class Meter(TorchDispatchMode):
         self._layers.append(layer)
 
     def _layer(self) -> tuple[int, ...]:
-        """The (in, out) of the adapted layer that is at work, if any."""
+        """The inputs and outputs of each adapted layer that is at work."""
         if self._spans:
             return next((sizes for name, sizes in self._spans if name == LAYER_SPAN), ())
         # With gradients on, it is a checkpointed block that runs again inside a node.
@@ -147,7 +167,9 @@ class Meter(TorchDispatchMode):
         inputs = _tensors([args, {key: value for key, value in kwargs.items() if key != "out"}])
         if packet in IGNORE_FIRST_VALUES | READ_A_FEW_ROWS or kwargs.get("beta") == 0:
             inputs = inputs[1:]
-        if result is None:  # an optimizer's, which writes about all that it reads
+        if packet is aten._foreach_copy_:
+            inputs, outputs = args[1], args[0]
+        elif result is None:  # an optimizer's, which writes about all that it reads
             outputs = inputs
         traffic = _bytes(inputs) + _bytes(outputs)
 
@@ -157,7 +179,7 @@ class Meter(TorchDispatchMode):
         if formula := flop_registry.get(aten.addmm if packet is aten.addmm_ else packet):
             if part == ELEMENTWISE:
                 sides = [*inputs[-2].shape[-2:], inputs[-1].shape[-1]]
-                is_base = sorted(sides) == sorted([self._tokens, *self._layer()])
+                is_base = is_base_product(sides, self._tokens, self._layer())
                 part = BASE_PRODUCTS if is_base else ADAPTER_PRODUCTS
             return Call(
                 part, name, _product_unit(outputs[0]), formula(*args, **kwargs, out_val=result), traffic

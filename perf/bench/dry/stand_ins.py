@@ -19,6 +19,7 @@ from transformers import masking_utils
 from perf.bench.dry.meter import Meter
 from perf.dora.layers import adapter, base
 from perf.dora.ops import backends
+from perf.dora.ops.spare import SpareMemory
 
 aten = torch.ops.aten
 # Those of CUDA's autocast rules that a language model meets and a CPU's autocast lacks: they run in fp32.
@@ -48,6 +49,10 @@ def install(as_cuda: bool) -> None:
     vars(masking_utils)["find_packed_sequence_indices"] = lambda _positions: None
     if find_spec("bitsandbytes"):
         _fake_bitsandbytes()
+    # A step in the middle of a run, on a device with room. What a job can do without is no part of its peak.
+    setattr(SpareMemory, "has_room", lambda *_: True)  # noqa: B010
+    keep = lambda _, tensors: Meter.current().uncounted(tensors) if as_cuda else tensors  # noqa: E731
+    setattr(SpareMemory, "keep", keep)  # noqa: B010
     if not as_cuda:
         vars(backends)["best_backend"] = lambda *_: backends.TORCH
         return
@@ -60,6 +65,8 @@ def install(as_cuda: bool) -> None:
     _rules.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
     register_module_module_registration_hook(_use_delta_rule_kernels)
     kernels = _recording_triton_backend()
+    if find_spec("triton"):
+        _record_others_kernels()
     vars(backends)["best_backend"] = lambda *_: kernels
 
 
@@ -155,35 +162,39 @@ def _use_delta_rule_kernels(parent: torch.nn.Module, *_: Any) -> None:
         names["torch_chunk_gated_delta_rule"] = kernels
 
 
-class _Kernel:
-    """In place of a Triton kernel: one pass over the tensors that its launcher gives it."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.name = function.__name__
-
-    def __getitem__(self, _grid: Any) -> Callable[..., None]:
-        return lambda *arguments, **_: Meter.current().kernel(self.name, arguments)
-
-
 def _recording_triton_backend() -> Any:
     """The library's own back end and launchers, imported with a stand-in for Triton, which may be missing."""
-    names = ("tensor", "constexpr", "float32", "bfloat16", "float16")
-    language = SimpleNamespace(**dict.fromkeys(names))
+    names = ("tensor", "float32", "bfloat16", "float16")
+    language = SimpleNamespace(**dict.fromkeys(names), constexpr=lambda value: SimpleNamespace(value=value))
     triton = SimpleNamespace(
-        jit=lambda function=None, **_: _Kernel(function) if function else _Kernel,
-        cdiv=lambda size, block: -(-size // block),
+        jit=lambda function=None, **_: function or (lambda decorated: decorated),
         next_power_of_2=lambda size: 1 << (size - 1).bit_length(),
         language=language,
     )
     stand_ins: dict[str, Any] = {"triton": triton, "triton.language": language}
     real = {name: sys.modules[name] for name in stand_ins if name in sys.modules}
     sys.modules.update(stand_ins)
+    from perf.dora.ops.kernels import launch
+
+    vars(launch)["launch"] = lambda kernel, _grid, tensors, *_, **__: Meter.current().kernel(
+        kernel.__name__, tensors
+    )
     from perf.dora.ops.triton_backend import TritonBackend
 
     for name in stand_ins:
         del sys.modules[name]
     sys.modules.update(real)
     return TritonBackend()
+
+
+def _record_others_kernels() -> None:
+    """Liger's."""
+    from triton import JITFunction
+
+    def run(kernel: Any, *arguments: Any, **more: Any) -> None:
+        Meter.current().kernel(kernel.__name__, [*arguments, *more.values()])
+
+    JITFunction.run = run
 
 
 def _fake_bitsandbytes() -> None:

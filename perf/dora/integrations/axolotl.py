@@ -1,15 +1,25 @@
-"""A plug-in for axolotl. Its YAML turns it on with `plugins: [perf.dora.integrations.axolotl.FusePlugin]`."""
+"""A plug-in for axolotl. Its YAML turns it on with `plugins: [perf.dora.integrations.axolotl.FusePlugin]`.
 
+axolotl's own LoRA kernels read a layer's weights and never call it. They are left to be set up as usual, and
+are replaced only once the model is in its final form, and fusing is seen to cover all that they do.
+"""
+
+import warnings
+from types import MethodType
 from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
+from torch import nn
 
-from perf.dora.integrations.trainer import FuseCallback
+from perf.dora.fusing import unfuse
+from perf.dora.integrations.trainer import FuseCallback, logger
 from perf.dora.ops.dropout import Formula
+from perf.dora.report import FuseReport
 
-# They read a layer's weights and never call it. axolotl turns them on unless the config names one.
-LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
+KERNELS = ("axolotl.kernels.lora", "axolotl.monkeypatch.lora_kernels")
+# axolotl rewrites attention to call these two, and has plain versions of them. Its other patches can just go.
+PLAIN_VERSIONS = {"apply_qkv": "original_apply_qkv_optional_v", "apply_o": "original_apply_o"}
 
 
 class FuseArguments(BaseModel):
@@ -21,16 +31,37 @@ class FusePlugin(BasePlugin):
     def get_input_args(self) -> str:
         return f"{__name__}.{FuseArguments.__name__}"
 
-    def register(self, cfg: dict[str, Any]) -> None:
-        """Called before axolotl fills in its defaults."""
-        if not cfg.get("peft_use_dora"):
-            return
-        if wanted := [key for key in LORA_KERNELS if cfg.get(key)]:
-            raise ValueError(
-                f"{', '.join(wanted)} would bypass dorabench's fused DoRA. Remove that from the config, or "
-                "remove the plug-in."
-            )
-        cfg.update(dict.fromkeys(LORA_KERNELS, False))
-
     def add_callbacks_pre_trainer(self, cfg: Any, model: Any) -> list[Any]:
-        return [FuseCallback(dropout=cfg.dorabench_dropout)]
+        return [ReplaceKernelsCallback(dropout=cfg.dorabench_dropout)]
+
+
+class ReplaceKernelsCallback(FuseCallback):
+    def fuse(self, model: nn.Module) -> FuseReport | None:
+        kernels = [
+            (name, module, attribute, method)
+            for name, module in model.named_modules()
+            for attribute, method in vars(module).items()
+            if isinstance(method, MethodType)
+            and method.__module__ in KERNELS
+            and not method.__name__.startswith("original_")
+        ]
+        for _, module, attribute, _ in kernels:
+            del vars(module)[attribute]
+            if attribute in PLAIN_VERSIONS:
+                from axolotl.monkeypatch import lora_kernels
+
+                vars(module)[attribute] = MethodType(getattr(lora_kernels, PLAIN_VERSIONS[attribute]), module)
+        with warnings.catch_warnings(action="ignore"):  # that nothing is fused, which is said below
+            report = super().fuse(model)
+        assert report
+
+        patched = tuple(f"{name}." for name, *_ in kernels)
+        skipped = (report.skipped | report.skipped_blocks).items()
+        reasons = [reason for name, reason in skipped if f"{name}.".startswith(patched) or not report.fused]
+        if not reasons:
+            return report
+        unfuse(model)
+        for _, module, attribute, method in kernels:
+            vars(module)[attribute] = method
+        logger.warning("dorabench: The job stays as axolotl set it up, because %s.", reasons[0])
+        return None

@@ -7,15 +7,16 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import transformers
+from torch import nn
 from transformers import TrainerCallback
 
-from perf.dora.fusing import NO_DORA, fuse
+from perf.dora.fusing import NO_ADAPTER, fuse
 from perf.dora.ops.dropout import Formula
-from perf.dora.report import FuseReport, dora_layers, what_ran
+from perf.dora.report import FuseReport, adapted_layers, what_ran
 from perf.dora.reuse import window
 from perf.dora.state import BackendChoice, Options
 
@@ -41,9 +42,11 @@ class ReuseNormsCallback(TrainerCallback):
 class FuseCallback(ReuseNormsCallback):
     """Fuses when training begins, reuses norms, and logs the report. The arguments are those of `fuse`."""
 
-    def __init__(self, *, backend: BackendChoice = "auto", dropout: Formula = "peft") -> None:
+    def __init__(
+        self, *, backend: BackendChoice = "auto", dropout: Formula = "peft", blocks: bool = True
+    ) -> None:
         super().__init__()
-        self._options = Options(backend, dropout)
+        self._options = Options(backend, dropout, blocks)
         self._first_step = True
         # What `fuse` foresaw, and from the end of the first step on what really ran.
         self.report: FuseReport | None = None
@@ -51,11 +54,16 @@ class FuseCallback(ReuseNormsCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
         self._first_step, self.report = True, None
-        if not dora_layers(kwargs["model"]):  # the same script may well train a LoRA for comparison
-            warnings.warn(NO_DORA, stacklevel=2)
+        if not adapted_layers(kwargs["model"]):  # the same script may well train every weight for comparison
+            warnings.warn(NO_ADAPTER, stacklevel=2)
             return
-        self.report = fuse(kwargs["model"], backend=self._options.backend, dropout=self._options.dropout)
-        _log(state, self.report)
+        self.report = self.fuse(kwargs["model"])
+        if self.report:
+            _log(state, self.report)
+
+    def fuse(self, model: nn.Module) -> FuseReport | None:
+        """A subclass may decide against it."""
+        return fuse(model, **asdict(self._options))
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         if self.report:

@@ -1,4 +1,4 @@
-"""The adapter that a layer would apply right now. Asked on every call, so it stays cheap."""
+"""The adapter that a layer would apply right now."""
 
 from typing import Any, NamedTuple
 
@@ -23,17 +23,11 @@ class Adapter(NamedTuple):
     name: str
     a: Tensor
     b: Tensor
-    magnitude: Tensor
+    magnitude: Tensor | None  # plain LoRA has none
     scaling: float
     dropout: float  # the probability at work now: 0 in eval mode
     device: torch.device
     dtype: torch.dtype  # in which A and B are stored
-
-
-def parameter(module: nn.Module, name: str) -> Any:
-    """As getattr, whose detour through Module.__getattr__ would be most of a decoded token's overhead."""
-    found = module._parameters
-    return found[name] if name in found else getattr(module, name)
 
 
 def sole_name(layer: Any, variant: type, known: Any) -> str:
@@ -45,8 +39,8 @@ def sole_name(layer: Any, variant: type, known: Any) -> str:
     names = [name for name in layer.active_adapters if name in known]
     if len(names) != 1:
         raise Unsupported("several adapters are active" if names else "no adapter is active")
-    if type(layer.lora_variant.get(names[0])) is not variant:
-        raise Unsupported("the active adapter is not DoRA")
+    if names[0] in layer.lora_variant and type(layer.lora_variant[names[0]]) is not variant:
+        raise Unsupported("the active adapter is neither DoRA nor plain LoRA")
     return names[0]
 
 
@@ -55,15 +49,18 @@ def adapter_of_modules(layer: Any, variant: type, kind: type[nn.Module]) -> Adap
     parts = layer._modules
     all_a = parts["lora_A"]._modules
     name = sole_name(layer, variant, all_a)
+    a: Any
     a, b = all_a[name], parts["lora_B"]._modules[name]
     if type(a) is not kind or type(b) is not kind:
         raise Unsupported("the adapter's modules are wrapped or sharded")
-    if parameter(b, "bias") is not None:
+    if b.bias is not None:
         raise Unsupported("lora_bias is not supported")
     if is_hooked(parts["base_layer"]) or is_hooked(a) or is_hooked(b):
         raise Unsupported(HOOKED)
-    dropout = _probability(parts["lora_dropout"]._modules[name]) if layer.training else 0.0
-    return checked_adapter(layer, name, parameter(a, "weight"), parameter(b, "weight"), dropout)
+    # PEFT's LoRA leaves it to the dropout module. Its DoRA also asks the layer.
+    drops = layer.training or name not in layer.lora_variant
+    dropout = _probability(parts["lora_dropout"]._modules[name]) if drops else 0.0
+    return checked_adapter(layer, name, a.weight, b.weight, dropout)
 
 
 def _probability(dropout: nn.Module) -> float:
@@ -75,18 +72,19 @@ def _probability(dropout: nn.Module) -> float:
 
 
 def checked_adapter(layer: Any, name: str, a: Tensor, b: Tensor, dropout: float) -> Adapter:
-    holder = layer._modules["lora_magnitude_vector"]._modules[name]
-    if is_hooked(holder):
-        raise Unsupported(HOOKED)
-    # Each look at a tensor takes a decoded token about a microsecond, so nothing is asked twice.
-    magnitude, device, dtype = parameter(holder, "weight"), a.device, a.dtype
-    if not (type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS and type(magnitude) in PLAIN_TENSORS):
+    magnitude, device, dtype = None, a.device, a.dtype
+    if name in layer.lora_variant:
+        if is_hooked(holder := layer.lora_magnitude_vector[name]):
+            raise Unsupported(HOOKED)
+        magnitude = holder.weight
+    for tensor in (a, b) if magnitude is None else (a, b, magnitude):
+        # FSDP1 leaves flat slices between calls, and ZeRO-3 empty tensors.
+        if type(tensor) not in PLAIN_TENSORS or not tensor.numel():
+            raise Unsupported(SHARDED)
+        if tensor.is_meta or tensor.device != device:
+            raise Unsupported(OFFLOADED)
+    if a.ndim < 2 or b.ndim < 2 or dtype not in FLOAT_DTYPES:
         raise Unsupported(SHARDED)
-    # FSDP1 leaves flat slices between calls, and ZeRO-3 empty tensors.
-    if a.ndim < 2 or b.ndim < 2 or not magnitude.numel() or dtype not in FLOAT_DTYPES:
-        raise Unsupported(SHARDED)
-    if a.is_meta or b.device != device or magnitude.device != device:
-        raise Unsupported(OFFLOADED)
     if b.dtype is not dtype:
         raise Unsupported("A and B differ in dtype")
     return Adapter(name, a, b, magnitude, layer.scaling[name], dropout, device, dtype)

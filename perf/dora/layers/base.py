@@ -1,34 +1,25 @@
-"""What every fused layer does: decide on each call whether the fast path applies, and get its norms.
+"""What every fused layer does: decide whether the fast path applies, and otherwise run PEFT's forward.
 
 The whole forward is replaced, because PEFT's variant hook runs after the base product, too late to
 accumulate into it. Merging, saving and every other method remain PEFT's.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from peft.tuners.lora import dora
 from torch import Tensor, nn
 
-from perf.dora.layers.adapter import FLOAT_DTYPES, PLAIN_TENSORS, Adapter, Unsupported, parameter
+from perf.dora.layers.adapter import FLOAT_DTYPES, PLAIN_TENSORS, Adapter, Unsupported
 from perf.dora.ops import compiled
 from perf.dora.ops.backends import backend_for
-from perf.dora.ops.linear import Frozen, transforms_active
-from perf.dora.ops.norm import Prepared, prepare
-from perf.dora.ops.torch_backend import TorchBackend
+from perf.dora.ops.function import transforms_active
+from perf.dora.ops.norm import layer_gains
+from perf.dora.ops.projections import Dtypes, Frozen
 from perf.dora.state import LayerState, Options
 
 # PEFT gets the inputs that are wrong, so that it raises its usual errors.
 UNUSUAL_INPUT = "the input's type, dtype, shape or device is not the usual one"
-
-
-class Dtypes(NamedTuple):
-    """What PEFT would use for the base's products, the adapter's, the dropout's input and the output."""
-
-    base: torch.dtype
-    adapter: torch.dtype
-    dropout: torch.dtype
-    output: torch.dtype
 
 
 class Fused(nn.Module):
@@ -41,13 +32,14 @@ class Fused(nn.Module):
         """The adapter that the fast path would apply now. Raises `Unsupported`."""
         raise NotImplementedError
 
-    def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
+    def fast_output(self, x: Tensor) -> Tensor:
+        """Raises `Unsupported`, before it has computed anything."""
         raise NotImplementedError
 
-    def dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
-        """Raises `Unsupported` for an input that PEFT would reject."""
-        stored, given = adapter.dtype, x.dtype
-        if autocast is None and given == parameter(self.base(), "weight").dtype:
+    def dtypes(self, given: torch.dtype, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
+        """Those that PEFT would use for an input in `given`. Raises `Unsupported` if it would reject that."""
+        stored = adapter.dtype
+        if autocast is None and given == self.base().weight.dtype:
             return Dtypes(given, stored, stored, given)
         if autocast is None or given not in FLOAT_DTYPES or torch.float64 in (given, stored):
             raise Unsupported(UNUSUAL_INPUT)  # autocast leaves float64 alone
@@ -58,25 +50,32 @@ class Fused(nn.Module):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
-            adapter = self.fast_adapter()
             if args or kwargs:
                 raise Unsupported("the call has further arguments, as a mixed-adapter batch does")
-            if self._is_left_to_pefts_cache():
-                raise Unsupported("PEFT's DoraCaching is on, outside reuse_norms")
-            dtypes = self.dtypes(x, _autocast_dtype(x, adapter), adapter)
+            return self.fast_output(x)
         except Unsupported as obstacle:
             if not torch.compiler.is_compiling():
                 self.fused_state.record_obstacle(str(obstacle))
-        else:
-            return self.fast_forward(x, adapter, dtypes)
         return super().forward(x, *args, **kwargs)
 
+    def adapter_for(self, x: Tensor) -> Adapter:
+        """`fast_adapter`, for a call that is about to run. Refuses those that no kind of layer can take."""
+        adapter = self.fast_adapter()
+        if torch.compiler.is_exporting():
+            raise Unsupported("an exported model must run without this library")
+        if not torch.compiler.is_compiling():
+            if transforms_active():
+                raise Unsupported("a torch.func transform or forward-mode differentiation is at work")
+            if adapter.magnitude is not None and self._is_left_to_pefts_cache():
+                raise Unsupported("PEFT's DoraCaching is on, outside reuse_norms")
+        if not is_plain(x) or x.device != adapter.device:
+            raise Unsupported(UNUSUAL_INPUT)
+        return adapter
+
     def _is_left_to_pefts_cache(self) -> bool:
-        """A cached norm beats a fast one. Older releases of PEFT have no cache."""
-        if torch.compiler.is_compiling():
-            return False
+        """A cached norm beats a fast one."""
         state = self.fused_state
-        if not self.training and getattr(dora, "ENABLE_DORA_CACHING", False) and not state.open_window():
+        if not self.training and pefts_cache_is_on() and not state.open_window():
             state.filled_pefts_cache = True
         elif state.filled_pefts_cache:  # PEFT empties it on any other call, which now will not reach it
             state.filled_pefts_cache = False
@@ -85,49 +84,17 @@ class Fused(nn.Module):
                 magnitude._cache_clear()
         return state.filled_pefts_cache
 
-    def chosen_backend(self, device: torch.device, dtypes: Dtypes) -> TorchBackend:
-        state = self.fused_state
-        backend = backend_for(state.options.backend == "torch", device, dtypes.base, dtypes.adapter)
-        state.record(backend.name)
-        return backend
-
-    def prepared(
-        self, backend: TorchBackend, weight: Tensor | None, frozen: Frozen, adapter: Adapter, dtypes: Dtypes
-    ) -> Prepared:
-        """`weight` is the dense form of `frozen`, if the caller needs that anyway."""
-        a, b, magnitude, scaling = adapter.a, adapter.b, adapter.magnitude, adapter.scaling
-
-        def compute() -> Prepared:
-            dense = frozen.dense(dtypes.base) if weight is None else weight
-            return prepare(backend, dense, a, b, magnitude, scaling, dtypes.adapter)
-
-        sources = (frozen.stored, a, b, magnitude)
-        return self.fused_state.reused(sources, scaling, dtypes.base, dtypes.adapter, compute)
-
-    def compiled_norms(self, weight: Tensor, frozen: Frozen, adapter: Adapter, dtypes: Dtypes) -> Tensor:
+    def compiled_norms(self, weight: Tensor, stored: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
         state, scaling = self.fused_state, adapter.scaling
-        sources = [frozen.stored, adapter.a, adapter.b, adapter.magnitude]
+        sources = [stored, adapter.a, adapter.b, adapter.magnitude]
         torch_only = state.options.backend == "torch"
         with torch.no_grad():
             return compiled.row_norms(weight, sources, scaling, dtypes.adapter, torch_only, state.handle)
-
-    def gain(self, frozen: Frozen, adapter: Adapter, dtypes: Dtypes) -> Tensor:
-        """In the magnitude's shape and under autograd, for layers whose other operations are PyTorch's."""
-        if torch.compiler.is_compiling():
-            norms = self.compiled_norms(frozen.dense(dtypes.base), frozen, adapter, dtypes)
-        else:
-            backend = self.chosen_backend(adapter.device, dtypes)
-            norms = self.prepared(backend, None, frozen, adapter, dtypes).norms
-        return adapter.magnitude / norms.view_as(adapter.magnitude)
 
     @property
     def last_backend(self) -> str | None:
         """A back end's name, or "peft": what the latest call ran on."""
         return self.fused_state.last_backend
-
-    @last_backend.setter
-    def last_backend(self, name: str | None) -> None:
-        self.fused_state.last_backend = name
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         if "torch_only" in attributes:  # pickled by release 0.1.0
@@ -138,15 +105,52 @@ class Fused(nn.Module):
         super().__setstate__(attributes)
 
 
-def _autocast_dtype(x: Tensor, adapter: Adapter) -> torch.dtype | None:
-    """Also refuses calls that no kind of layer can take."""
-    if torch.compiler.is_exporting():
-        raise Unsupported("an exported model must run without this library")
-    if not torch.compiler.is_compiling() and transforms_active():
-        raise Unsupported("a torch.func transform or forward-mode differentiation is at work")
-    if type(x) not in PLAIN_TENSORS or x.is_nested or x.layout != torch.strided:
-        raise Unsupported(UNUSUAL_INPUT)
-    if (device := x.device) != adapter.device:
-        raise Unsupported(UNUSUAL_INPUT)
-    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else device.type  # the last takes microseconds
+class Rescaled(Fused):
+    """A layer that gets only the factored, reusable norm. Its other operations are PyTorch's."""
+
+    def own_adapter(self) -> Adapter:
+        raise NotImplementedError
+
+    def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
+        raise NotImplementedError
+
+    def fast_adapter(self) -> Adapter:
+        if (adapter := self.own_adapter()).magnitude is None:
+            raise Unsupported("plain LoRA gains only in linear layers")
+        return adapter
+
+    def fast_output(self, x: Tensor) -> Tensor:
+        adapter = self.adapter_for(x)
+        return self.fast_forward(x, adapter, self.dtypes(x.dtype, autocast_dtype(x), adapter))
+
+    def gain(self, frozen: Frozen, adapter: Adapter, dtypes: Dtypes) -> Tensor:
+        """In the magnitude's shape and under autograd."""
+        state, (_, a, b, magnitude, scaling, *_) = self.fused_state, adapter
+        assert magnitude is not None
+        if torch.compiler.is_compiling():
+            norms = self.compiled_norms(frozen.dense(dtypes.base), frozen.stored, adapter, dtypes)
+        else:
+            backend = backend_for(state.options.backend == "torch", a.device, dtypes.base, dtypes.adapter)
+            state.record(backend.name)
+            norms = state.reused(
+                (scaling, dtypes),
+                (frozen.stored, a, b, magnitude),
+                lambda: layer_gains(
+                    backend, frozen.dense(dtypes.base), a, b, magnitude, scaling, dtypes.adapter
+                ),
+            ).norms
+        return magnitude / norms.view_as(magnitude)
+
+
+def pefts_cache_is_on() -> bool:
+    """Older releases of PEFT have no cache."""
+    return getattr(dora, "ENABLE_DORA_CACHING", False)
+
+
+def is_plain(x: Tensor) -> bool:
+    return type(x) in PLAIN_TENSORS and not x.is_nested and x.layout is torch.strided
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last takes microseconds
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

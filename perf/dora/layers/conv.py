@@ -5,24 +5,24 @@ from typing import Any, ClassVar
 from peft.tuners.lora import layer, variants
 from torch import Tensor, nn
 
-from perf.dora.layers.adapter import Adapter, Unsupported, adapter_of_modules, parameter, require_frozen
-from perf.dora.layers.base import Dtypes, Fused
-from perf.dora.ops.linear import Frozen
+from perf.dora.layers.adapter import Adapter, Unsupported, adapter_of_modules, require_frozen
+from perf.dora.layers.base import Rescaled
+from perf.dora.ops.projections import Dtypes, Frozen
 
 
 def _one_filter_a_row(weight: Tensor) -> Tensor:
     return weight.flatten(1)
 
 
-class FusedConv(Fused):
+class FusedConv(Rescaled):
     variant: ClassVar[type]
     kind: ClassVar[type[nn.Module]]
 
-    def fast_adapter(self) -> Adapter:
+    def own_adapter(self) -> Adapter:
         adapter, base = adapter_of_modules(self, self.variant, self.kind), self.base()
         if base.groups != 1:
             raise Unsupported("grouped convolutions are not supported")
-        require_frozen(parameter(base, "weight"), adapter)
+        require_frozen(base.weight, adapter)
         return adapter
 
     def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:

@@ -6,14 +6,14 @@ from peft.tuners.lora.variants import DoraEmbeddingVariant
 from torch import Tensor
 
 from perf.dora.layers.adapter import Adapter, Unsupported, checked_adapter, require_frozen, sole_name
-from perf.dora.layers.base import Dtypes, Fused
-from perf.dora.ops.linear import Frozen
+from perf.dora.layers.base import Rescaled
+from perf.dora.ops.projections import Dtypes, Frozen
 
 
-class FusedEmbedding(Fused, Embedding):
+class FusedEmbedding(Rescaled, Embedding):
     stock = Embedding
 
-    def fast_adapter(self) -> Adapter:
+    def own_adapter(self) -> Adapter:
         name = sole_name(self, DoraEmbeddingVariant, self.lora_embedding_A)
         adapter = checked_adapter(self, name, self.lora_embedding_A[name], self.lora_embedding_B[name], 0.0)
         if self.base().max_norm is not None:
@@ -21,7 +21,7 @@ class FusedEmbedding(Fused, Embedding):
         require_frozen(self.base().weight, adapter)
         return adapter
 
-    def dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
+    def dtypes(self, given: torch.dtype, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
         table, stored = self.base().weight.dtype, adapter.dtype  # autocast leaves the table as it is
         return Dtypes(table, stored, stored, table)
 

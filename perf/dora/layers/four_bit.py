@@ -1,5 +1,6 @@
 """Fused layers on a bitsandbytes NF4 or FP4 base. Imported only for a model that has one."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,10 +8,13 @@ from bitsandbytes import functional, matmul_4bit, nn
 from peft.tuners.lora.bnb import Linear4bit
 from torch import Tensor
 
-from perf.dora.layers.adapter import Adapter, Unsupported, parameter
-from perf.dora.layers.base import Dtypes
+from perf.dora.layers.adapter import FLOAT_DTYPES, Adapter, Unsupported
+from perf.dora.layers.base import UNUSUAL_INPUT
 from perf.dora.layers.linear import FusedProduct
-from perf.dora.ops.linear import Frozen
+from perf.dora.ops.projections import Dtypes, Frozen
+
+# For more tokens than this, bitsandbytes 0.50 dequantises on every GPU. Below, it chooses by card and shape.
+MAX_TOKENS_OF_ITS_KERNELS = 1536
 
 
 class FusedLinear4bit(FusedProduct, Linear4bit):
@@ -19,31 +23,43 @@ class FusedLinear4bit(FusedProduct, Linear4bit):
     def require_supported(self, base: Any, adapter: Adapter) -> None:
         if type(base) not in (nn.Linear4bit, nn.LinearNF4, nn.LinearFP4):
             raise Unsupported(f"a base layer of type {type(base).__name__} is not supported")
-        weight = parameter(base, "weight")
+        weight = base.weight
         if getattr(weight, "quant_state", None) is None or weight.device != adapter.device:
             raise Unsupported("the 4-bit weight is sharded, offloaded or not quantised yet")
         if 2 * weight.nbytes < base.in_features * base.out_features:
             raise Unsupported("the 4-bit weight is sharded")
 
-    def product_dtypes(self, x: Tensor, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
-        given, stored = x.dtype, adapter.dtype
+    def dtypes(self, given: torch.dtype, autocast: torch.dtype | None, adapter: Adapter) -> Dtypes:
+        if given not in FLOAT_DTYPES:
+            raise Unsupported(UNUSUAL_INPUT)
         # Autocast overrides bitsandbytes' compute dtype. With neither, bitsandbytes follows its input.
         compute = autocast or self.base().compute_dtype or given
-        products = autocast or torch.promote_types(compute, stored)
+        products = autocast or torch.promote_types(compute, adapter.dtype)
         # PEFT casts the input and the output of these layers unless it sees CUDA's autocast.
         if not torch.is_autocast_enabled("cuda"):
-            return Dtypes(compute, products, stored if self.cast_input_dtype_enabled else given, given)
-        output = torch.promote_types(torch.promote_types(given, products), adapter.magnitude.dtype)
-        return Dtypes(compute, products, given, output)
+            return Dtypes(compute, products, adapter.dtype if self.cast_input_dtype_enabled else given, given)
+        # As in its LoRA. In its DoRA the magnitude widens the output to fp32, and with it all that follows.
+        return Dtypes(compute, products, given, torch.promote_types(given, products))
 
-    def frozen(self, base: Any) -> Frozen:
-        weight = parameter(base, "weight")
-        if getattr(weight.quant_state, "packing_format_for_cpu", False):
-            # Inference on some CPUs leaves a layout that dequantises wrongly. Saving undoes it.
-            base.state_dict()
-        state = weight.quant_state
-        return Frozen(
-            weight,
-            unpack=lambda packed: functional.dequantize_4bit(packed.data, state),
-            multiply=lambda x: matmul_4bit(x, weight.data, state),
-        )
+    def frozen(self) -> Frozen:
+        base = self.base()
+        return Frozen(base.weight, partial(_dequantised, base), partial(_product, base))
+
+
+def _quant_state(base: Any, weight: Any) -> Any:
+    if getattr(weight.quant_state, "packing_format_for_cpu", False):
+        # Inference on some CPUs leaves a layout that dequantises wrongly. Saving undoes it.
+        base.state_dict()
+    return weight.quant_state
+
+
+def _dequantised(base: Any, weight: Tensor) -> Tensor:
+    state = _quant_state(base, weight)
+    return functional.dequantize_4bit(weight.data, state)
+
+
+def _product(base: Any, x: Tensor, weight: Tensor) -> Tensor | None:
+    if x.shape[0] > MAX_TOKENS_OF_ITS_KERNELS:
+        return None
+    state = _quant_state(base, weight)
+    return matmul_4bit(x, weight.data.t(), state)  # transposed, as releases before 0.50 require

@@ -30,20 +30,20 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_forward_replaced(module: nn.Module) -> bool:
     """Whether a call may never reach the forward of the module's class."""
-    found = module.__dict__.get(_bound_forward_name(module))
+    found = module.__dict__.get(bound_forward_name(module))
     return found is not None and found != type(module).forward.__get__(module)
 
 
 def change_class(module: nn.Module, new: type[nn.Module]) -> None:
     """Unlike binding a method, this survives deepcopy and pickling."""
-    name = _bound_forward_name(module)
+    name = bound_forward_name(module)
     rebind = name in module.__dict__ and not is_forward_replaced(module)
     module.__class__ = new
     if rebind:
         module.__dict__[name] = new.forward.__get__(module)
 
 
-def _bound_forward_name(module: nn.Module) -> str:
+def bound_forward_name(module: nn.Module) -> str:
     """Two libraries wrap a forward only to move its inputs, and keep the wrapped one under another name."""
     outer = module.__dict__.get("forward")
     if isinstance(outer, partial) and outer.func.__module__ == "accelerate.hooks":

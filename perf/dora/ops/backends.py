@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from perf.cpu import cpu_emulates
+from perf.dora.ops.gate import ACTIVATIONS, GELU_TANH, SILU, Gate
 from perf.dora.ops.torch_backend import TorchBackend, sum_dtype
 from perf.dora.ops.widened_backend import WidenedBackend
 
 TORCH = TorchBackend()
 WIDENED = WidenedBackend()
 
-# (tokens, in, out, rank). Triton compiles one kernel for multiples of 16 and another for other sizes.
+# (tokens, in, out, rank). Triton compiles one kernel for multiples of 16 and another for other sizes. Most
+# kernels run twice for each, and the second launch is our direct one.
 SELF_CHECK_SHAPES = ((70, 256, 272, 144), (37, 100, 67, 5))
+# A race between a kernel's loads and its products shows only while a card is busy. This gives the norm 512
+# programs, two or more for each multiprocessor of the largest.
+FILLING_SHAPE = (34, 512, 32768, 16)
 # The kernels round a few times; a real fault is off by far more.
 SELF_CHECK_ROUNDINGS = {torch.float32: 64, torch.bfloat16: 2, torch.float16: 2}
 SELF_CHECK_DROPOUT = 0.25
@@ -58,11 +63,13 @@ def checked_triton(device: torch.device, base: torch.dtype, adapter: torch.dtype
 
 def self_check(backend: TorchBackend, device: torch.device, base: torch.dtype, adapter: torch.dtype) -> None:
     """Against float64 on the CPU, which no setting such as TF32 can blur."""
-    for shape in SELF_CHECK_SHAPES:
+    for shape in (*SELF_CHECK_SHAPES, FILLING_SHAPE) if device.type == "cuda" else SELF_CHECK_SHAPES:
         expected = _exercise(TORCH, shape, torch.device("cpu"), torch.float64, torch.float64)
         for name, actual in _exercise(backend, shape, device, base, adapter).items():
-            dtype = base if name.startswith("output") else adapter
-            error = (actual.cpu() - expected[name]).norm() / expected[name].norm()
+            dtype = base if name.startswith(("output", "MLP")) else adapter
+            errors, exact = actual.cpu() - expected[name], expected[name]
+            # The largest too, because a race may spoil only a few rows.
+            error = max(errors.norm() / exact.norm(), errors.abs().max() / exact.abs().max())
             limit = SELF_CHECK_ROUNDINGS[dtype] * torch.finfo(dtype).eps
             if not error <= limit:
                 raise ArithmeticError(f"{name}: relative error {error:.1e}, above {limit:.1e}")
@@ -70,12 +77,18 @@ def self_check(backend: TorchBackend, device: torch.device, base: torch.dtype, a
 
 
 def _check_dropout(backend: TorchBackend, ones: Tensor, adapter: torch.dtype) -> None:
-    seed, gradient = torch.ones(1, dtype=torch.int64, device=ones.device), ones.to(adapter, copy=True)
-    kept = backend.drop(seed, SELF_CHECK_DROPOUT, ones)
-    again = backend.drop(seed, SELF_CHECK_DROPOUT, ones, gradient)
-    share = 1 - kept.float().mean().item()
-    if not (torch.equal(kept, again) and (gradient == kept).all() and abs(share - SELF_CHECK_DROPOUT) < 0.03):
-        raise ArithmeticError(f"dropout: {share:.0%} was dropped, or not the same inputs on each pass")
+    """Every kernel must draw the same mask from one seed, and apply one that it is given."""
+    seed, p = torch.ones(1, dtype=torch.int64, device=ones.device), SELF_CHECK_DROPOUT
+    kept, gate = backend.drop(seed, p, ones) != 0, Gate(SILU, True)
+    if abs((share := 1 - kept.float().mean().item()) - p) > 0.03:
+        raise ArithmeticError(f"dropout: {share:.0%} was dropped, not {p:.0%}")
+    for mask in (seed, kept):
+        gradient, zs = ones.to(adapter, copy=True), [ones, ones]
+        dzs, _, again = backend.activate_backward(gate, zs, None, mask, p, 0 * ones, gradient)
+        dropped = backend.activate(gate, zs, None, mask, p, torch.empty_like(ones))
+        for each in (*dzs, again, dropped, backend.drop(mask, p, ones, gradient), gradient):
+            if not torch.equal(each != 0, kept):
+                raise ArithmeticError("dropout: not the same inputs were dropped on each pass")
 
 
 def _exercise(
@@ -100,8 +113,8 @@ def _exercise(
     gain, bias = random(sum_dtype(adapter), out_features), random(base, out_features)
 
     squares, added = backend.norm_terms(weight, a, b, 2.0)
-    dz, dgain = backend.compose_backward(dy, z, gain)
-    return {
+    (dz, _), dgain = backend.compose_backward([dy, dy], [z, -z], [gain, gain])
+    results = {
         "weight norm": squares,
         "adapter norm": added,
         "output": backend.compose(z, gain, None, torch.empty_like(dy)),
@@ -109,3 +122,16 @@ def _exercise(
         "input gradient": dz,
         "magnitude gradient": dgain,
     }
+    zs, gains = [z, random(adapter, tokens, out_features)], random(gain.dtype, 2 * out_features)
+    for name in ACTIVATIONS if shape == SELF_CHECK_SHAPES[0] else [SILU]:
+        gate = Gate(name, is_first=name != GELU_TANH)
+        dzs, dgains, again = backend.activate_backward(gate, zs, gains, None, 0.0, dy.clone(), None)
+        h = backend.activate(gate, zs, gains, None, 0.0, torch.empty_like(dy))
+        assert dgains is not None
+        found = {
+            "output": torch.cat([h, again]),
+            "gradient": torch.cat(list(dzs)),
+            "magnitude gradient": dgains,
+        }
+        results |= {f"MLP's {part} with {name}": values for part, values in found.items()}
+    return results

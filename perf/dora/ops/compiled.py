@@ -3,16 +3,20 @@
 Each costs tens of microseconds of Python, so eager calls do not go through them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from perf.dora.ops import linear as eager
 from perf.dora.ops.backends import backend_for
 from perf.dora.ops.dropout import Dropout
-from perf.dora.ops.norm import prepare
-from perf.dora.ops.torch_backend import sum_dtype
+from perf.dora.ops.function import bias_gradient
+from perf.dora.ops.gate import Gate
+from perf.dora.ops.norm import Gains, layer_gains
+from perf.dora.ops.projections import Casts, Dtypes, Frozen, Projections, Settings
+from perf.dora.ops.torch_backend import joined, sum_dtype
+from perf.dora.ops.units import Unit, places_of, unit_of
 from perf.dora.state import LayerState
 
 
@@ -29,14 +33,14 @@ def row_norms(
     """`sources` are the stored weight, A, B and the magnitude. `handle` finds the layer's reuse window."""
     backend, (_, a, b, magnitude) = backend_for(torch_only, weight.device, weight.dtype, dtype), sources
 
-    def compute() -> Any:
-        return prepare(backend, weight, a, b, magnitude, scaling, dtype)
+    def compute() -> Gains:
+        return layer_gains(backend, weight, a, b, magnitude, scaling, dtype)
 
     if (state := LayerState.with_handle(handle)) is None:
         return compute().norms
     state.record(backend.name)
     # A copy, because compiled code may overwrite what an operator returns.
-    return state.reused(sources, scaling, weight.dtype, dtype, compute).norms.clone()
+    return state.reused((scaling, weight.dtype, dtype), sources, compute).norms.clone()
 
 
 @row_norms.register_fake
@@ -44,81 +48,108 @@ def _(weight: Tensor, sources: list[Tensor], scaling: float, dtype: torch.dtype,
     return weight.new_empty(weight.shape[0], dtype=sum_dtype(dtype))
 
 
-def _call(
-    x: Tensor, a: Tensor, b: Tensor, gain: Tensor, mask: Tensor | None, *settings: Any
-) -> eager.LayerCall:
-    scaling, p, formula, output_dtype, torch_only = settings
-    backend = backend_for(torch_only, x.device, x.dtype, a.dtype)
-    dropout = None if mask is None else Dropout(mask, p, formula)
-    return eager.LayerCall(backend, a, b, gain.contiguous(), scaling, dropout, output_dtype)
+# An operator takes only lists of tensors and of numbers. These have an entry for each layer, `down` last.
+# A layer without a bias has an empty one.
+UNIT = """Tensor x, Tensor[] weights, Tensor[] biases, Tensor[] a, Tensor[] b, Tensor[] gains,
+    Tensor[] masks, float[] scalings, float[] dropouts, str formula, str activation, bool gate_is_first,
+    ScalarType output_dtype, bool torch_only"""
 
 
-@torch.library.custom_op("dorabench::linear", mutates_args=())
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    a: Tensor,
-    b: Tensor,
-    gain: Tensor,
-    mask: Tensor | None,
-    scaling: float,
-    p: float,
-    formula: str,
-    output_dtype: torch.dtype,
-    torch_only: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    call = _call(x, a, b, gain, mask, scaling, p, formula, output_dtype, torch_only)
-    return eager.forward(x, weight, bias, call)
+def _unit(x: Tensor, *arguments: Any, is_real: bool = True) -> Unit:
+    weights, biases, a, b, gain, _, scalings, dropouts, formula, activation, *rest = arguments
+    gate_is_first, output_dtype, torch_only = rest
+    backend = backend_for(torch_only or not is_real, x.device, x.dtype, a[0].dtype)
+    dtypes = Dtypes(x.dtype, a[0].dtype, x.dtype, output_dtype)
+
+    def group(own: slice) -> Projections:
+        dropout = Dropout(p, formula, x.dtype) if (p := dropouts[own][0]) else None
+        widths = tuple(weight.shape[0] for weight in weights[own])
+        settings = Settings(
+            backend, dtypes, a[own][0].shape[0], widths, tuple(scalings[own]), dropout, bool(gain)
+        )
+        each = [part.contiguous() for part in gain[own]]
+        # Autograd divides the gains' gradients by the norms, outside the operator.
+        own_gains = Gains(x.new_empty(0), joined(each), each) if gain else None
+        own_biases = [bias if bias.numel() else None for bias in biases[own]]
+        return Projections(
+            settings, list(map(Frozen, weights[own])), own_biases, Casts(a[own], b[own]), own_gains
+        )
+
+    gate = Gate(activation, gate_is_first) if activation else None
+    return unit_of([group(own) for own in places_of(gate)], gate)
 
 
-@linear.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, out_features, output_dtype = x.numel() // x.shape[-1], weight.shape[0], rest[-2]
-    y = x.new_empty((*x.shape[:-1], out_features), dtype=output_dtype)
-    return y, a.new_empty(tokens, a.shape[0]), a.new_empty(tokens, out_features)
+@torch.library.custom_op("dorabench::unit", mutates_args=(), schema=f"({UNIT}, Tensor[] handles) -> Tensor[]")
+def unit(x: Tensor, *arguments: Any) -> list[Tensor]:
+    """The outputs, and then what is saved. `handles` find the records of the layers and their block."""
+    *arguments_, handles = arguments
+    own = _unit(x, *arguments_)
+    for state in filter(None, map(LayerState.with_handle, handles)):
+        state.record(own.groups[0].settings.backend.name)
+    outputs, saved = own.allocate(x, for_backward=True)
+    own.forward(x, arguments[5], outputs, saved)
+    return [*outputs, *saved]
 
 
-@torch.library.custom_op("dorabench::linear_backward", mutates_args=())
-def linear_backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    hidden: Tensor,
-    z: Tensor,
-    a: Tensor,
-    b: Tensor,
-    gain: Tensor,
-    mask: Tensor | None,
-    scaling: float,
-    p: float,
-    formula: str,
-    output_dtype: torch.dtype,
-    torch_only: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Without `weight`, the gradient of x is empty."""
-    call = _call(x, a, b, gain, mask, scaling, p, formula, output_dtype, torch_only)
-    dx, da, db, dgain = eager.backward(dy, x, weight, hidden, z, call)
-    return x.new_empty(0) if dx is None else dx.to(x.dtype), da, db.to(b.dtype), dgain
+@unit.register_fake
+def _(x: Tensor, *arguments: Any) -> list[Tensor]:
+    outputs, saved = _unit(x, *arguments[:-1], is_real=False).allocate(x, for_backward=True)
+    return [*outputs, *saved]
 
 
-@linear_backward.register_fake
-def _(dy: Tensor, x: Tensor, weight: Tensor | None, hidden: Tensor, z: Tensor, *rest: Any) -> Any:
-    dx = x.new_empty(0 if weight is None else x.shape)
-    return dx, *(tensor.new_empty(tensor.shape) for tensor in rest[:3])
+@torch.library.custom_op(
+    "dorabench::unit_backward",
+    mutates_args=(),
+    schema=f"(Tensor[] dys, Tensor[] saved, bool needs_dx, {UNIT}) -> Tensor[]",
+)
+def unit_backward(
+    dys: Sequence[Tensor], saved: Sequence[Tensor], needs_dx: bool, x: Tensor, *arguments: Any
+) -> list[Tensor]:
+    """The gradient of x, which is empty unless it is needed, and those of each A, B, gain and bias."""
+    own = _unit(x, *arguments)
+    dx, groups = own.backward(x, arguments[5], saved, dys, needs_dx)
+    da, db, dgain, dbias = list[Tensor](), list[Tensor](), list[Tensor](), list[Tensor]()
+    for layers, (joined_da, upstream) in zip(own.groups, groups, strict=True):
+        widths = layers.settings.widths
+        da += joined_da.chunk(len(widths))
+        db += upstream.db.to(joined_da.dtype).split(widths)
+        dgain += () if upstream.dgain is None else upstream.dgain.split(widths)
+        pairs = zip(layers.biases, upstream.dys, strict=True)
+        dbias += [bias_gradient(dy).to(bias.dtype) for bias, dy in pairs if bias is not None]
+    # Copies, because no output of an operator may be a view of another.
+    parts = [each.clone() for each in (*da, *db, *dgain, *dbias)]
+    return [x.new_empty(0) if dx is None else dx.to(x.dtype).view(x.shape), *parts]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    (x, weight, _, a, b, gain, mask, *ctx.settings), (_, hidden, z) = inputs, output
-    ctx.save_for_backward(x, weight if x.requires_grad else None, hidden, z, a, b, gain, mask)
-    ctx.mark_non_differentiable(hidden, z)
+@unit_backward.register_fake
+def _(
+    dys: Any, saved: Any, needs_dx: bool, x: Tensor, _weights: Any, biases: Any, *rest: Any
+) -> list[Tensor]:
+    trained = [*rest[0], *rest[1], *rest[2], *(bias for bias in biases if bias.numel())]
+    return [x.new_empty(x.shape if needs_dx else 0), *(each.new_empty(each.shape) for each in trained)]
 
 
-def _backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    dx, da, db, dgain = linear_backward(dy, *ctx.saved_tensors, *ctx.settings)
-    needs_x, _, needs_bias, *_ = ctx.needs_input_grad
-    dbias = eager.bias_gradient(dy) if needs_bias else None
-    return dx if needs_x else None, None, dbias, da, db, dgain, None, *(None for _ in ctx.settings)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weights, biases, a, b, gain, masks, *ctx.settings, handles = inputs
+    ctx.outputs = 1 if ctx.settings[3] else len(weights)
+    lists = [x], output[ctx.outputs :], weights, biases, a, b, gain, masks
+    ctx.lengths, ctx.handles = list(map(len, lists)), len(handles)
+    ctx.save_for_backward(*(each for tensors in lists for each in tensors))
+    ctx.mark_non_differentiable(*output[ctx.outputs :])
 
 
-linear.register_autograd(_backward, setup_context=_save)
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    flat, needs_dx = iter(ctx.saved_tensors), ctx.needs_input_grad[0]
+    (x,), saved, *lists = ([next(flat) for _ in range(length)] for length in ctx.lengths)
+    weights, biases, a, b, gain, masks = lists
+    dx, *rest = unit_backward(gradients[: ctx.outputs], saved, needs_dx, x, *lists, *ctx.settings)
+    found = iter(rest)
+    da, db, dgain, dbias = (
+        [next(found) if t.numel() else None for t in kind] for kind in (a, b, gain, biases)
+    )
+    unused = [None] * len(ctx.settings)
+    dweights, dmasks, dhandles = ([None] * length for length in (len(weights), len(masks), ctx.handles))
+    return dx if needs_dx else None, dweights, dbias, da, db, dgain, dmasks, *unused, dhandles
+
+
+unit.register_autograd(_backward, setup_context=_save)

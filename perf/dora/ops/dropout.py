@@ -12,28 +12,49 @@ Formula = Literal["peft", "adapter"]
 
 
 class Dropout(NamedTuple):
-    mask: Tensor  # True where an input is kept, or a seed from which the back end draws that again
     p: float
     formula: str
+    dtype: torch.dtype  # of the input that PEFT would drop from
 
     @property
     def scale(self) -> float:
         return 1 / (1 - self.p) if self.p < 1 else 0.0
 
 
-def draw(backend: TorchBackend | None, x: Tensor, p: float, formula: Formula, dtype: torch.dtype) -> Dropout:
-    """`dtype` is that of the input which PEFT would drop from. Under torch.compile there is no back end."""
-    if formula == "peft":
-        return Dropout(_pefts_mask(x.detach(), p, dtype, eager=backend is not None), p, formula)
-    p = max(1, round(p * MASK_LEVELS)) / MASK_LEVELS
-    mask = backend.draw_mask(x, p) if backend else torch.rand(x.shape, device=x.device) >= p
-    return Dropout(mask, p, formula)
+def dropout_for(p: float, formula: str, dtype: torch.dtype) -> Dropout | None:
+    if not p:
+        return None
+    if formula == "adapter":
+        p = max(1, round(p * MASK_LEVELS)) / MASK_LEVELS
+    return Dropout(p, formula, dtype)
 
 
-def _pefts_mask(x: Tensor, p: float, dtype: torch.dtype, eager: bool) -> Tensor:
+def draw(
+    backend: TorchBackend | None, dropout: Dropout | None, x: Tensor, layers: int, width: int | None = None
+) -> list[Tensor]:
+    """The masks of `layers` that read x: PEFT's own for each, or under "adapter" one that they share.
+
+    A mask is True where an input is kept, or is a seed from which the back end draws that again. `width`
+    stands for an input that does not exist yet, with x's tokens. Under torch.compile there is no back end.
+    """
+    if dropout is None:
+        return []
+    p, formula, dtype = dropout
+    shape = x.shape if width is None else (*x.shape[:-1], width)
+    if formula == "adapter":
+        return [backend.draw_mask(shape, x.device, p) if backend else torch.rand(shape, device=x.device) >= p]
+    # PEFT's mask depends on the input's layout, and on CUDA on its dtype, but never on its values.
+    if width:
+        like = x.new_empty(shape, dtype=dtype)
+    else:
+        like = x.detach() if x.dtype is dtype else torch.empty_like(x, dtype=dtype)
+    return [_pefts_mask(like, p, eager=backend is not None) for _ in range(layers)]
+
+
+def _pefts_mask(like: Tensor, p: float, eager: bool) -> Tensor:
     """The same random numbers as nn.Dropout takes, without its casts and products where that is known."""
-    if eager and p < 1 and x.is_cpu:
-        return torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    if eager and p < 1 and x.is_cuda:  # the mask depends on the input's dtype and layout, not on its values
-        return torch.native_dropout(x if x.dtype == dtype else torch.empty_like(x, dtype=dtype), p, True)[1]
-    return torch.dropout(torch.ones_like(x, dtype=dtype), p, True) != 0
+    if eager and p < 1 and like.is_cpu:
+        return torch.empty_like(like, dtype=torch.bool).bernoulli_(1 - p)
+    if eager and p < 1 and like.is_cuda:
+        return torch.native_dropout(like, p, True)[1]
+    return torch.dropout(torch.ones_like(like), p, True) != 0

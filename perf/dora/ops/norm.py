@@ -1,32 +1,32 @@
-"""All that a layer derives from its weights alone, and `reuse_norms` can therefore keep."""
+"""All that layers derive from their weights alone, and `reuse_norms` can therefore keep."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from perf.dora.ops.torch_backend import TorchBackend
+from perf.dora.ops.torch_backend import TorchBackend, cast, joined
 from perf.dora.profiling import NORM_SPAN, span
 
 
 @dataclass
-class Prepared:
-    a: Tensor  # A and B in the dtype of the adapter's products
-    b: Tensor
+class Gains:
+    """Of the layers that read one input. Their rows are joined, so that one operation serves them all."""
+
     norms: Tensor
-    gain: Tensor  # magnitude / norms
-    scaling: float
+    joined: Tensor  # magnitude / norms
+    each: Sequence[Tensor]  # its part for each layer
 
     @cached_property
-    def scaled_b(self) -> Tensor:
-        """g ⊙ sB, which spares each decoded token an operation."""
-        return (self.b * (self.scaling * self.gain[:, None])).to(self.b.dtype)
+    def beyond_one(self) -> Sequence[Tensor]:
+        """Each layer's g − 1, for PEFT's dropout formula."""
+        return (self.joined - 1).split_with_sizes([len(part) for part in self.each])
 
-
-def row_norms(backend: TorchBackend, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
-    """The norm of each row of W + sBA, without forming it."""
-    return norms_from(*backend.norm_terms(weight, a, b, scaling))
+    @cached_property
+    def columns(self) -> Sequence[Tensor]:
+        return [part[:, None] for part in self.each]
 
 
 def norms_from(squares: Tensor, added: Tensor) -> Tensor:
@@ -34,11 +34,42 @@ def norms_from(squares: Tensor, added: Tensor) -> Tensor:
     floor = squares * torch.finfo(squares.dtype).eps
     norms = torch.maximum(squares + added, floor).sqrt_()
     # A zero row has no direction; dividing by infinity gives it a gain and gradients of zero.
-    return norms.masked_fill_(norms == 0, torch.inf)
+    return torch.threshold_(norms, 0.0, torch.inf)
+
+
+def row_norms(
+    backend: TorchBackend,
+    weights: Sequence[Tensor],
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    scalings: Sequence[float],
+) -> Tensor:
+    """The norm of each row of each W + sBA, without forming it."""
+    squares, added = zip(*map(backend.norm_terms, weights, a, b, scalings), strict=True)
+    return norms_from(joined(squares), joined(added))
 
 
 @torch.no_grad()
-def prepare(
+def gains(
+    backend: TorchBackend,
+    weights: Sequence[Tensor],
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    magnitudes: Sequence[Tensor],
+    scalings: Sequence[float],
+) -> Gains:
+    """A and B are in the dtype of the adapter's products."""
+    with span(NORM_SPAN):
+        norms, magnitude = row_norms(backend, weights, a, b, scalings), joined(magnitudes)
+        if magnitude.dtype.itemsize < norms.dtype.itemsize:
+            # Rounded as the magnitude was when it started as this norm, so that a fresh gain is exactly 1.
+            norms = norms.to(magnitude.dtype).to(norms.dtype)
+        gain = cast(magnitude, norms.dtype) / norms
+        return Gains(norms, gain, gain.split_with_sizes([weight.shape[0] for weight in weights]))
+
+
+@torch.no_grad()
+def layer_gains(
     backend: TorchBackend,
     weight: Tensor,
     a: Tensor,
@@ -46,12 +77,7 @@ def prepare(
     magnitude: Tensor,
     scaling: float,
     dtype: torch.dtype,
-) -> Prepared:
-    """A convolution's A, B and magnitude may come in their own shapes."""
-    with span(NORM_SPAN), torch.autocast(weight.device.type, enabled=False):
-        a, b = a.detach().flatten(1).to(dtype), b.detach().flatten(1).to(dtype)
-        norms = row_norms(backend, weight, a, b, scaling)
-        if magnitude.dtype.itemsize < norms.dtype.itemsize:
-            # Rounded as the magnitude was when it started as this norm, so that a fresh gain is exactly 1.
-            norms = norms.to(magnitude.dtype).to(norms.dtype)
-        return Prepared(a, b, norms, magnitude.flatten().to(norms.dtype) / norms, scaling)
+) -> Gains:
+    """From one layer's parameters as they are stored. A convolution's come in their own shapes."""
+    a, b = cast(a.flatten(1), dtype), cast(b.flatten(1), dtype)
+    return gains(backend, [weight], [a], [b], [magnitude.flatten()], [scaling])

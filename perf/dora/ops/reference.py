@@ -25,6 +25,20 @@ def dora_linear(
 ) -> Tensor:
     """`dropped` is dropout(x), if there is dropout. Without a magnitude this is plain LoRA."""
     gain = 1.0 if magnitude is None else magnitude / row_norms(weight, a, b, scaling)
+    return gained_linear(x, weight, bias, a, b, gain, scaling, dropped, formula)
+
+
+def gained_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    gain: Tensor | float,
+    scaling: float,
+    dropped: Tensor | None,
+    formula: str,
+) -> Tensor:
     seen = x if dropped is None else dropped
     low_rank = scaling * linear(linear(seen, a), b)
     if formula == "adapter" or dropped is None:

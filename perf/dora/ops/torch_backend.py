@@ -1,12 +1,14 @@
 """The operations that the autograd function is built from, in PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from perf.dora.ops.gate import Gate
 
 # A CPU operation on mixed dtypes first copies its operands to fp32; blocks of this size stay in cache.
 CACHE_BLOCK_ELEMENTS = 1 << 18
@@ -24,6 +26,10 @@ SEEDS = 1 << 62
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`to` takes microseconds even when it has nothing to do."""
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors))
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -56,6 +62,20 @@ def _unit_statistics(features: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]
 
 def _suits_batch_norm(z: Tensor, other: Tensor) -> bool:
     return z.is_cpu and z.dtype == other.dtype and z.numel() > 0
+
+
+def _compose_backward(dy: Tensor, z: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    if _suits_batch_norm(z, dy):
+        statistics, wanted = _unit_statistics(len(gain), gain.dtype), [True, True, False]
+        return torch.ops.aten.native_batch_norm_backward.default(
+            dy.contiguous(), z, gain, *statistics, None, None, False, 0.0, wanted
+        )[:2]
+    dz, dgain = torch.empty_like(z), torch.zeros_like(gain)
+    for rows in row_blocks(z):
+        block = dy[rows].to(gain.dtype)
+        torch.mul(block, gain, out=dz[rows])
+        dgain += (block * z[rows]).sum(0)
+    return dz, dgain
 
 
 class TorchBackend:
@@ -116,28 +136,69 @@ class TorchBackend:
                 torch.addcmul(bias, z[rows], gain, out=out[rows])
         return out
 
-    def compose_backward(self, dy: Tensor, z: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of `compose` for z and for the gain, from one pass over dy."""
-        if _suits_batch_norm(z, dy):
-            statistics, wanted = _unit_statistics(len(gain), gain.dtype), [True, True, False]
-            return torch.ops.aten.native_batch_norm_backward.default(
-                dy.contiguous(), z, gain, *statistics, None, None, False, 0.0, wanted
-            )[:2]
-        dz, dgain = torch.empty_like(z), torch.zeros_like(gain)
-        for rows in row_blocks(z):
-            block = dy[rows].to(gain.dtype)
-            torch.mul(block, gain, out=dz[rows])
-            dgain += (block * z[rows]).sum(0)
-        return dz, dgain
+    def compose_backward(
+        self, dys: Sequence[Tensor], zs: Sequence[Tensor], gains: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        """For several layers, the gradient of each z and of their joined gains, from one pass over dy."""
+        dzs, dgains = zip(*map(_compose_backward, dys, zs, gains), strict=True)
+        return dzs, joined(dgains)
 
-    def draw_mask(self, x: Tensor, p: float) -> Tensor:
+    def activate(
+        self, gate: Gate, zs: Sequence[Tensor], gain: Tensor | None, mask: Tensor | None, p: float, h: Tensor
+    ) -> Tensor:
+        """h = act(g₁ ⊙ z_gate) ⊙ (g₂ ⊙ z_up), for a gain that is joined as `zs` are. Returns dropout(h)."""
+        for rows in row_blocks(h):
+            opening, up = gate.split(self._gained([z[rows] for z in zs], gain, h.dtype))
+            torch.mul(gate.activation(opening), up, out=h[rows])
+        return h if mask is None else self.drop(mask, p, h)
+
+    def activate_backward(
+        self,
+        gate: Gate,
+        zs: Sequence[Tensor],
+        gain: Tensor | None,
+        mask: Tensor | None,
+        p: float,
+        dh: Tensor,
+        ddropped: Tensor | None,
+    ) -> tuple[Sequence[Tensor], Tensor | None, Tensor]:
+        """The gradients of each z and of the gain, and h after dropout once more. dh may be overwritten."""
+        dzs, dgain = [torch.empty_like(z) for z in zs], None if gain is None else torch.zeros_like(gain)
+        for rows in row_blocks(dh):
+            own, total = [z[rows] for z in zs], dh[rows]
+            if mask is not None and ddropped is not None:
+                kept = mask.reshape(dh.shape)[rows].view(torch.uint8)
+                total.addcmul_(ddropped[rows], kept)
+            opening, up = gate.split(self._gained(own, gain, dh.dtype))
+            opened, blocks = gate.activation(opening), [dz[rows] for dz in dzs]
+            dopening, dup = gate.split(blocks)
+            dopening.copy_(gate.activation_backward(total * up, opening))
+            torch.mul(total, opened, out=dup)
+            if gain is not None and dgain is not None:
+                gained, part = self.compose_backward(blocks, own, gain.chunk(len(zs)))
+                torch._foreach_copy_(blocks, list(gained))
+                dgain += part
+            torch.mul(opened, up, out=total)
+            if mask is not None:
+                total.mul_(kept)
+        return dzs, dgain, dh
+
+    def _gained(self, zs: Sequence[Tensor], gain: Tensor | None, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Rounded as each layer's output would be, so that a fresh adapter changes nothing."""
+        if gain is None:
+            return zs
+        parts = zip(zs, gain.chunk(len(zs)), strict=True)
+        return [self.compose(z, part, None, torch.empty_like(z, dtype=dtype)) for z, part in parts]
+
+    def draw_mask(self, shape: Sequence[int], device: torch.device, p: float) -> Tensor:
         """For `drop`, from PyTorch's random stream, which checkpointing replays. p is a whole level."""
-        if not x.is_cpu:
-            return x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - p)
+        mask = torch.empty(shape, dtype=torch.bool, device=device)
+        if not mask.is_cpu:
+            return mask.bernoulli_(1 - p)
         # PyTorch's own generator takes ten times as long, which is a third of a LoRA step.
         generator = np.random.SFC64(int(torch.randint(SEEDS, (), device="cpu")))
-        levels = generator.random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
-        return torch.from_numpy(levels > round(p * MASK_LEVELS) - 1).view(x.shape)
+        levels = generator.random_raw(mask.numel() // 4 + 1).view(np.uint16)[: mask.numel()]
+        return torch.from_numpy(levels > round(p * MASK_LEVELS) - 1).view(mask.shape)
 
     def drop(self, mask: Tensor, p: float, x: Tensor, gradient: Tensor | None = None) -> Tensor:
         """A copy of x that is zero where the mask drops. `gradient` gets the same zeros in place."""

@@ -1,15 +1,22 @@
-"""The only elementwise passes of a fused layer: one forward and one backward."""
+"""A layer's only elementwise passes: y = g ⊙ z + bias, and its gradients."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK_TOKENS = 16
-BLOCK_OUT = 256
-# A backward program sums this many tokens before it writes one row of partial gain gradients.
-TOKENS_PER_PARTIAL = 64
-NUM_WARPS = 4
+from perf.dora.ops.kernels.launch import (
+    BLOCK_COLUMNS,
+    BLOCK_TOKENS,
+    PROGRAM_TOKENS,
+    launch,
+    load_wide,
+    own_columns,
+    own_rows,
+    tiles,
+)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -19,28 +26,29 @@ def compose_kernel(
     bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
     tokens: tl.tensor,
-    out_features: tl.tensor,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
+    width: tl.tensor,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    columns = tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    live_columns = columns < out_features
-    live = (rows[:, None] < tokens) & live_columns[None, :]
-    offsets = rows[:, None] * out_features + columns[None, :]
-
-    y = tl.load(z_ptr + offsets, live).to(tl.float32) * tl.load(gain_ptr + columns, live_columns)[None, :]
+    columns = own_columns()
+    gain = load_wide(gain_ptr + columns, columns < width)
     if bias_ptr is not None:
-        y += tl.load(bias_ptr + columns, live_columns).to(tl.float32)[None, :]
-    tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), live)
+        bias = load_wide(bias_ptr + columns, columns < width)
+    for start in range(0, PROGRAM_TOKENS, BLOCK_TOKENS):
+        rows = own_rows(start)
+        live, offsets = (rows < tokens) & (columns < width), rows * width + columns
+        y = load_wide(z_ptr + offsets, live) * gain
+        if bias_ptr is not None:
+            y += bias
+        tl.store(y_ptr + offsets, y, live)
 
 
 def compose(z: Tensor, gain: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    tokens, out_features = z.shape
-    grid = (triton.cdiv(tokens, BLOCK_TOKENS), triton.cdiv(out_features, BLOCK_OUT))
-    bias = None if bias is None else bias.contiguous()
-    compose_kernel[grid](
-        z, gain, bias, out, tokens, out_features, BLOCK_TOKENS, BLOCK_OUT, num_warps=NUM_WARPS
+    tokens, width = z.shape
+    launch(
+        compose_kernel,
+        tiles(z),
+        (z, gain, bias if bias is None else bias.contiguous(), out),
+        (tokens,),
+        (width,),
     )
     return out
 
@@ -53,44 +61,31 @@ def compose_backward_kernel(
     dz_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     tokens: tl.tensor,
-    out_features: tl.tensor,
-    TOKENS_PER_PARTIAL: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
+    width: tl.tensor,
+    first_partial: tl.tensor,
+    joined_width: tl.tensor,
 ) -> None:
-    partial = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    live_columns = columns < out_features
-    gain = tl.load(gain_ptr + columns, live_columns)[None, :]
-
-    dgain = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
-    for start in range(0, TOKENS_PER_PARTIAL, BLOCK_TOKENS):
-        rows = partial * TOKENS_PER_PARTIAL + start + tl.arange(0, BLOCK_TOKENS)
-        live = (rows[:, None] < tokens) & live_columns[None, :]
-        offsets = rows[:, None] * out_features + columns[None, :]
-        dy = tl.load(dy_ptr + offsets, live, other=0.0).to(tl.float32)
-        dgain += dy * tl.load(z_ptr + offsets, live, other=0.0).to(tl.float32)
-        tl.store(dz_ptr + offsets, (dy * gain).to(dz_ptr.dtype.element_ty), live)
-    tl.store(partials_ptr + partial * out_features + columns, tl.sum(dgain, axis=0), live_columns)
+    columns = own_columns()
+    gain = load_wide(gain_ptr + columns, columns < width)
+    dgain = tl.zeros((BLOCK_TOKENS, BLOCK_COLUMNS), tl.float32)
+    for start in range(0, PROGRAM_TOKENS, BLOCK_TOKENS):
+        rows = own_rows(start)
+        live, offsets = (rows < tokens) & (columns < width), rows * width + columns
+        dy = load_wide(dy_ptr + offsets, live)
+        dgain += dy * load_wide(z_ptr + offsets, live)
+        tl.store(dz_ptr + offsets, dy * gain, live)
+    partials_ptr += tl.program_id(0).to(tl.int64) * joined_width + first_partial
+    tl.store(partials_ptr + columns, tl.sum(dgain, 0, keep_dims=True), columns < width)
 
 
-def compose_backward(dy: Tensor, z: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    tokens, out_features = z.shape
-    grid = (triton.cdiv(tokens, TOKENS_PER_PARTIAL), triton.cdiv(out_features, BLOCK_OUT))
-    dz = torch.empty_like(z)
-    # Partial sums instead of atomics keep the magnitude gradient the same from run to run.
-    partials = gain.new_empty(grid[0], out_features)
-    compose_backward_kernel[grid](
-        dy.contiguous(),
-        z,
-        gain,
-        dz,
-        partials,
-        tokens,
-        out_features,
-        TOKENS_PER_PARTIAL,
-        BLOCK_TOKENS,
-        BLOCK_OUT,
-        num_warps=NUM_WARPS,
-    )
-    return dz, partials.sum(0)
+def compose_backward(
+    dys: Sequence[Tensor], zs: Sequence[Tensor], gains: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Tensor]:
+    dzs, first, joined_width = [torch.empty_like(z) for z in zs], 0, sum(z.shape[1] for z in zs)
+    partials = gains[0].new_empty((tiles(zs[0])[0], joined_width))
+    for dy, z, gain, dz in zip(dys, zs, gains, dzs, strict=True):
+        tokens, width = z.shape
+        tensors = dy.contiguous(), z, gain, dz, partials
+        launch(compose_backward_kernel, tiles(z), tensors, (tokens,), (width, first, joined_width))
+        first += width
+    return dzs, partials.sum(0)

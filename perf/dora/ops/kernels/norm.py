@@ -1,12 +1,18 @@
 """The terms of the factored row norm, with no [out, rank] tensor in memory."""
 
+from functools import cache
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from perf.dora.ops.kernels.launch import launch
+
 BLOCK_OUT = 64
-MAX_BLOCK_RANK = 128
+# Bytes of a row of B that a program takes at most: fp32 takes half the ranks, to fit the registers.
+BLOCK_RANK_BYTES = 256
 # Bytes of a row that one step of the sweep loads: fp32 takes half the columns, to fit shared memory.
 STEP_BYTES = 128
 NUM_WARPS = 8
@@ -40,7 +46,6 @@ def norm_kernel(
     live_ranks = ranks[None, :] < rank
     live_rows = rows[:, None] < out_features
     step = tl.arange(0, STEP).to(tl.int64)
-    w_rows = weight_ptr + rows[:, None] * stride_out
 
     # In a loop of their own. On sm_90 a tile that feeds both `tl.dot` and other arithmetic gets one pipeline
     # buffer too few, and is overwritten while the product reads it: triton-lang/triton#6691.
@@ -48,14 +53,16 @@ def norm_kernel(
         squares = tl.zeros((BLOCK_OUT, STEP), tl.float32)
         for start in range(0, in_features, STEP):
             own = (start + step)[None, :]
-            wide = tl.load(w_rows + own * stride_in, live_rows & (own < in_features), 0.0).to(tl.float32)
+            offsets = rows[:, None] * stride_out + own * stride_in
+            wide = tl.load(weight_ptr + offsets, live_rows & (own < in_features), 0.0).to(tl.float32)
             squares += wide * wide
         tl.store(terms_ptr + rows, tl.sum(squares, axis=1), rows < out_features)
 
     mixed = tl.zeros((BLOCK_OUT, BLOCK_RANK), tl.float32)
     for start in range(0, in_features, STEP):
         columns = start + step
-        w = tl.load(w_rows + columns[None, :] * stride_in, live_rows & (columns[None, :] < in_features), 0.0)
+        w_offsets = rows[:, None] * stride_out + columns[None, :] * stride_in
+        w = tl.load(weight_ptr + w_offsets, live_rows & (columns[None, :] < in_features), other=0.0)
         a_offsets = ranks[None, :] * in_features + columns[:, None]
         a = tl.load(a_ptr + a_offsets, live_ranks & (columns[:, None] < in_features), other=0.0)
         mixed = tl.dot(w.to(OPERAND), a.to(OPERAND), mixed, input_precision="ieee")
@@ -76,7 +83,9 @@ def norm_kernel(
     tl.store(terms_ptr + (rank_block + 1) * out_features + rows, added, rows < out_features)
 
 
-def norm_constants(in_features: int, rank: int, dtype: torch.dtype, capability: int) -> dict[str, object]:
+@cache
+def norm_constants(in_features: int, rank: int, dtype: torch.dtype, capability: int) -> dict[str, Any]:
+    """In the order of the kernel's arguments."""
     # Triton uses no matrix units before Ampere, where half-precision tiles would spill out of the registers.
     operand = dtype if capability >= 80 else torch.float32
     return {
@@ -84,30 +93,21 @@ def norm_constants(in_features: int, rank: int, dtype: torch.dtype, capability: 
         "rank": rank,
         "OPERAND": TRITON_DTYPES[operand],
         "BLOCK_OUT": BLOCK_OUT,
-        "BLOCK_RANK": min(MAX_BLOCK_RANK, max(16, triton.next_power_of_2(rank))),
+        "BLOCK_RANK": min(BLOCK_RANK_BYTES // operand.itemsize, max(16, triton.next_power_of_2(rank))),
         "STEP": STEP_BYTES // operand.itemsize,
     }
 
 
-def norm_terms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
+def norm_terms(weight: Tensor, a: Tensor, b: Tensor, gram: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
+    """`gram` is A·Aᵀ."""
     (out_features, in_features), rank = weight.shape, a.shape[0]
     # CPU tensors mean Triton's interpreter, which cannot multiply bf16 either.
     major, minor = (0, 0) if a.is_cpu else torch.cuda.get_device_capability(a.device)
     constants = norm_constants(in_features, rank, a.dtype, 10 * major + minor)
-    grid = (triton.cdiv(rank, constants["BLOCK_RANK"]), triton.cdiv(out_features, BLOCK_OUT))
+    grid = (-(-rank // constants["BLOCK_RANK"]), -(-out_features // BLOCK_OUT), 1)
     # Row 0 is ΣW², and each block of ranks has its own row: atomics would make the sum's order vary.
     terms = weight.new_empty((1 + grid[0], out_features), dtype=torch.float32)
-    norm_kernel[grid](
-        weight,
-        a.contiguous(),
-        b.contiguous(),
-        a @ a.T,
-        terms,
-        out_features,
-        *weight.stride(),
-        float(scaling),
-        **constants,
-        num_warps=NUM_WARPS,
-        num_stages=NUM_STAGES,
-    )
-    return terms[0], terms[1:].sum(0)
+    tensors = weight, a.contiguous(), b.contiguous(), gram, terms
+    rest = out_features, *weight.stride(), float(scaling), *constants.values()
+    launch(norm_kernel, grid, tensors, (), rest, num_warps=NUM_WARPS, num_stages=NUM_STAGES)
+    return terms[0], terms[1] if grid[0] == 1 else terms[1:].sum(0)

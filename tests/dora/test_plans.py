@@ -1,4 +1,4 @@
-"""Whatever changes between two decoded tokens of one window, the second is PEFT's."""
+"""A call takes the previous call's plan. Whatever changes between the two, the result is PEFT's."""
 
 import pytest
 import torch
@@ -32,6 +32,7 @@ CHANGES = {
     "hook": lambda m: layer_of(m).lora_A["default"].register_forward_hook(lambda _, x, y: 2 * y),
     "forward": lambda m: setattr(layer_of(m).base_layer, "forward", lambda x: torch.ones(1, 104)),
     "base": lambda m: setattr(layer_of(m), "base_layer", nn.Linear(72, 104)),
+    "dropout": lambda m: setattr(layer_of(m.train()).lora_dropout["default"], "p", 0.9),
     "plain LoRA": lambda m: layer_of(m).lora_variant.clear(),
 }
 

@@ -1,0 +1,184 @@
+"""The class that a block takes on, in front of its own."""
+
+from collections.abc import Sequence
+from functools import cache
+from types import MethodType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from perf.dora.blocks import tracing
+from perf.dora.blocks.shared_input import Rewired, Together
+from perf.dora.blocks.tracing import Forward, Layout
+from perf.dora.layers import plan
+from perf.dora.layers.adapter import Unsupported
+from perf.dora.layers.hooks import bound_forward_name, change_class, is_forward_replaced, is_hooked
+from perf.dora.layers.linear import FusedProduct
+from perf.dora.ops.function import FORWARD_PASS, checkpoint_pass
+from perf.dora.ops.spare import SpareMemory
+from perf.dora.state import LayerState, Options
+
+PLAIN_VALUES = (bool, int, float, str, type(None))
+
+
+class BlockState(LayerState):
+    def __init__(self, options: Options, spare: SpareMemory, own_forward: Forward | None) -> None:
+        super().__init__(options, spare)
+        self.own_forward = own_forward  # one that was put on the instance, as Liger does
+        self.layout: Layout | None = None
+        # The attributes, its own and its activation's, that could steer its forward, and what the trace saw.
+        self.read: list[tuple[str, list[str]]] = []
+        self.seen: list[Any] = []
+        self.was_hooked = False  # in the latest forward pass of a checkpoint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        traced = {name: getattr(self, name) for name in ("layout", "read", "seen")}
+        return BlockState, (self.options, self.spare, self.own_forward), traced
+
+
+class FusedBlock(nn.Module):
+    stock: ClassVar[type[nn.Module]]
+    fused_state: BlockState
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        state, is_compiling = self.fused_state, torch.compiler.is_compiling()
+        forward = self.stock_forward()
+        try:
+            layers, gate = self.fast_layers()
+            if gate:
+                inputs = (*args, *kwargs.values())
+                if len(inputs) != 1:
+                    raise Unsupported("the call has further arguments")
+                return plan.run(state, layers, inputs[0], gate)[0]
+        except Unsupported as obstacle:
+            if not is_compiling:
+                state.record_obstacle(str(obstacle))
+            layers = []
+        if not layers:
+            return forward(self, *args, **kwargs)
+
+        together = Together(state, layers)
+        if is_compiling:
+            return forward(Rewired(self, together), *args, **kwargs)
+        try:
+            for layer in layers:
+                vars(layer)["together"] = together
+            return forward(self, *args, **kwargs)
+        finally:
+            for layer in layers:
+                vars(layer).pop("together", None)
+
+    def stock_forward(self) -> Forward:
+        return self.fused_state.own_forward or self.stock.forward
+
+    def fast_layers(self) -> tuple[Sequence[FusedProduct], Any]:
+        """The layers that may run together now, and an MLP's gate. Raises `Unsupported`."""
+        state = self.fused_state
+        if self._now_seen() != state.seen:
+            if torch.compiler.is_compiling():
+                raise Unsupported("it has changed since it was fused")
+            self.trace()
+        if (layout := state.layout) is None:
+            is_mlp = tracing.looks_like_gated_mlp(self, self.stock_forward())
+            raise Unsupported(
+                "it computes something other than down(act(gate) ⊙ up) with SiLU or GELU"
+                if is_mlp
+                else "none of its layers are seen to read one input in a row"
+            )
+        found: list[Any] = [self._modules[name] for name in layout.layers]
+        layers = [layer for layer in found if isinstance(layer, FusedProduct)]
+        if len(layers) < (len(found) if layout.gate else 2):
+            raise Unsupported("too few of its layers are fused")
+
+        is_hooked_now = any(
+            is_hooked(module)
+            for module in (self._modules.values() if layout.gate else layers)
+            if module is not None
+        )
+        if not torch.compiler.is_compiling() and (current := checkpoint_pass()):
+            # A recomputation must save what its forward pass saved, even if hooks have come or gone since.
+            if current == FORWARD_PASS:
+                state.was_hooked = is_hooked_now
+            is_hooked_now = state.was_hooked
+        if is_hooked_now:
+            raise Unsupported("a module inside it has hooks, or a forward that is not its own")
+        return layers, layout.gate
+
+    def trace(self) -> None:
+        state = self.fused_state
+        inner = {name: child for name, child in self._modules.items() if tracing.is_traced_into(child)}
+        state.read = [
+            (name, [key for key, value in vars(module).items() if _may_steer(key, value)])
+            for name, module in {"": self, **inner}.items()
+        ]
+        state.layout, state.plan = tracing.layout_of(self, self.stock_forward()), None
+        state.seen = self._now_seen()
+
+    def _now_seen(self) -> list[Any]:
+        children = self._modules
+        seen: list[Any] = [self.stock_forward(), *map(type, children.values())]
+        for name, keys in self.fused_state.read:
+            attributes = vars(children.get(name, self))
+            seen += [attributes.get(key) for key in keys]
+        return seen
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and not is_candidate(self):  # PEFT has unloaded its adapters
+            unfuse_block(self)
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        """Its class is made at run time, and cannot be found by name."""
+        return _blank, (self.stock,), self.__getstate__()
+
+
+def _may_steer(key: str, value: Any) -> bool:
+    return not (key == "training" or key.startswith("_")) and (
+        isinstance(value, PLAIN_VALUES) or callable(value)
+    )
+
+
+@cache
+def _fused_class(stock: Any) -> type[FusedBlock]:
+    """Under the same name, by which transformers and accelerate recognise a module."""
+    return type(stock.__name__, (FusedBlock, stock), {"stock": stock, "__module__": stock.__module__})
+
+
+def _blank(stock: type) -> FusedBlock:
+    return object.__new__(_fused_class(stock))
+
+
+def is_candidate(module: nn.Module) -> bool:
+    """Whether it has the layers of a gated MLP or of attention, and enough of them are adapted."""
+    adapted = sum(hasattr(module._modules[name], "lora_A") for name in tracing.linear_children(module))
+    if adapted < 2 or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        return False
+    forward = getattr(module, "stock", type(module)).forward
+    return len(tracing.linear_children(module)) > 2 or tracing.looks_like_gated_mlp(module, forward)
+
+
+def fuse_block(module: nn.Module, options: Options, spare: SpareMemory) -> None:
+    own_forward = module.fused_state.own_forward if isinstance(module, FusedBlock) else None
+    if is_forward_replaced(module):
+        name = bound_forward_name(module)
+        if not (isinstance(found := vars(module)[name], MethodType) and found.__self__ is module):
+            return
+        own_forward, vars(module)[name] = found.__func__, MethodType(type(module).forward, module)
+        if name == "forward":
+            del vars(module)[name]
+    if not isinstance(module, FusedBlock):
+        stock: type = type(module)
+        change_class(module, _fused_class(stock))
+        vars(module)["fused_state"] = BlockState(options, spare, own_forward)
+    assert isinstance(module, FusedBlock)
+    state = module.fused_state
+    state.options, state.own_forward, state.spare = options, own_forward, spare
+    module.trace()
+
+
+def unfuse_block(block: FusedBlock) -> None:
+    own_forward, was_replaced = vars(block).pop("fused_state").own_forward, is_forward_replaced(block)
+    change_class(block, block.stock)
+    if own_forward and not was_replaced:
+        vars(block)[bound_forward_name(block)] = MethodType(own_forward, block)

@@ -1,0 +1,204 @@
+"""From linear layers to the unit that computes them: one layer, several that read one input, or a gated MLP.
+
+With a `Gate`, the last of the layers is the MLP's `down`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from perf.dora.layers.adapter import Adapter, Unsupported
+from perf.dora.layers.base import UNUSUAL_INPUT, autocast_dtype, pefts_cache_is_on
+from perf.dora.layers.guard import Guard
+from perf.dora.ops import compiled, dropout, function, norm
+from perf.dora.ops.backends import TORCH, backend_for
+from perf.dora.ops.gate import Gate
+from perf.dora.ops.projections import Casts, Frozen, Parameters, Projections, Settings, casts
+from perf.dora.ops.units import Tensors, Unit, places_of, unit_of
+from perf.dora.profiling import LAYER_SPAN, span
+from perf.dora.state import LayerState
+
+UNLIKE = "its layers differ in method, rank, dropout, dtype or device"
+
+
+class Plan(NamedTuple):
+    """What was decided for a call. It serves later ones too, for as long as its guard holds."""
+
+    settings: Sequence[Settings]  # of each group of layers that read one input
+    formats: Sequence[tuple[Any, ...]]  # for each layer, the rest of its `Frozen`
+    key: Any  # all that its norms and casts depend on, beside the weights
+    sizes: tuple[int, ...]  # each layer's inputs and outputs
+    guard: Guard | None
+
+
+@dataclass
+class Prepared:
+    """What a reuse window keeps of a unit."""
+
+    gains: Sequence[norm.Gains | None]
+    casts: Sequence[Casts] | None  # only while memory is spare
+
+
+def require_alike(adapters: Sequence[Adapter], gate: Gate | None) -> None:
+    """Layers that read one input share their products. An MLP's `down` may have its own rank and dropout."""
+    kinds = [(each.magnitude is None, each.dtype, each.device) for each in adapters]
+    sizes = [(each.a.shape, each.dropout) for each in adapters[places_of(gate)[0]]]
+    if any(kind != kinds[0] for kind in kinds) or any(size != sizes[0] for size in sizes):
+        raise Unsupported(UNLIKE)
+
+
+def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None = None) -> Tensors:
+    """For the layer or block that owns `state`. Raises `Unsupported`, before it has computed anything."""
+    if torch.compiler.is_compiling():
+        return _run_compiled(state, layers, x, gate)
+    plan = state.plan
+    if plan is None or (weights := plan.guard.weights_if_it_holds(layers, x)) is None:
+        plan, weights = _plan(state, layers, x, gate)
+    backend = plan.settings[0].backend.name
+    for each in (state, *(layer.fused_state for layer in layers)):
+        each.last_backend = backend
+    with span(LAYER_SPAN, *plan.sizes):
+        return function.run(_call(state, plan, layers, weights, gate, state.spare.has_room(plan.sizes, x)), x)
+
+
+def _decide(
+    state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None
+) -> tuple[list[Adapter], list[Settings]]:
+    adapters = [layer.adapter_for(x) for layer in layers]
+    require_alike(adapters, gate)
+    if not x.ndim or x.shape[-1] != adapters[0].a.shape[1]:
+        raise Unsupported(UNUSUAL_INPUT)
+
+    settings: list[Settings] = []
+    given, autocast = x.dtype, autocast_dtype(x)
+    for place in places_of(gate):
+        own, applied = layers[place], adapters[place]
+        dtypes, *others = [
+            layer.dtypes(given, autocast, each) for layer, each in zip(own, applied, strict=True)
+        ]
+        if any(other != dtypes for other in others) or (settings and settings[0].dtypes[:2] != dtypes[:2]):
+            raise Unsupported(UNLIKE)
+        # An operator chooses its back end when it runs.
+        torch_only = state.options.backend == "torch"
+        backend = TORCH if torch.compiler.is_compiling() else backend_for(torch_only, x.device, *dtypes[:2])
+        widths, scalings = tuple(each.b.shape[0] for each in applied), tuple(each.scaling for each in applied)
+        dropped = dropout.dropout_for(applied[0].dropout, state.options.dropout, dtypes.dropout)
+        rank, is_dora = applied[0].a.shape[0], applied[0].magnitude is not None
+        settings.append(Settings(backend, dtypes, rank, widths, scalings, dropped, is_dora))
+        given = dtypes.output
+    return adapters, settings
+
+
+def _plan(
+    state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None
+) -> tuple[Plan, list[Tensor]]:
+    # Whether PEFT's cache takes a call is asked every time. DataParallel's replicas last for one call.
+    is_kept = not (pefts_cache_is_on() or getattr(layers[0], "_is_replica", False))
+    if not is_kept:
+        state.plan = None
+    adapters, settings = _decide(state, layers, x, gate)
+    frozen, names = [layer.frozen() for layer in layers], tuple(each.name for each in adapters)
+    plan = Plan(
+        settings,
+        [each[1:] for each in frozen],
+        (names, *((group.scalings, group.dtypes[:2]) for group in settings)),
+        tuple(size for each in adapters for size in (each.a.shape[1], each.b.shape[0])),
+        Guard(layers, names, x) if is_kept else None,
+    )
+    if plan.guard:
+        state.plan = plan
+    for each in (state, *(layer.fused_state for layer in layers)):
+        each.record(settings[0].backend.name)
+    weights = (
+        (each.a, each.b, each.magnitude, own.stored) for each, own in zip(adapters, frozen, strict=True)
+    )
+    return plan, [weight for own in weights for weight in own if weight is not None]
+
+
+def _call(
+    state: LayerState,
+    plan: Plan,
+    layers: Sequence[Any],
+    weights: Sequence[Tensor],
+    gate: Gate | None,
+    has_room: bool,
+) -> function.Call:
+    is_dora, places = plan.settings[0].is_dora, places_of(gate)
+    step = 4 if is_dora else 3
+    frozen = [
+        Frozen(stored, *rest) for stored, rest in zip(weights[step - 1 :: step], plan.formats, strict=True)
+    ]
+    biases = [layer._modules["base_layer"].bias for layer in layers]
+    a, b, magnitudes = weights[::step], weights[1::step], weights[2::step] if is_dora else ()
+    parameters = [Parameters(a[own], b[own], magnitudes[own], biases[own]) for own in places]
+    groups, unpacked = list(zip(plan.settings, places, parameters, strict=True)), list[Frozen]()
+
+    def cast_all() -> list[Casts]:
+        return [casts(own.a, own.b, settings.dtypes.adapter) for settings, _, own in groups]
+
+    def prepare() -> Prepared:
+        if not is_dora:
+            return Prepared([None] * len(groups), None)
+        dense, cast = [each.dense(plan.settings[0].dtypes.base) for each in frozen], cast_all()
+        unpacked.extend(map(Frozen, dense))
+        gains = [
+            norm.gains(settings.backend, dense[place], used.a, used.b, own.magnitudes, settings.scalings)
+            for (settings, place, own), used in zip(groups, cast, strict=True)
+        ]
+        return Prepared(gains, cast)
+
+    def unit_with(bases: Sequence[Frozen], cast: Sequence[Casts]) -> Unit:
+        found = zip(groups, cast, prepared.gains, strict=True)
+        return unit_of(
+            [Projections(s, bases[place], own.biases, c, g) for (s, place, own), c, g in found], gate
+        )
+
+    prepared = state.reused(plan.key, weights, prepare)
+    cast = prepared.casts or cast_all()
+    prepared.casts = cast if has_room or not layers[0].training else None
+    for_forward = for_backward = unit_with(unpacked or frozen, cast)
+    if not has_room and function.checkpoint_pass():  # where stock PEFT keeps no casts either
+        for_backward = unit_with(frozen, [Casts(own.a, own.b) for own in parameters])
+    elif unpacked:
+        for_backward = unit_with(frozen, cast)
+    return function.Call(state, plan.sizes, has_room, parameters, for_forward, for_backward)
+
+
+def _run_compiled(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None) -> Tensors:
+    adapters, settings = _decide(state, layers, x, gate)
+    dtypes, weights, gains = settings[0].dtypes, [], []
+    for layer, adapter in zip(layers, adapters, strict=True):
+        frozen = layer.frozen()
+        dense = partial(frozen.dense, dtypes.base)
+        # Dequantised again for the backward pass, or every such weight would stay alive until then.
+        weights.append(checkpoint(dense, use_reentrant=False) if frozen.multiply else dense())
+        if adapter.magnitude is not None:
+            gains.append(
+                adapter.magnitude / layer.compiled_norms(weights[-1], frozen.stored, adapter, dtypes)
+            )
+
+    masks = dropout.draw(None, settings[0].dropout, x, len(settings[0].widths))
+    if gate:
+        masks += dropout.draw(None, settings[1].dropout, x, 1, adapters[-1].a.shape[1])
+    outputs = compiled.unit(
+        x.to(dtypes.base),
+        weights,
+        [x.new_empty(0) if layer.base().bias is None else layer.base().bias for layer in layers],
+        [each.a.to(dtypes.adapter) for each in adapters],
+        [each.b.to(dtypes.adapter) for each in adapters],
+        gains,
+        masks,
+        [float(each.scaling) for each in adapters],
+        [group.dropout.p if group.dropout else 0.0 for group in settings for _ in group.widths],
+        state.options.dropout,
+        *(gate or ("", True)),
+        settings[-1].dtypes.output,
+        state.options.backend == "torch",
+        [state.handle, *(layer.fused_state.handle for layer in layers)],
+    )
+    return outputs[: len(settings[-1].widths)]

@@ -1,0 +1,121 @@
+"""A checkpointed MLP's last product, and the casts: kept where memory is spare, with the same results."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from perf.bench.memory import peak_mib
+from perf.dora import fuse, reuse_norms
+from perf.dora.ops import spare
+from tests.dora.blocks import HIDDEN, WIDTH, adapted_block, results
+from tests.dora.helpers import BF16, dora_llama
+
+PLENTY = 2**40
+
+
+class BaseProducts(TorchDispatchMode):
+    """Counts those with a weight of the MLP."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += "mm" in operator.name() and set(args[-1].shape) == {HIDDEN, WIDTH}
+        return operator(*args, **kwargs or {})
+
+
+@pytest.fixture
+def free(monkeypatch):
+    def set_to(count):
+        monkeypatch.setattr(spare, "never_used_bytes", lambda _: count)
+
+    return set_to
+
+
+def micro_batch(model, tokens=9):
+    x = torch.randn(tokens, HIDDEN, generator=torch.Generator().manual_seed(0))
+    with BaseProducts() as products:
+        return results(model, x, BF16, reentrant=False), products.count
+
+
+def fused_mlp(formula="adapter", **options):
+    fuse(model := adapted_block(base=BF16, lora_dropout=0.1, **options), backend="torch", dropout=formula)
+    return model
+
+
+def test_plain_lora_never_repeats_the_last_product(free):
+    free(0)
+    assert (micro_batch(adapted_block(use_dora=False))[1], micro_batch(fused_mlp(use_dora=False))[1]) == (
+        9,
+        8,
+    )
+
+
+@pytest.mark.parametrize(
+    ("formula", "counts"), [("adapter", [9, 8, 8, 9, 8]), ("peft", [17, 16, 16, 17, 16])]
+)
+def test_dora_keeps_it_once_as_many_tokens_have_left_room(formula, counts, free):
+    free(PLENTY)
+    with reuse_norms(model := fused_mlp(formula)):
+        runs = [micro_batch(model, tokens) for tokens in (9, 9, 5, 11, 11)]
+    assert [count for _, count in runs] == counts
+    torch.testing.assert_close(runs[0][0], runs[1][0], rtol=0, atol=0)
+
+
+def test_the_fullest_micro_batch_decides(free):
+    model, counts = fused_mlp(), []
+    for count in (PLENTY, 0, PLENTY, PLENTY):
+        free(count)
+        counts.append(micro_batch(model)[1])
+    assert counts == [9, 8, 9, 9]
+
+
+def test_a_recomputation_that_goes_on_repeats_nothing_twice_and_keeps_nothing(free):
+    free(PLENTY)
+    model = fused_mlp()
+    model.base_model.model.append(nn.Tanh())
+    assert [micro_batch(model)[1] for _ in range(2)] == [9, 9]
+
+
+@pytest.mark.parametrize("use_dora", [True, False])
+def test_without_room_no_more_is_held_at_the_loss_than_under_stock_peft(use_dora, free):
+    def held(model):
+        """What the second micro-batch has allocated and not freed when its forward pass ends."""
+
+        def forward():
+            with torch.autocast("cpu", BF16):
+                losses.append(model(input_ids=tokens, labels=tokens, use_cache=False).loss)
+            torch.empty(2**22, dtype=torch.uint8)  # sets the peak, as the loss's gradient would
+
+        def two():
+            forward()
+            losses.pop().backward()
+            forward()
+
+        losses, tokens = [], torch.randint(64, (4, 64))
+        model.zero_grad()
+        return peak_mib(two, torch.device("cpu"), []) * 2**20
+
+    model = dora_llama(use_dora=use_dora, lora_dropout=0.1).train()
+    model.gradient_checkpointing_enable()
+    stock, norms_and_gains = held(model), 2 * 4 * 2 * (5 * 32 + 2 * 48)
+    for count in (0, PLENTY):
+        free(count)
+        fuse(model := dora_llama(use_dora=use_dora, lora_dropout=0.1).train(), backend="torch")
+        model.gradient_checkpointing_enable()
+        with reuse_norms(model):
+            assert (held(model) <= stock + 2 * norms_and_gains * use_dora) == (count == 0)
+
+
+def test_this_machine_tells_what_it_has_never_used():
+    assert spare.never_used_bytes(torch.device("cpu")) < 0.9 * spare.host_bytes()
+    assert spare.never_used_bytes(torch.device("meta")) == 0
+
+
+@pytest.mark.gpu
+def test_a_gpus_peak_counts_after_it_has_been_freed():
+    device = torch.device("cuda", 0)
+    torch.cuda.empty_cache()
+    before = spare.never_used_bytes(device)
+    torch.empty(2**30, dtype=torch.uint8, device=device)
+    assert before - spare.never_used_bytes(device) >= 2**30
