@@ -21,6 +21,9 @@ LLAMA, QWEN = "--model Llama-3.1-8B", "--model Qwen2.5-7B"
 # Beside lora again, since only times from one run are compared.
 ON_TORCH = "--backend torch --impl lora,fused_reuse"
 UNDER_DROPOUT = f"{ON_TORCH},fused_adapter_dropout"
+# axolotl runs where it is installed. Its absence is said, and nothing is timed in its place.
+RACE = "--impl lora,fused_reuse,fused_layers,fused_adapter_dropout,fused_lora"
+PEERS = ",axolotl_blocks" if find_spec("axolotl") else ""
 PAPER = "--preset paper --repeats 3"
 # The flags of each stage's runs. The tests have none.
 STAGES = {
@@ -32,6 +35,8 @@ STAGES = {
     ],
     "qlora": [f"{LLAMA} --preset qlora", f"{LLAMA} --preset qlora {UNDER_DROPOUT}"],
     "tests": [],
+    "race": [f"{LLAMA} --preset {preset} {RACE}{PEERS}" for preset in ("typical", "qlora")],
+    "liger": [f"{LLAMA} --preset {preset} --liger {RACE}{PEERS}" for preset in ("typical", "qlora")],
     "qwen": [f"{QWEN} --preset typical", f"{QWEN} --preset qlora"],
     "paper-24b": [f"--model Mistral-Sm-24B {PAPER} --impl peft_paper,lora,fused_reuse"],
 }
@@ -65,6 +70,8 @@ def measure(flags: str, deadline: float) -> bool:
 
 def run_stage(name: str) -> bool:
     deadline = time.monotonic() + STAGE_SECONDS
+    if name in ("race", "liger") and not PEERS:
+        print("axolotl_blocks is left out, because axolotl is not installed: pip install --no-deps axolotl")
     try:
         if name == "tests":
             in_parallel = ["--numprocesses", "4"] if find_spec("xdist") else []

@@ -6,6 +6,7 @@ meaningless, and the time is the host's alone. What CUDA's driver adds to each l
 """
 
 import gc
+import random
 import statistics
 import time
 import warnings
@@ -25,8 +26,8 @@ from perf.dora.ops.triton_backend import TritonBackend
 from perf.formats import Format, print_rows
 from perf.spec.implementations import IMPLEMENTATIONS
 
-LAYERS, MICRO_BATCHES, ROUNDS = 4, 4, 101
-NAMES = ("lora", "peft", "fused_reuse", "fused_layers", "fused_adapter_dropout", "fused_lora")
+LAYERS, MICRO_BATCHES, ROUNDS = 4, 4, 100
+NAMES = ("lora", "peft", "fused", "fused_reuse", "fused_layers", "fused_adapter_dropout", "fused_lora")
 
 
 def pretend_to_be_a_gpu() -> None:
@@ -88,8 +89,12 @@ def main() -> None:
     torch.set_num_threads(1)
     pretend_to_be_a_gpu()
     models = {name: tiny_llama(name) for name in NAMES}
+    shuffled = random.Random(0)  # what ran just before decides what is left in the CPU's caches
     # The first round compiles the kernels.
-    _, *rounds = ({name: iteration_seconds(name, models[name]) for name in NAMES} for _ in range(ROUNDS + 1))
+    _, *rounds = (
+        {name: iteration_seconds(name, models[name]) for name in shuffled.sample(NAMES, len(NAMES))}
+        for _ in range(ROUNDS + 1)
+    )
     rows = []
     for name, model in models.items():
         assert not IMPLEMENTATIONS[name].fused or set(what_ran(model).backends.values()) == {"triton"}

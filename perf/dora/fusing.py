@@ -89,4 +89,5 @@ def unfuse(model: nn.Module) -> None:
             unfuse_block(module)
         elif isinstance(module, Fused):
             del module.fused_state
+            vars(module).pop("together", None)
             change_class(module, module.stock)

@@ -8,12 +8,12 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from perf.dora.blocks.fused import FusedBlock, is_candidate
+from perf.dora.blocks.fused import FusedBlock, is_candidate, traced
 from perf.dora.layers import fused_class, plan
 from perf.dora.layers.adapter import SHARDED, Unsupported
 from perf.dora.layers.base import Fused
 from perf.dora.layers.embedding import FusedEmbedding
-from perf.dora.layers.hooks import is_forward_replaced
+from perf.dora.layers.hooks import REPLACED, is_forward_replaced
 
 DORA, LORA = "DoRA", "LoRA"
 DROPOUT_NOTES = {
@@ -35,7 +35,6 @@ DROPOUT_NOTES = {
     (LORA, "adapter"): "Dropout follows PEFT's formula, with other masks.",
 }
 NEVER_CALLED = "no call has reached it: it is unused so far, or another library's kernel reads its weights"
-REPLACED = "another library has replaced its forward"
 
 
 @dataclass
@@ -178,10 +177,11 @@ def _require_fast_layer(layer: nn.Module) -> None:
 
 
 def _require_fast_block(block: nn.Module) -> None:
+    if not isinstance(block, FusedBlock):
+        traced(block)
+        raise Unsupported("fuse has not been called since it changed")
     if is_forward_replaced(block):
         raise Unsupported(REPLACED)
-    if not isinstance(block, FusedBlock):
-        raise Unsupported("fuse has not been called since it was adapted")
     layers, gate = block.fast_layers()
     plan.require_alike([layer.fast_adapter() for layer in layers], gate)
 

@@ -12,7 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from perf.dora.state import Window
+from perf.dora.layers.base import Fused
+from perf.dora.state import LayerState, Window
 
 
 def reuse_norms(model: nn.Module) -> AbstractContextManager[None]:
@@ -27,7 +28,7 @@ def reuse_norms(model: nn.Module) -> AbstractContextManager[None]:
 @contextmanager
 def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
     """`is_open` is for a caller that cannot be sure to leave the block."""
-    states = [state for module in model.modules() if (state := vars(module).get("fused_state"))]
+    states = _states(model)
     if not states:
         warnings.warn(
             "No layer of this model is fused, so no norm is reused. Call fuse(model) first, or give the "
@@ -55,3 +56,14 @@ def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
         for state in states:
             if state.window is own:
                 state.window = None
+
+
+def _states(model: nn.Module) -> list[LayerState]:
+    """Of its fused layers and blocks. This runs every step, and most modules lie inside those layers."""
+    states, waiting = [], [model]
+    while waiting:
+        if state := vars(module := waiting.pop()).get("fused_state"):
+            states.append(state)
+        if not isinstance(module, Fused):
+            waiting += [child for child in module._modules.values() if child is not None]
+    return states

@@ -30,8 +30,17 @@ KERNEL_MS = 0.004
 # The host's time for an operation, with its Python and autograd. Public runs of small models, whose time does
 # not grow with the sequence, show about this.
 HOST_MS = 0.02
-# Assumed: Triton's launcher is Python, and takes as long again.
+# Assumed: Triton's own launcher, which Liger's kernels go through, is Python, and takes as long again.
 TRITON_HOST_MS = 2 * HOST_MS
+# Ours take this many times HOST_MS, over a whole iteration. Each is the share of LoRA's host time that
+# scripts/host_time.py measures, over the share of LoRA's operations that a dry run counts.
+OUR_HOST_FACTORS = {
+    "fused": 0.94,
+    "fused_reuse": 0.97,
+    "fused_layers": 1.16,
+    "fused_adapter_dropout": 1.12,
+    "fused_lora": 1.20,
+}
 
 
 def can_price(gpu: Gpu, precision: str = "fp32") -> bool:

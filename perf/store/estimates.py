@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from perf import catalog, paths
 from perf.estimate import pricing
 from perf.estimate.record import DryRun, Job, Operations
+from perf.spec.implementations import REST
 from perf.spec.workload import Workload
 from perf.store.files import replacing
 from perf.store.schema import ARROW_TYPES, WORKLOAD, to_table
@@ -40,7 +41,8 @@ LOAD = """
         * REPLACE (max(preset) OVER (PARTITION BY workload_id) AS preset)
     FROM incoming;
     CREATE OR REPLACE TABLE dry_operations AS
-    SELECT dry_run_key, precision, if(shipped, preset, NULL) AS preset, unnest(recorded, recursive := true)
+    SELECT dry_run_key, precision, implementation, if(shipped, preset, NULL) AS preset,
+        unnest(recorded, recursive := true)
     FROM dry_runs;"""
 
 
@@ -107,13 +109,16 @@ class Estimates:
         self._stamps: dict[Path, int] | None = None
 
         errors = json.loads(CHECKED_ERRORS.read_text(encoding="utf-8"))
-        for name, rows in {"cards": _cards(), "rates": _rates(), "checked_errors": [errors]}.items():
+        factors = [{"implementation": name, "factor": f} for name, f in pricing.OUR_HOST_FACTORS.items()]
+        tables = {"cards": _cards(), "rates": _rates(), "host_factors": factors, "checked_errors": [errors]}
+        for name, rows in tables.items():
             connection.from_arrow(pa.Table.from_pylist(rows)).create(name)
         self._load(_marked(SCHEMA.empty_table(), shipped=True))
         script = Path(__file__).with_suffix(".sql").read_text(encoding="utf-8")
         connection.execute(
             script.format(
                 workload=", ".join(f'"{column}"' for column in WORKLOAD),
+                rest=REST,
                 kernel_ms=pricing.KERNEL_MS,
                 host_ms=pricing.HOST_MS,
                 triton_host_ms=pricing.TRITON_HOST_MS,

@@ -3,8 +3,10 @@ CREATE VIEW priced_operations AS
 SELECT
     dry_run_key, gpu, operator, part, calls,
     greatest(work / work_per_ms, bytes / bytes_per_ms) + calls * {kernel_ms} AS device_ms,
-    calls * if(starts_with(operator, 'triton::'), {triton_host_ms}, {host_ms}) AS host_ms
+    calls * if(starts_with(operator, 'triton::') AND part = '{rest}', {triton_host_ms},
+        {host_ms} * coalesce(factor, 1)) AS host_ms
 FROM dry_operations JOIN cards USING (precision) JOIN rates USING (gpu, unit)
+LEFT JOIN host_factors USING (implementation)
 -- fp16 is shipped only as the stand-in on cards that lack bf16.
 WHERE usual_precision OR preset IS NULL;
 

@@ -217,3 +217,39 @@ def test_a_model_that_cannot_be_cut_short_is_checked_whole(tmp_path):
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     row = measure(model=str(tmp_path), impl="fused", repeats=1, seq_len=4)["fused"]
     assert row["status"] == "ok" and row["gradient_error"] < 1e-4
+
+
+@pytest.mark.parametrize("flags", [{"impl": "axolotl_blocks"}, {"liger": True}])
+def test_tritons_kernels_are_refused_on_a_cpu(flags, tmp_path):
+    with pytest.raises(InputError, match="cannot run on a CPU"):
+        measure(model=saved_llama(tmp_path), **flags)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_axolotls_blocks_pass_the_check_of_their_masks(device, tmp_path, monkeypatch):
+    """On a CPU, with PyTorch in place of its two activation kernels."""
+    lora = pytest.importorskip("axolotl.kernels.lora")
+
+    def backward(dh, gate, up):
+        opened = torch.nn.functional.silu(gate)
+        return opened * up, torch.ops.aten.silu_backward(dh * up, gate), dh * opened
+
+    if device == "cpu":
+        monkeypatch.setattr(lora, "swiglu_forward", lambda gate, up: torch.nn.functional.silu(gate) * up)
+        monkeypatch.setattr(lora, "swiglu_backward", backward)
+        monkeypatch.setattr("perf.bench.runner.admit", lambda plan, *_: plan)
+    row = measure(device, model=saved_llama(tmp_path), dropout=0.3, checkpointing=True, impl="axolotl_blocks")
+    assert failures(row) == {} and row["axolotl_blocks"]["profile_ms"]["base products"] > 0
+
+
+def test_fused_lora_under_checkpointing_has_one_base_product_fewer_a_block(tmp_path, monkeypatch):
+    monkeypatch.setattr("perf.bench.breakdown.OPERATORS_KEPT", None)
+    flags = {"model": saved_llama(tmp_path, intermediate_size=96), "checkpointing": True, "grad_accum": 1}
+    rows = measure(impl="lora,fused_lora,fused_layers", repeats=1, **flags)
+    products = {
+        name: sum(
+            o["calls"] for o in row["operators"] if o["part"] == "base products" and "mm" in o["operator"]
+        )
+        for name, row in rows.items()
+    }
+    assert products["lora"] == products["fused_layers"] == products["fused_lora"] + 2

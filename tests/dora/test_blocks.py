@@ -1,14 +1,17 @@
 """Whole blocks compute what their layers would, one by one."""
 
 import copy
+import inspect
 import pickle
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import autograd, nn
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from perf.dora import fuse, reuse_norms, unfuse, what_ran
@@ -189,6 +192,7 @@ def test_blocks_are_restored(undo):
     attributes = set(vars(block_of(model)))
     fuse(model)
     assert type(block_of(model)).__name__ == "Mlp" and isinstance(block_of(model), Mlp)
+    assert list(inspect.signature(block_of(model).forward).parameters) == ["x"]
     undo(model)
     assert type(block_of(model)) is Mlp and set(vars(block_of(model))) == attributes
 
@@ -221,3 +225,17 @@ def test_an_adapter_that_changes_before_its_backward_pass_is_an_error_as_in_peft
         with pytest.raises(RuntimeError, match=r"modified (by an inplace|in place)"):
             y.sum().backward()
         fuse(model)
+
+
+@pytest.mark.parametrize("use_dora", [True, False])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
+def test_selective_checkpointing_that_saves_pytorchs_products(targets, use_dora):
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    context = partial(create_selective_checkpoint_contexts, products)
+    model = dora_llama(targets, use_dora=use_dora, lora_dropout=0.1).train()
+    expected = gradients(model, TOKENS)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": context})
+    fuse(model)
+    with reuse_norms(model):
+        for _ in range(2):
+            torch.testing.assert_close(gradients(model, TOKENS), expected)

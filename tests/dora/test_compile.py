@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from perf.dora import fuse, reuse_norms, what_ran
 from perf.dora.ops import compiled as operators
 from perf.dora.ops.torch_backend import TorchBackend
-from tests.dora.blocks import HIDDEN, KINDS, adapted_block, block_of, compare_block
+from tests.dora.blocks import HIDDEN, KINDS, Attention, adapted_block, block_of, compare_block
 from tests.dora.helpers import (
     ALL_RAN,
     BF16,
@@ -69,6 +69,23 @@ def test_a_block_is_one_operator_even_inside_a_checkpoint(kind, use_dora):
 
     model = adapted_block(KINDS[kind], BF16, lora_dropout=0.1, use_dora=use_dora, bias="all")
     compare_block(model, (BF16, F32, BF16), wrap=compiled)
+
+
+class Unusual(Attention):
+    def forward(self, x):
+        y = super().forward(x)
+        torch._dynamo.graph_break()
+        self.calls = self.calls + isinstance(self, Attention)
+        return y
+
+
+def test_attention_that_calls_super_breaks_the_graph_and_writes_to_itself():
+    model, x = adapted_block(Unusual), torch.randn(4, HIDDEN)
+    block_of(model).calls = 0
+    expected = model(x)
+    fuse(model)
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x), expected)
+    assert block_of(model).calls == 2 and what_ran(model).blocks
 
 
 def test_a_block_that_changes_after_fuse_is_compiled_layer_by_layer():
@@ -172,8 +189,9 @@ def test_eager_calls_do_not_go_through_the_operators():
     assert "addmm_" in seen.names and not {"unit", "unit_backward", "row_norms"} & set(seen.names)
 
 
-def test_an_exported_model_needs_nothing_of_ours():
-    model, x = dora_linear().eval(), torch.randn(4, 72)
+@pytest.mark.parametrize("kind", ["silu", "attention"])
+def test_an_exported_model_needs_nothing_of_ours(kind):
+    model, x = adapted_block(KINDS[kind]).eval(), torch.randn(4, HIDDEN)
     fuse(model)
     exported = torch.export.export(model.base_model.model, (x,))
     assert "dorabench" not in str(exported.graph)

@@ -166,3 +166,14 @@ def test_pefts_own_cache_is_used_where_it_is_on_and_ours_is_not(model):
     expected = model(x)
     with DoraCaching():
         torch.testing.assert_close(model(x), expected)
+
+
+def test_plain_lora_sees_even_a_write_to_data():
+    model, x = dora_linear(use_dora=False).eval(), torch.randn(4, 72)
+    fuse(model)
+    with torch.autocast("cpu", BF16):
+        with reuse_norms(model):
+            before = model(x)
+            layer_of(model).lora_B["default"].weight.data.mul_(-1)
+            after = model(x)
+        assert torch.equal(after, model(x)) and not torch.equal(after, before)

@@ -1,7 +1,7 @@
 """The class that a block takes on, in front of its own."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, wraps
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from perf.dora.blocks import tracing
-from perf.dora.blocks.shared_input import Rewired, Together
+from perf.dora.blocks.shared_input import Together, hand_out
 from perf.dora.blocks.tracing import Forward, Layout
 from perf.dora.layers import plan
 from perf.dora.layers.adapter import Unsupported
-from perf.dora.layers.hooks import bound_forward_name, change_class, is_forward_replaced, is_hooked
+from perf.dora.layers.hooks import REPLACED, bound_forward_name, change_class, is_forward_replaced, is_hooked
 from perf.dora.layers.linear import FusedProduct
 from perf.dora.ops.function import FORWARD_PASS, checkpoint_pass
 from perf.dora.ops.spare import SpareMemory
@@ -33,15 +33,14 @@ class BlockState(LayerState):
         self.was_hooked = False  # in the latest forward pass of a checkpoint
 
     def __reduce__(self) -> tuple[Any, ...]:
-        traced = {name: getattr(self, name) for name in ("layout", "read", "seen")}
-        return BlockState, (self.options, self.spare, self.own_forward), traced
+        return BlockState, (self.options, self.spare, self.own_forward)
 
 
 class FusedBlock(nn.Module):
     stock: ClassVar[type[nn.Module]]
     fused_state: BlockState
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         state, is_compiling = self.fused_state, torch.compiler.is_compiling()
         forward = self.stock_forward()
         try:
@@ -58,16 +57,11 @@ class FusedBlock(nn.Module):
         if not layers:
             return forward(self, *args, **kwargs)
 
-        together = Together(state, layers)
-        if is_compiling:
-            return forward(Rewired(self, together), *args, **kwargs)
         try:
-            for layer in layers:
-                vars(layer)["together"] = together
+            hand_out(layers, Together(state, layers))
             return forward(self, *args, **kwargs)
         finally:
-            for layer in layers:
-                vars(layer).pop("together", None)
+            hand_out(layers, None)
 
     def stock_forward(self) -> Forward:
         return self.fused_state.own_forward or self.stock.forward
@@ -78,14 +72,9 @@ class FusedBlock(nn.Module):
         if self._now_seen() != state.seen:
             if torch.compiler.is_compiling():
                 raise Unsupported("it has changed since it was fused")
-            self.trace()
+            self.adopt(tracing.layout_of(self, self.stock_forward()))
         if (layout := state.layout) is None:
-            is_mlp = tracing.looks_like_gated_mlp(self, self.stock_forward())
-            raise Unsupported(
-                "it computes something other than down(act(gate) ⊙ up) with SiLU or GELU"
-                if is_mlp
-                else "none of its layers are seen to read one input in a row"
-            )
+            raise Unsupported(why_untraceable(self, self.stock_forward()))
         found: list[Any] = [self._modules[name] for name in layout.layers]
         layers = [layer for layer in found if isinstance(layer, FusedProduct)]
         if len(layers) < (len(found) if layout.gate else 2):
@@ -105,14 +94,15 @@ class FusedBlock(nn.Module):
             raise Unsupported("a module inside it has hooks, or a forward that is not its own")
         return layers, layout.gate
 
-    def trace(self) -> None:
+    def adopt(self, layout: Layout | None) -> None:
+        """Takes the result of a trace, and notes what that could have read."""
         state = self.fused_state
         inner = {name: child for name, child in self._modules.items() if tracing.is_traced_into(child)}
         state.read = [
             (name, [key for key, value in vars(module).items() if _may_steer(key, value)])
             for name, module in {"": self, **inner}.items()
         ]
-        state.layout, state.plan = tracing.layout_of(self, self.stock_forward()), None
+        state.layout, state.plan = layout, None
         state.seen = self._now_seen()
 
     def _now_seen(self) -> list[Any]:
@@ -141,8 +131,14 @@ def _may_steer(key: str, value: Any) -> bool:
 
 @cache
 def _fused_class(stock: Any) -> type[FusedBlock]:
-    """Under the same name, by which transformers and accelerate recognise a module."""
-    return type(stock.__name__, (FusedBlock, stock), {"stock": stock, "__module__": stock.__module__})
+    """Under the same name and with the same signature, by which transformers and accelerate go."""
+
+    @wraps(stock.forward, updated=())
+    def forward(self: FusedBlock, *args: Any, **kwargs: Any) -> Any:
+        return self.fused_forward(*args, **kwargs)
+
+    members = {"stock": stock, "forward": forward, "__module__": stock.__module__}
+    return type(stock.__name__, (FusedBlock, stock), members)
 
 
 def _blank(stock: type) -> FusedBlock:
@@ -158,23 +154,43 @@ def is_candidate(module: nn.Module) -> bool:
     return len(tracing.linear_children(module)) > 2 or tracing.looks_like_gated_mlp(module, forward)
 
 
-def fuse_block(module: nn.Module, options: Options, spare: SpareMemory) -> None:
+def why_untraceable(module: nn.Module, forward: Forward) -> str:
+    if tracing.looks_like_gated_mlp(module, forward):
+        return "it computes something other than down(act(gate) ⊙ up) with SiLU or GELU"
+    return "none of its layers are seen to read one input in a row"
+
+
+def traced(module: nn.Module) -> tuple[Layout, Forward | None]:
+    """Also a method that was put on the instance in place of its forward. Raises `Unsupported`."""
     own_forward = module.fused_state.own_forward if isinstance(module, FusedBlock) else None
     if is_forward_replaced(module):
-        name = bound_forward_name(module)
-        if not (isinstance(found := vars(module)[name], MethodType) and found.__self__ is module):
-            return
-        own_forward, vars(module)[name] = found.__func__, MethodType(type(module).forward, module)
+        found = vars(module)[bound_forward_name(module)]
+        if not (isinstance(found, MethodType) and found.__self__ is module):
+            raise Unsupported(REPLACED)
+        own_forward = found.__func__
+    forward = own_forward or getattr(module, "stock", type(module)).forward
+    if (layout := tracing.layout_of(module, forward)) is None:
+        raise Unsupported(why_untraceable(module, forward))
+    return layout, own_forward
+
+
+def fuse_block(module: Any, options: Options, spare: SpareMemory) -> None:
+    """A block that cannot run as one keeps its class."""
+    try:
+        layout, own_forward = traced(module)
+    except Unsupported:
+        return
+    if is_forward_replaced(module):
+        vars(module)[name := bound_forward_name(module)] = MethodType(type(module).forward, module)
         if name == "forward":
             del vars(module)[name]
     if not isinstance(module, FusedBlock):
         stock: type = type(module)
         change_class(module, _fused_class(stock))
         vars(module)["fused_state"] = BlockState(options, spare, own_forward)
-    assert isinstance(module, FusedBlock)
     state = module.fused_state
     state.options, state.own_forward, state.spare = options, own_forward, spare
-    module.trace()
+    module.adopt(layout)
 
 
 def unfuse_block(block: FusedBlock) -> None:

@@ -1,11 +1,10 @@
 """Layers such as q, k and v, in a forward that stays the model's own: the first call computes them all."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
 from perf.dora.layers import plan
 from perf.dora.layers.adapter import Unsupported
@@ -35,16 +34,11 @@ class Together:
         return y
 
 
-class Rewired:
-    """Stands in for the block under torch.compile, which allows no change to a module inside a checkpoint."""
+def hand_out(layers: Sequence[nn.Module], together: Together | None) -> None:
+    """torch.compile forbids changes to a module inside a checkpoint. This one is always undone there."""
+    _disable_side_effect_safety_checks_for_current_subtracer(_set, layers, together)
 
-    def __init__(self, block: nn.Module, together: Together) -> None:
-        self.block, self.together = block, together
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.block, name)
-        return partial(self._call, found) if any(found is each for each in self.together.layers) else found
-
-    def _call(self, layer: nn.Module, x: Tensor) -> Tensor:
-        y = self.together.output(layer, x)
-        return layer(x) if y is None else y
+def _set(layers: Sequence[nn.Module], together: Together | None) -> None:
+    for layer in layers:  # not in its state, which DataParallel's threads share
+        object.__setattr__(layer, "together", together)

@@ -49,9 +49,8 @@ def adapter_of_modules(layer: Any, variant: type, kind: type[nn.Module]) -> Adap
     parts = layer._modules
     all_a = parts["lora_A"]._modules
     name = sole_name(layer, variant, all_a)
-    a: Any
     a, b = all_a[name], parts["lora_B"]._modules[name]
-    if type(a) is not kind or type(b) is not kind:
+    if (type(a), type(b)) != (kind, kind):
         raise Unsupported("the adapter's modules are wrapped or sharded")
     if b.bias is not None:
         raise Unsupported("lora_bias is not supported")

@@ -8,6 +8,7 @@ from bitsandbytes import functional, matmul_4bit, nn
 from peft.tuners.lora.bnb import Linear4bit
 from torch import Tensor
 
+from perf.cpu import cpu_emulates
 from perf.dora.layers.adapter import FLOAT_DTYPES, Adapter, Unsupported
 from perf.dora.layers.base import UNUSUAL_INPUT
 from perf.dora.layers.linear import FusedProduct
@@ -59,7 +60,8 @@ def _dequantised(base: Any, weight: Tensor) -> Tensor:
 
 
 def _product(base: Any, x: Tensor, weight: Tensor) -> Tensor | None:
-    if x.shape[0] > MAX_TOKENS_OF_ITS_KERNELS:
+    # A CPU dequantises either way, and where it emulates the dtype our own product is the faster one.
+    if x.shape[0] > MAX_TOKENS_OF_ITS_KERNELS or (x.is_cpu and cpu_emulates(x.dtype)):
         return None
     state = _quant_state(base, weight)
     return matmul_4bit(x, weight.data.t(), state)  # transposed, as releases before 0.50 require

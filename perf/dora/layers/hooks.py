@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+REPLACED = "another library has replaced its forward"
+
 
 def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return (

@@ -60,8 +60,8 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
     if plan is None or (weights := plan.guard.weights_if_it_holds(layers, x)) is None:
         plan, weights = _plan(state, layers, x, gate)
     backend = plan.settings[0].backend.name
-    for each in (state, *(layer.fused_state for layer in layers)):
-        each.last_backend = backend
+    for layer in layers:
+        layer.fused_state.last_backend = backend
     with span(LAYER_SPAN, *plan.sizes):
         return function.run(_call(state, plan, layers, weights, gate, state.spare.has_room(plan.sizes, x)), x)
 
@@ -142,8 +142,6 @@ def _call(
         return [casts(own.a, own.b, settings.dtypes.adapter) for settings, _, own in groups]
 
     def prepare() -> Prepared:
-        if not is_dora:
-            return Prepared([None] * len(groups), None)
         dense, cast = [each.dense(plan.settings[0].dtypes.base) for each in frozen], cast_all()
         unpacked.extend(map(Frozen, dense))
         gains = [
@@ -158,7 +156,8 @@ def _call(
             [Projections(s, bases[place], own.biases, c, g) for (s, place, own), c, g in found], gate
         )
 
-    prepared = state.reused(plan.key, weights, prepare)
+    # Plain LoRA has no norm, and its casts alone are not worth a promise that the weights stand still.
+    prepared = state.reused(plan.key, weights, prepare) if is_dora else Prepared([None] * len(groups), None)
     cast = prepared.casts or cast_all()
     prepared.casts = cast if has_room or not layers[0].training else None
     for_forward = for_backward = unit_with(unpacked or frozen, cast)

@@ -62,7 +62,7 @@ def run(call: Call, x: Tensor) -> Tensors:
 
     late = checkpoint_pass() if unit.gate else None
     parameters = [each for group in call.parameters for kind in group for each in kind]
-    outputs = FusedUnit.apply((call, masks, outputs, saved, bool(late)), x, *parameters)
+    outputs = _apply((call, masks, outputs, saved, bool(late)), x, *parameters)
     if late and isinstance(unit, GatedMlp):
         with torch.no_grad():
             unit.second_half(masks, [outputs[0].detach()], saved)
@@ -113,6 +113,10 @@ class FusedUnit(torch.autograd.Function):
         for layers, own, (da, upstream) in zip(unit.groups, parameters, groups, strict=True):
             gradients += _for_each_parameter(layers, own, da, upstream)
         return tuple(gradients)
+
+
+# Straight into C++. The Python around it serves torch.func, whose transforms never come this far.
+_apply = super(torch.autograd.Function, FusedUnit).apply
 
 
 def _with_casts(layers: Projections) -> Projections:
