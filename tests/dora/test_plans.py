@@ -29,6 +29,7 @@ CHANGES = {
     "step": step,
     "train": lambda m: m.train(),
     "bias": lambda m: weights_of(m)["bias"].add_(1),
+    "another bias": lambda m: setattr(layer_of(m).base_layer, "bias", nn.Parameter(torch.ones(104))),
     "hook": lambda m: layer_of(m).lora_A["default"].register_forward_hook(lambda _, x, y: 2 * y),
     "forward": lambda m: setattr(layer_of(m).base_layer, "forward", lambda x: torch.ones(1, 104)),
     "base": lambda m: setattr(layer_of(m), "base_layer", nn.Linear(72, 104)),
@@ -41,7 +42,7 @@ CHANGES = {
 @torch.no_grad()
 def test_a_change_between_tokens_is_noticed(change):
     def second_token(model):
-        model(x)
+        model(x), model(x)
         torch.manual_seed(2)
         CHANGES[change](model)
         return model(x)

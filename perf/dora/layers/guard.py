@@ -59,7 +59,7 @@ class Guard:
                 *((vars(module), "forward") for module in (dropout, *inner)),
                 *((vars(dropout), setting) for setting in ("p", "training", "inplace")),
                 (vars(inner[-1]), "compute_dtype"),
-                (inner[1]._parameters, "bias"),
+                *((module._parameters, "bias") for module in (inner[1], inner[-1])),
             ]
         self._places = tuple(zip(*places, strict=True))
         self._found = list(map(dict.get, *self._places))

@@ -6,6 +6,7 @@ With a `Gate`, the last of the layers is the MLP's `down`.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +41,10 @@ class Plan(NamedTuple):
 class Prepared:
     """What a reuse window keeps of a unit."""
 
-    gains: Sequence[norm.Gains | None]
-    casts: Sequence[Casts] | None  # only while memory is spare
+    gains: Sequence[norm.Gains] = ()
+    # These only while memory is spare.
+    casts: Sequence[Casts] = ()
+    call: tuple[Plan, function.Call] | None = None
 
 
 def require_alike(adapters: Sequence[Adapter], gate: Gate | None) -> None:
@@ -62,8 +65,20 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
     backend = plan.settings[0].backend.name
     for layer in layers:
         layer.fused_state.last_backend = backend
+
+    # Plain LoRA has no norm, and its casts alone are not worth a promise that the weights stand still.
+    prepared = state.reused(plan.key, weights, Prepared) if plan.settings[0].is_dora else Prepared()
+    has_room = state.spare.has_room(plan.sizes, x)
     with span(LAYER_SPAN, *plan.sizes):
-        return function.run(_call(state, plan, layers, weights, gate, state.spare.has_room(plan.sizes, x)), x)
+        if prepared.call and prepared.call[0] is plan and prepared.call[1].has_room is has_room:
+            return function.run(prepared.call[1], x)
+        was_reused, call = bool(prepared.gains), _call(state, plan, layers, weights, gate, prepared, has_room)
+        if not has_room and layers[0].training:
+            prepared.casts, prepared.call = (), None
+        elif was_reused and call.for_forward is call.for_backward:
+            # It holds the base weights. Those that are offloaded come as new tensors, and are never reused.
+            prepared.call = plan, call
+        return function.run(call, x)
 
 
 def _decide(
@@ -126,45 +141,44 @@ def _call(
     layers: Sequence[Any],
     weights: Sequence[Tensor],
     gate: Gate | None,
+    prepared: Prepared,
     has_room: bool,
 ) -> function.Call:
+    """Fills in what `prepared` lacks."""
     is_dora, places = plan.settings[0].is_dora, places_of(gate)
     step = 4 if is_dora else 3
-    frozen = [
-        Frozen(stored, *rest) for stored, rest in zip(weights[step - 1 :: step], plan.formats, strict=True)
-    ]
+    a, b, magnitudes, stored = (
+        weights[::step],
+        weights[1::step],
+        weights[2::step] if is_dora else (),
+        weights[step - 1 :: step],
+    )
+    frozen = unpacked = [Frozen(weight, *rest) for weight, rest in zip(stored, plan.formats, strict=True)]
     biases = [layer._modules["base_layer"].bias for layer in layers]
-    a, b, magnitudes = weights[::step], weights[1::step], weights[2::step] if is_dora else ()
     parameters = [Parameters(a[own], b[own], magnitudes[own], biases[own]) for own in places]
-    groups, unpacked = list(zip(plan.settings, places, parameters, strict=True)), list[Frozen]()
+    groups = list(zip(plan.settings, places, parameters, strict=True))
 
-    def cast_all() -> list[Casts]:
-        return [casts(own.a, own.b, settings.dtypes.adapter) for settings, _, own in groups]
-
-    def prepare() -> Prepared:
-        dense, cast = [each.dense(plan.settings[0].dtypes.base) for each in frozen], cast_all()
-        unpacked.extend(map(Frozen, dense))
-        gains = [
+    if not prepared.casts:
+        prepared.casts = [casts(own.a, own.b, settings.dtypes.adapter) for settings, _, own in groups]
+    if is_dora and not prepared.gains:
+        dense = [each.dense(plan.settings[0].dtypes.base) for each in frozen]
+        unpacked = list(map(Frozen, dense))
+        prepared.gains = [
             norm.gains(settings.backend, dense[place], used.a, used.b, own.magnitudes, settings.scalings)
-            for (settings, place, own), used in zip(groups, cast, strict=True)
+            for (settings, place, own), used in zip(groups, prepared.casts, strict=True)
         ]
-        return Prepared(gains, cast)
 
-    def unit_with(bases: Sequence[Frozen], cast: Sequence[Casts]) -> Unit:
-        found = zip(groups, cast, prepared.gains, strict=True)
+    def unit_with(bases: Sequence[Frozen], used: Sequence[Casts]) -> Unit:
+        found = zip_longest(groups, used, prepared.gains)
         return unit_of(
             [Projections(s, bases[place], own.biases, c, g) for (s, place, own), c, g in found], gate
         )
 
-    # Plain LoRA has no norm, and its casts alone are not worth a promise that the weights stand still.
-    prepared = state.reused(plan.key, weights, prepare) if is_dora else Prepared([None] * len(groups), None)
-    cast = prepared.casts or cast_all()
-    prepared.casts = cast if has_room or not layers[0].training else None
-    for_forward = for_backward = unit_with(unpacked or frozen, cast)
+    for_forward = for_backward = unit_with(unpacked, prepared.casts)
     if not has_room and function.checkpoint_pass():  # where stock PEFT keeps no casts either
         for_backward = unit_with(frozen, [Casts(own.a, own.b) for own in parameters])
-    elif unpacked:
-        for_backward = unit_with(frozen, cast)
+    elif unpacked is not frozen:
+        for_backward = unit_with(frozen, prepared.casts)
     return function.Call(state, plan.sizes, has_room, parameters, for_forward, for_backward)
 
 
