@@ -1,32 +1,22 @@
 """Does `dropout="adapter"` train as well as PEFT's formula? Held-out loss on real text, over five seeds.
 
-The text is Python's language reference, which comes with the interpreter. A seed sets the adapter's start,
-the order of the text and the masks.
+A seed sets the adapter's start, the order of the text and the masks.
 """
 
 import statistics
 import tempfile
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
+from reference_text import MODEL, passages
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
 
 from perf.dora import FuseCallback
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEEDS, STEPS, BATCH, TOKENS, HELD_OUT = 5, 80, 1, 96, 48
+SEEDS, STEPS, BATCH, HELD_OUT = 5, 80, 1, 48
 # At the rate of A and B, g would move by only 0.2% in so few steps.
 LEARNING_RATE, MAGNITUDES_RATE = 1e-3, 3e-2
-
-
-def passages() -> list[dict[str, list[int]]]:
-    # Topics quote each other, and a repeated paragraph could be both trained on and held out.
-    paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-    tokens = AutoTokenizer.from_pretrained(MODEL)("\n\n".join(paragraphs), verbose=False)["input_ids"]
-    pieces = (tokens[start : start + TOKENS] for start in range(0, len(tokens) - TOKENS, TOKENS))
-    return [{"input_ids": piece, "labels": piece} for piece in pieces]
 
 
 @torch.no_grad()

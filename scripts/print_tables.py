@@ -72,14 +72,14 @@ def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
 
 
 def real_jobs(store: Snapshot) -> list[Run]:
-    return shipped(store, lambda run: ADAPTER in run.results and run["precision"] == "bf16")
+    return shipped(store, lambda run: ADAPTER in run.results and run["model"] != kinds.SIZE_GRID_MODEL)
 
 
 def headline(store: Snapshot) -> Lines:
     for run in real_jobs(store):
-        if run.base == "bf16" or run["model"] == kinds.FEATURED["model"][0]:
+        if run.base != "NF4" or run["model"] == kinds.FEATURED["model"][0]:
             yield {
-                "Measured on a CPU": f"{run.model}{', 4-bit' * (run.base != 'bf16')}",
+                "Measured on a CPU": f"{run.model}, 4-bit" if run.base == "NF4" else run.model,
                 "Speedup over PEFT's DoRA (95% interval)": run.over("peft", ADAPTER),
                 "Time, of LoRA's": f"{1 / run.speedups[ADAPTER, 'lora']['speedup']:.2f}×",
                 "Peak MiB, ours / PEFT's": run.peaks(ADAPTER, "peft"),
@@ -103,7 +103,7 @@ def estimated(store: Snapshot) -> Lines:
                 yield {
                     "Estimated, not measured": ", ".join(job),
                     "Speedup over PEFT's DoRA": f"≈{row['speedup']:.1f}×",
-                    "Time, of LoRA's": f"≈{row['time_ms'] / row['lora_time_ms']:.1f}×",
+                    "Time, of LoRA's": f"≈{row['time_ms'] / row['lora_time_ms']:.2f}×",
                     "Peak GiB, ours / PEFT's": " / ".join(peaks),
                     "Speedup with PEFT's dropout": f"≈{other:.1f}×" if other else "does not fit",
                 }
@@ -128,7 +128,8 @@ def _by_size(found: Iterable[Run]) -> list[Run]:
 
 
 def sizes(store: Snapshot) -> Lines:
-    for run in _by_size(shipped(store, lambda run: ADAPTER in run.results and run["precision"] == "fp32")):
+    grid = shipped(store, lambda run: ADAPTER in run.results and run["model"] == kinds.SIZE_GRID_MODEL)
+    for run in _by_size(grid):
         yield {"Rank": run["rank"], "Tokens": run.tokens, **_both_formulas(run)}
 
 

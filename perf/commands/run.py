@@ -140,7 +140,10 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     fused = [row for row in ours if row["status"] == "ok" and IMPLEMENTATIONS[row["implementation"]].fused]
     if fused:
         fastest = min(fused, key=lambda row: row["time_ms"])
-        formula = IMPLEMENTATIONS[fastest["implementation"]].dropout
-        argument = f'dropout="{formula}"' if fastest["dropout"] and formula != "peft" else ""
-        lines.append(f"To turn it on: Trainer(..., callbacks=[perf.dora.FuseCallback({argument})])")
+        method = IMPLEMENTATIONS[fastest["implementation"]]
+        arguments = [f'dropout="{method.dropout}"'] if fastest["dropout"] and method.dropout != "peft" else []
+        if not method.blocks:
+            arguments.append("blocks=False")
+        callback = f"perf.dora.FuseCallback({', '.join(arguments)})"
+        lines.append(f"To turn it on: Trainer(..., callbacks=[{callback}])")
     return lines

@@ -23,14 +23,13 @@ RUNS = f"""
     SELECT listed.*, {DESCRIBING} FROM listed JOIN visible ON row_key = example
     ORDER BY moment DESC NULLS LAST, listed.run_id"""
 TIMED_ADAPTERS = "status = 'ok' AND time_ms > 0 AND implementation != 'full'"
-# A person's own comes first. Then one that shows the most steps, in the precision that people train in.
+# A person's own comes first. Then one that shows the most steps.
 MOST_TELLING = f"""
     SELECT run_id FROM results
     WHERE source = 'measured' AND status = 'ok' AND implementation IN $steps AND run_id IN $listed AND {MATCH}
     GROUP BY run_id HAVING count(*) > 1
     ORDER BY bool_or(shipped), count(operators) > 0 DESC, count(profile_ms) > 0 DESC,
-        if(bool_or(shipped), count(*), 0) DESC,
-        bool_or(shipped AND precision = 'bf16' AND quantization = 'none') DESC, max(created_at) DESC
+        if(bool_or(shipped), count(*), 0) DESC, max(created_at) DESC
     LIMIT 1"""
 IS_OWN = "NOT shipped AND source != 'published' AND implementation IN $ours"
 OWN = f"""

@@ -21,6 +21,8 @@ PAPERS_KERNELS = "paper_fused"
 BASELINES = ("peft_cached", "peft", "peft_paper")  # the fairest first
 # Of the hundreds of estimates, these show until a filter names a model or a GPU.
 FEATURED = {"model": ["Llama-3.1-8B", "Qwen2.5-1.5B"], "gpu": ["T4", "RTX 4090", "A100 80GB", "H100"]}
+# The shipped runs of this model are a grid of small sizes, for At my size. None is a job that people run.
+SIZE_GRID_MODEL = "SmolLM2-135M"
 ESTIMATE_ID = pl.format("{}@{}", "workload_id", "gpu")  # as links name one
 
 
@@ -72,8 +74,8 @@ def stored(store: Snapshot, kind: Kind, formula: str, filters: runs.Filters) -> 
         frame = _own(store, ours, filters)
     else:
         frame = _like(store, kind, kind.baselines[0], ours, filters).filter(pl.col("source") != "published")
-        if not filters["precision"]:  # a person's own CPU may have nothing else
-            frame = frame.filter((pl.col("precision") != "fp32") | ~pl.col("shipped"))
+        if SIZE_GRID_MODEL not in filters["model"]:
+            frame = frame.filter((pl.col("model") != SIZE_GRID_MODEL) | ~pl.col("shipped"))
     first = frame.sort(pl.col("implementation").replace_strict(ours, range(len(ours)), default=None))
     jobs = first.unique(["workload_id", "gpu", "machine_id", "threads", "origin", "widened"], keep="first")
     newest_own_first = pl.when(~pl.col("shipped")).then("created_at")

@@ -47,7 +47,7 @@ def _measured(frame: pl.DataFrame, baseline: str) -> Markup:
     caveat = "" if len(like_for_like) else ", partly by widening emulated products to fp32"
     frame = like_for_like if len(like_for_like) else frame
     entries = [implementation(name) for name in frame["implementation"].unique(maintain_order=True)]
-    ours = len(entries) > 1 and all(entry.fused for entry in entries)
+    ours = len(entries) > 1 and all(entry.fused and entry.is_dora for entry in entries)
     subject = "fused DoRA" if ours else listed(entry.title for entry in entries)
     return Markup("{} measured {} the speed of {} on {}{}").format(
         subject, _range(frame), implementation(baseline).title, _hardware(frame), caveat

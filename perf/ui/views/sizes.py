@@ -67,7 +67,7 @@ def subject(frame: pl.DataFrame, setup: Mapping[str, Any], baseline: str) -> str
     beside = [implementation(name) for name in frame["implementation"].unique().sort() if name != baseline]
     if setup["implementation"] != baseline or not beside:
         return str(setup["implementation"])
-    return max(beside, key=lambda entry: (entry.fused, entry.name == "peft")).name
+    return max(beside, key=lambda entry: (entry.fused and entry.is_dora, entry.name == "peft")).name
 
 
 def by_model_and_gpu(found: pl.DataFrame) -> pl.DataFrame:
