@@ -17,8 +17,7 @@ from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms, unfuse
 from perf.dora.ops.backends import TORCH, backend_for
-from perf.dora.ops.norm import norms_from
-from perf.dora.ops.torch_backend import TorchBackend, row_squares
+from perf.dora.ops.torch_backend import TorchBackend
 from perf.dora.profiling import NORM_SPAN, span
 from perf.spec.implementations import IMPLEMENTATIONS, Implementation
 
@@ -140,8 +139,7 @@ def _fused(subject: Subject, backend: Any, method: Implementation) -> Iterator[C
 @torch.no_grad()
 def factored_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float, dtype: torch.dtype) -> Tensor:
     with span(NORM_SPAN):
-        added = TORCH.added_factored(weight, a.to(dtype), b.to(dtype), scaling)
-        return norms_from(row_squares(weight, added.dtype), added)
+        return TORCH.factored_squares(weight, a.to(dtype), b.to(dtype), scaling).sqrt_()
 
 
 class FactoredVariant(DoraLinearVariant):

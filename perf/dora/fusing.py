@@ -1,12 +1,11 @@
 """Turning the fast path on and off in a PEFT model."""
 
 import warnings
-from functools import cache
-from weakref import WeakKeyDictionary
+from collections.abc import Container
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet, ref
 
-import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from perf.dora.blocks.fused import FusedBlock, fuse_block, is_candidate, unfuse_block
 from perf.dora.layers import fused_class
@@ -19,8 +18,6 @@ from perf.dora.state import BackendChoice, LayerState, Options
 
 NO_ADAPTER = "The model has no DoRA or LoRA layer to fuse. Build it with a LoraConfig."
 
-# Every module of a fused model, since an adapter that is added later may put a new layer into any of them.
-_watched: WeakKeyDictionary[nn.Module, tuple[Options, SpareMemory]] = WeakKeyDictionary()
 # What has been seen of a model's memory stays true when it is fused again.
 _spare_memory: WeakKeyDictionary[nn.Module, SpareMemory] = WeakKeyDictionary()
 
@@ -40,19 +37,11 @@ def fuse(
     options = Options(backend, dropout, blocks)
     if not adapted_layers(model):
         raise ValueError(NO_ADAPTER)
-    _watch_for_new_layers()
     spare = _spare_memory.setdefault(model, SpareMemory())
     spare.trained_bytes = sum(
         each.numel() * each.element_size() for each in model.parameters() if each.requires_grad
     )
-    for module in model.modules():
-        _watched[module] = options, spare
-        _fuse_layer(module, options, spare)
-    for module in model.modules():
-        if blocks and is_candidate(module):
-            fuse_block(module, options, spare)
-        elif isinstance(module, FusedBlock):
-            unfuse_block(module)
+    _fuse(model, options, spare, leave=())
 
     report = foresee(model)
     if not report.fused:
@@ -60,31 +49,38 @@ def fuse(
     return report
 
 
-def _fuse_layer(layer: nn.Module, options: Options, spare: SpareMemory) -> None:
-    if isinstance(layer, Fused):
-        state = layer.fused_state
-        state.options, state.spare, state.plan = options, spare, None
-    elif new_class := fused_class(layer):
-        change_class(layer, new_class)
-        vars(layer)["fused_state"] = LayerState(options, spare)
+def _fuse(model: nn.Module, options: Options, spare: SpareMemory, leave: Container[nn.Module]) -> None:
+    layers = [module for module in model.modules() if isinstance(module, Fused) or fused_class(module)]
+    # Weakly, or every layer would keep the whole model alive.
+    on_new_adapter = partial(_fuse_new_layers, ref(model), WeakSet(layers))
+    for layer in layers:
+        if new_class := fused_class(layer):
+            if layer in leave:
+                continue
+            change_class(layer, new_class)
+            vars(layer)["fused_state"] = LayerState(options, spare)
+        state = vars(layer)["fused_state"]
+        state.options, state.spare, state.plan, state.on_new_adapter = options, spare, None, on_new_adapter
+    for module in model.modules():
+        if options.blocks and is_candidate(module):
+            fuse_block(module, options, spare)
+        elif isinstance(module, FusedBlock):
+            unfuse_block(module)
 
 
-@cache
-def _watch_for_new_layers() -> None:
-    def on_new_child(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-        # Slicing a ModuleList comes here too, and torch.compile would then depend on every watched module.
-        if torch.compiler.is_compiling():
-            return
-        if child is not None and not isinstance(child, Fused) and (found := _watched.get(parent)):
-            _fuse_layer(child, *found)
-
-    register_module_module_registration_hook(on_new_child)
+def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], layer: Fused) -> None:
+    """Every fused layer calls this, and the first acts. A known layer that is not fused was unfused."""
+    if (model := fused_model()) is None:
+        return
+    if layer is next((module for module in model.modules() if isinstance(module, Fused)), None) and any(
+        module not in known for module in model.modules() if fused_class(module)
+    ):
+        _fuse(model, layer.fused_state.options, layer.fused_state.spare, leave=known)
 
 
 def unfuse(model: nn.Module) -> None:
     """Return every fused layer and block to stock PEFT."""
     for module in model.modules():
-        _watched.pop(module, None)
         if isinstance(module, FusedBlock):
             unfuse_block(module)
         elif isinstance(module, Fused):

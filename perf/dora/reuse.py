@@ -1,69 +1,57 @@
-"""Keeping norms and casts between calls, on the caller's word that weights do not change.
-
-No property of a tensor can validate such a cache: fused optimizers, `.data` writes and PEFT's merge all
-change values without touching `_version` or `data_ptr()`. So nothing is kept outside a window.
-"""
+"""Keeping norms and casts between calls. Outside `reuse_norms` nothing is kept."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from perf.dora.layers.base import Fused
-from perf.dora.state import LayerState, Window
-
-
-def reuse_norms(model: nn.Module) -> AbstractContextManager[None]:
-    """Compute each fused layer's norm once for the whole block, such as an accumulation window or `generate`.
-
-    The caller promises not to write to a weight's `.data` inside. Optimizer steps, and weights that are
-    loaded or replaced, are noticed. Windows may nest; layers that are not fused are unaffected.
-    """
-    return window(model, is_open=lambda: True)
+from perf.dora.state import LayerState
+from perf.dora.window import Window
 
 
 @contextmanager
-def window(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
-    """`is_open` is for a caller that cannot be sure to leave the block."""
-    states = _states(model)
-    if not states:
+def reuse_norms(model: nn.Module) -> Iterator[None]:
+    """Compute each fused layer's norm once for as long as its weights stay the same.
+
+    That pays over an accumulation window, a training loop or `generate`. Each forward pass notices any change
+    to an adapter. These blocks may nest, and layers that are not fused are unaffected.
+    """
+    found: dict[LayerState, Window] = {}
+    for each in model if isinstance(model, nn.ModuleList) else [model]:  # a list is not called as one
+        _find_stacks(each, None, None, found)
+    if not found:
         warnings.warn(
             "No layer of this model is fused, so no norm is reused. Call fuse(model) first, or give the "
             "Trainer a FuseCallback.",
             stacklevel=3,
         )
-    own = Window(is_open)
-
-    def begin_step(optimizer: Optimizer, *_: object) -> None:
-        own.stepping.add(id(optimizer))
-        own.kept.clear()
-
-    def end_step(optimizer: Optimizer, *_: object) -> None:
-        own.stepping.discard(id(optimizer))
-        own.kept.clear()
-
-    for state in states:
-        if state.window is None or not state.window.is_open():
-            state.window = own
+    own = [state for state in found if state.window is None]
+    for state in own:
+        state.window = found[state]
     try:
-        with register_optimizer_step_pre_hook(begin_step), register_optimizer_step_post_hook(end_step):
-            yield
+        yield
     finally:
-        own.kept.clear()
-        for state in states:
-            if state.window is own:
-                state.window = None
+        for state in own:
+            state.window = None
+            found[state].kept.clear()
 
 
-def _states(model: nn.Module) -> list[LayerState]:
-    """Of its fused layers and blocks. This runs every step, and most modules lie inside those layers."""
-    states, waiting = [], [model]
-    while waiting:
-        if state := vars(module := waiting.pop()).get("fused_state"):
-            states.append(state)
-        if not isinstance(module, Fused):
-            waiting += [child for child in module._modules.values() if child is not None]
-    return states
+def _find_stacks(
+    module: nn.Module, window: Window | None, place: int | None, found: dict[LayerState, Window]
+) -> None:
+    """Each outermost list of modules gets a window, and so does each layer or block that is in none."""
+    state = vars(module).get("fused_state")
+    is_stack = place is None and isinstance(module, nn.ModuleList | nn.Sequential)
+    # FSDP2 gives a module this method. Its weights can be read only while it runs.
+    if is_stack or hasattr(type(module), "unshard") or (state and window is None):
+        window = Window()
+    if state and window and state not in found:
+        found[state], window.places[state] = window, place or 0
+    if isinstance(module, Fused) and window:
+        window.layers.append(module)
+        return
+    for index, child in enumerate(module._modules.values()):
+        if child is not None:
+            _find_stacks(child, window, index if is_stack else place, found)

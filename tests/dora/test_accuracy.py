@@ -140,6 +140,28 @@ def test_zero_and_cancelled_rows_stay_finite(rank, dtype, device):
     assert (results["y"][:, 0] == w["bias"][0]).all()
 
 
+INITIALISATIONS = [True, False, "gaussian", "orthogonal", "olora", "pissa", "pissa_niter_2"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "precision", [(F32, F32, None), (BF16, F32, BF16), (F16, F32, F16)], ids=precision_id
+)
+@pytest.mark.parametrize("initialisation", INITIALISATIONS)
+def test_every_initialisation_even_where_the_adapter_cancels(initialisation, precision, device):
+    torch.manual_seed(0)
+    options = {"r": 16, "lora_alpha": 256, "use_rslora": True, "init_lora_weights": initialisation}
+    base = nn.Sequential(nn.Linear(200, 120, bias=False)).to(device, precision[0])
+    model = get_peft_model(base, LoraConfig(target_modules=["0"], use_dora=True, **options))
+    x, dy = (torch.randn(40, width).to(device, precision[0]) for width in (200, 120))
+    stock, exact = outputs(model, x, dy, precision[2]), float64_outputs(model, x, dy)
+    fuse(model)
+    fused = outputs(model, x, dy, precision[2])
+    assert_within_twice_pefts_error(
+        *({k: v for k, v in r.items() if exact[k].any()} for r in (fused, stock, exact))
+    )
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
 def test_a_fresh_adapter_changes_nothing(dtype):
     torch.manual_seed(0)

@@ -169,7 +169,9 @@ def test_the_operators_pass_opcheck(formula, device):
     fuse(model)
     weight, bias, a, b, magnitude = weights_of(model).values()
     sources = [tensor.detach() for tensor in (weight, a, b, magnitude)]
-    opcheck(operators.row_norms, (weight, sources, 2.0, F32, False, layer_of(model).fused_state.handle))
+    opcheck(
+        operators.row_norms, (weight, sources, "default", 2.0, F32, False, layer_of(model).fused_state.handle)
+    )
 
     x = torch.randn(2, 5, 72, device=device, requires_grad=True)
     masks = [torch.rand_like(x) > 0.1] if formula else []

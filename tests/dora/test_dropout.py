@@ -86,6 +86,7 @@ def test_adapter_dropout_launches_no_more_operations_than_lora(backend, monkeypa
         monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)  # only launches are counted
         monkeypatch.setattr(backends, "best_backend", lambda *_: TritonBackend())
         kernels = counted(monkeypatch, triton.JITFunction, "run")
+    monkeypatch.setattr("perf.dora.window.fingerprint", lambda _: [])  # one for a whole model's layers
     options = {"base": BF16, "adapter": F32, "lora_dropout": 0.05}
     model = dora_linear(**options).train()
     fuse(model, backend="torch" if backend == "torch" else "auto", dropout="adapter")

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.pytorch_utils import Conv1D
 
-from perf.dora import fuse, reuse_norms, unfuse
+from perf.dora import fuse, reuse_norms, unfuse, what_ran
 from tests.dora.helpers import (
     DEVICES,
     adapted,
@@ -150,3 +151,35 @@ def test_a_wrong_input_raises_pefts_error():
 def test_a_model_without_an_adapter_is_an_error():
     with pytest.raises(ValueError, match="no DoRA or LoRA layer"):
         fuse(nn.Linear(2, 2))
+
+
+def test_fusing_one_model_leaves_others_alone():
+    @dataclass
+    class Unrelated(nn.Module):
+        width: int
+
+        def __post_init__(self):
+            super().__init__()
+            self.layer = nn.Linear(self.width, self.width)
+
+    fuse(dora_linear())
+    assert Unrelated(3).layer.in_features == 3
+    assert not nn.modules.module._global_module_registration_hooks
+
+
+def test_a_later_adapter_gets_fused_blocks_and_an_unfused_layer_stays_so():
+    model = dora_llama(["q_proj", "v_proj"])
+    fuse(model)
+    unfuse(model.get_submodule(left := "base_model.model.model.layers.0.self_attn.q_proj"))
+    model.add_adapter("more", LoraConfig(use_dora=True, target_modules="all-linear"))
+    model.set_adapter("more")
+    model(torch.ones(1, 3, dtype=torch.long))
+    assert list(what_ran(model).skipped) == [left] and len(what_ran(model).blocks) == 4
+
+
+def test_changing_a_layers_input_in_place_names_the_cause_and_the_remedy():
+    fuse(model := dora_linear(72, 72))
+    h = 2 * torch.randn(4, 72, requires_grad=True)
+    h += model(h)
+    with pytest.raises(RuntimeError, match=r"Write `h = h \+ layer\(h\)`"):
+        h.sum().backward()

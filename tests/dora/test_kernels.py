@@ -146,16 +146,18 @@ def test_the_dropout_kernel_draws_independent_masks_again_from_their_seeds(trito
     assert torch.equal(gradient, x.half() * kept)
 
 
-def test_a_norm_beside_wider_adapters_runs_in_the_kernel(triton, monkeypatch):
-    launches = counted(monkeypatch, pytest.importorskip("perf.dora.ops.kernels.norm"), "norm_terms")
-    triton.norm_terms(random(F16, 40, 32), random(F32, 4, 32), random(F32, 40, 4), 1.0)
-    assert len(launches) == 1
+def test_a_norm_keeps_its_digits_where_the_adapter_cancels(triton):
+    weight, a, b = random(BF16, 70, 200) / 50, random(BF16, 8, 200), random(BF16, 70, 8)
+    norms = norm.row_norms(triton, [weight], [torch.cat([a, a])], [torch.cat([b, -b], 1)], [20.0])
+    assert error(norms, weight.double().norm(dim=1)) < 1e-3
 
 
 def test_compiled_code_keeps_the_kernels(chosen, monkeypatch):
     model, x, dy = dora_linear(device=DEVICE), random(F32, 4, 72), random(F32, 4, 104)
     expected = outputs(model, x, dy)
-    launches = [counted(monkeypatch, chosen, name) for name in ("norm_terms", "compose", "compose_backward")]
+    launches = [
+        counted(monkeypatch, chosen, name) for name in ("squared_norms", "compose", "compose_backward")
+    ]
     fuse(model)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(outputs(compiled, x, dy), expected)

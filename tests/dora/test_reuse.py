@@ -3,18 +3,23 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from peft import LoraConfig
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from peft.helpers import DoraCaching
+from torch import nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
 
-from perf.dora import fuse, reuse_norms, unfuse
+from perf.dora import fuse, reuse_norms, unfuse, window
 from perf.dora.report import adapted_layers
 from tests.dora.helpers import (
     BF16,
     count_norms,
+    counted,
     dora_linear,
     dora_llama,
+    gradients,
     layer_of,
     outputs,
     perturb,
@@ -144,8 +149,8 @@ def test_functional_call_inside_a_window_uses_the_parameters_that_it_is_given(mo
     x, stock = torch.randn(4, 72), dora_linear()
     with reuse_norms(model):
         for factor in (1.0, 1.5, 0.5):  # each set may well take the address of the last
-            given = {name: factor * p for name, p in model.named_parameters() if p.requires_grad}
-            torch.testing.assert_close(functional_call(model, given, x), functional_call(stock, given, x))
+            own = {name: factor * p for name, p in model.named_parameters() if p.requires_grad}
+            torch.testing.assert_close(functional_call(model, own, x), functional_call(stock, own, x))
             assert layer_of(model).last_backend == "torch"
         assert_fresh(model)
 
@@ -168,7 +173,42 @@ def test_pefts_own_cache_is_used_where_it_is_on_and_ours_is_not(model):
         torch.testing.assert_close(model(x), expected)
 
 
-def test_plain_lora_sees_even_a_write_to_data():
+def flip_two_signs(weight):
+    weight.data.view(-1)[[1, 3]] *= -1
+
+
+WRITES = {
+    "scaled": lambda weight: weight.data.mul_(1.5),
+    "replaced": lambda weight: setattr(weight, "data", 2 * weight.data),
+    "rows swapped": lambda weight: weight.data.copy_(weight.data.roll(1, 0)),
+    "signs flipped": flip_two_signs,
+    "through numpy": lambda weight: weight.detach().numpy().fill(0.1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", ["lora_A", "lora_B", "magnitude", "lora_embedding_A"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_any_write_to_an_adapter_is_seen_by_the_next_pass(name, write, trains, monkeypatch):
+    monkeypatch.setattr(window, "CHUNK_ELEMENTS", 1000)
+    model, tokens = dora_llama(["embed_tokens", "q_proj", "v_proj", "down_proj"]), torch.randint(64, (2, 40))
+    fuse(model)
+
+    def logits():
+        with torch.autocast("cpu", BF16), torch.set_grad_enabled(trains):
+            found = model(tokens).logits
+        if trains:
+            found.sum().backward()
+        return found
+
+    with reuse_norms(model):
+        _, _, before = logits(), logits(), logits()
+        WRITES[write]([weight for key, weight in model.named_parameters() if name in key][-1])
+        after = logits()
+    assert torch.equal(after, logits()) and not torch.equal(after, before)
+
+
+def test_plain_lora_sees_a_write_to_data():
     model, x = dora_linear(use_dora=False).eval(), torch.randn(4, 72)
     fuse(model)
     with torch.autocast("cpu", BF16):
@@ -177,3 +217,48 @@ def test_plain_lora_sees_even_a_write_to_data():
             layer_of(model).lora_B["default"].weight.data.mul_(-1)
             after = model(x)
         assert torch.equal(after, model(x)) and not torch.equal(after, before)
+
+
+def test_a_base_weight_that_is_overwritten_is_noticed(model):
+    with reuse_norms(model):
+        model(torch.randn(4, 72))
+        weights_of(model)["weight"].data.mul_(1.5)
+        assert_fresh(model)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vision, self.text = (nn.ModuleList(nn.Linear(8, 8) for _ in range(3)) for _ in range(2))
+        self.projector = nn.Linear(8, 8)
+
+    def forward(self, x, names):
+        for name in names:
+            x = self.get_submodule(name)(x)
+        return x
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 1), st.booleans()), min_size=2, max_size=6))
+def test_passes_may_leave_out_towers_and_layers(passes):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, use_dora=True, target_modules=r"(vision|text)\.\d|projector")
+    model, x = perturb(get_peft_model(Towers(), config)), torch.randn(3, 8)
+    stock = copy.deepcopy(model)
+    fuse(model)
+    with reuse_norms(model), torch.no_grad():
+        for has_image, first, is_written in passes:
+            names = [*(["vision.0", "vision.2", "projector"] if has_image else []), f"text.{first}", "text.2"]
+            torch.testing.assert_close(model(x, names), stock(x, names))
+            for weight in (*model.parameters(), *stock.parameters()) if is_written else ():
+                weight.data.mul_(1.1 if weight.requires_grad else 1)
+
+
+def test_a_decoder_waits_once_a_pass_and_not_in_its_first(monkeypatch):
+    model, tokens = dora_llama(), torch.randint(64, (2, 5))
+    model.activation_checkpointing_enable()
+    fuse(model.train())
+    waits = counted(monkeypatch, torch, "equal")
+    with reuse_norms(model):
+        for _ in range(4):
+            gradients(model, tokens)
+    assert len(waits) == 3

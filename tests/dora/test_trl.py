@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -90,3 +90,15 @@ def test_adapter_dropout_trains_in_the_same_direction(tmp_path):
     _, moved = trained(sft, tmp_path, callback := FuseCallback(dropout="adapter"))
     assert callback.report.dropout == "adapter" and len(callback.report.fused) == LAYERS
     assert 0.9 < torch.cosine_similarity(moved, expected, 0) < 0.9999
+
+
+@pytest.mark.parametrize("make_trainer", [dpo, grpo])
+def test_a_reference_adapter_evicts_no_norm(make_trainer, tmp_path, monkeypatch):
+    """TRL adds one to a model that comes with its adapter."""
+
+    def with_adapter(arguments, model, peft_config, **more):
+        return make_trainer(arguments, model=get_peft_model(llama(), peft_config), **more)
+
+    norms = count_norms(monkeypatch)
+    model, _ = trained(with_adapter, tmp_path, FuseCallback())
+    assert "ref" in model.peft_config and len(norms) <= 2 * STEPS * LAYERS

@@ -81,9 +81,9 @@ def test_a_new_sequence_length_compiles_and_tunes_nothing():
 
 def pointer_types(base, adapter):
     narrow = ["weight", "bias", "y", "dy", "x", "dropped", "h", "dh"]
-    wide = ["a", "b", "gram", "z", "dz", "gradient", "z_gate", "z_up", "dz_gate", "dz_up", "ddropped"]
+    wide = ["a", "b", "z", "dz", "gradient", "z_gate", "z_up", "dz_gate", "dz_up", "ddropped"]
     types = dict.fromkeys(narrow, POINTERS[base]) | dict.fromkeys(wide, POINTERS[adapter])
-    types |= dict.fromkeys(["terms", "gain", "partials"], "*fp32") | {"mask": "*i64"}
+    types |= dict.fromkeys(["gain", "partials"], "*fp32") | {"mask": "*i64"}
     return {f"{name}_ptr": kind for name, kind in types.items()}
 
 
@@ -124,7 +124,7 @@ def test_kernels_compile_with_16_byte_loads_and_no_spills(capability, base, adap
     for kernel, constants in elementwise_kernels():
         assert_lean(build(kernel, capability, pointers, constants), capability, tmp_path)
 
-    for rank in (16, 384) if base == adapter else ():
+    for rank in (16, 384):
         constants = {**norm.norm_constants(4096, rank, adapter, capability), "stride_in": 1}
         options = {"num_warps": norm.NUM_WARPS, "num_stages": norm.NUM_STAGES}
         built = build(norm.norm_kernel, capability, pointers, constants, **options)
@@ -196,14 +196,14 @@ class WrongActivation(backends.TorchBackend):
 
 
 class OneWrongRow(backends.TorchBackend):
-    def norm_terms(self, *arguments):
-        squares, added = super().norm_terms(*arguments)
-        added[-1] += 0.05 * added.abs().max()
-        return squares, added
+    def squared_norms(self, *arguments):
+        squares = super().squared_norms(*arguments)
+        squares[-1] += 0.05 * squares.max()
+        return squares
 
 
 class CannotLaunch(backends.TorchBackend):
-    def norm_terms(self, *_):
+    def squared_norms(self, *_):
         raise RuntimeError("no C compiler")
 
 
@@ -212,7 +212,7 @@ class CannotLaunch(backends.TorchBackend):
     [
         (WrongGradient, "magnitude gradient"),
         (WrongActivation, "gelu"),
-        (OneWrongRow, "adapter norm"),
+        (OneWrongRow, "norm"),
         (CannotLaunch, "compiler"),
     ],
 )

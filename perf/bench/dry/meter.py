@@ -94,18 +94,19 @@ class Meter(TorchDispatchMode):
         return twins
 
     def kernel(self, name: str, arguments: Sequence[Any]) -> None:
-        """A Triton kernel: one pass over its tensors. The norm's reads W twice, and multiplies it by Aᵀ."""
+        """A Triton kernel: one pass over its tensors. The norm's also multiplies B by A."""
         tensors, unit, work = _tensors(arguments), STREAMING, 0
         if self._part() == NORM:
-            weight, a, b = tensors[:3]
-            tensors, unit, work = (
-                [weight, *tensors],
-                _product_unit(a),
-                2 * len(a) * (weight.numel() + b.numel()),
-            )
+            weight, a = tensors[:2]
+            unit, work = _product_unit(a), 2 * len(a) * weight.numel()
         elif name in INSTRUCTIONS_PER_ELEMENT:
             unit, work = INSTRUCTIONS, INSTRUCTIONS_PER_ELEMENT[name] * tensors[0].numel()
         self.calls[Call(self._part(), f"triton::{name}", unit, work, _bytes(tensors))] += 1
+
+    def fingerprint(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        """They are read, written and read again. Its chunks would not grow evenly with the model's depth."""
+        self.calls[Call(NORM, "fingerprint", STREAMING, 0, 3 * _bytes(weights))] += 1
+        return []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is DEVICE:  # half of all calls, and no work of a real run's
@@ -113,6 +114,8 @@ class Meter(TorchDispatchMode):
         packet, kwargs = operator.overloadpacket, kwargs or {}
         if packet is aten._local_scalar_dense and args[0].dtype is torch.int64 and args[0].constant is None:
             return 1  # the seed of a CPU's dropout mask, or Liger's count of labels
+        if packet is aten._local_scalar_dense and self._part() == NORM:
+            return False  # whether the factored norm has cancelled
         if packet is aten.equal:
             return True  # Liger asks whether the loss is scaled
         result = operator(*args, **kwargs)

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import masking_utils
 
 from perf.bench.dry.meter import Meter
+from perf.dora import window
 from perf.dora.layers import adapter, base
 from perf.dora.ops import backends
 from perf.dora.ops.spare import SpareMemory
@@ -42,8 +43,9 @@ _four_bit_rules = torch.library.Library("bitsandbytes", "IMPL")
 
 
 def install(as_cuda: bool) -> None:
-    for module in (adapter, base):
+    for module in (adapter, base, window):
         vars(module)["PLAIN_TENSORS"] += (FakeTensor,)
+    vars(window)["fingerprint"] = lambda weights: Meter.current().fingerprint(weights)
     vars(torch.utils)["swap_tensors"] = _swap
     # Unable to look at the positions, transformers would take each sequence for several, and mask it.
     vars(masking_utils)["find_packed_sequence_indices"] = lambda _positions: None

@@ -1,23 +1,18 @@
 """Callbacks for transformers' Trainer, and so for TRL, LLaMA-Factory, ms-swift and axolotl."""
 
 import logging
-import sys
-import threading
-import traceback
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
-import transformers
 from torch import nn
 from transformers import TrainerCallback
 
 from perf.dora.fusing import NO_ADAPTER, fuse
 from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport, adapted_layers, what_ran
-from perf.dora.reuse import window
+from perf.dora.reuse import reuse_norms
 from perf.dora.state import BackendChoice, Options
 
 logger = logging.getLogger("perf.dora")
@@ -31,7 +26,7 @@ class ReuseNormsCallback(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **kwargs: Any) -> None:
         self._window.close()
-        self._window.enter_context(window(kwargs["model"], is_open=_while_the_trainer_runs()))
+        self._window.enter_context(reuse_norms(kwargs["model"]))
 
     def _close(self, *_: Any, **__: Any) -> None:
         self._window.close()
@@ -80,19 +75,3 @@ def _log(state: Any, report: FuseReport) -> None:
     if state.is_world_process_zero:
         # The lowest level that Python shows when logging has not been configured.
         logger.warning("dorabench: %s", report)
-
-
-def _while_the_trainer_runs() -> Callable[[], bool]:
-    """No callback hears of an exception, and after an interrupt a notebook may go on to change weights."""
-    thread = threading.get_ident()
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    loop = next(frame for frame in frames if isinstance(frame.f_locals.get("self"), transformers.Trainer))
-
-    def is_running() -> bool:
-        # Checkpointing recomputes on another thread, so it is the Trainer's thread that is looked at.
-        frame = sys._current_frames().get(thread)
-        while frame is not None and frame is not loop:
-            frame = frame.f_back
-        return frame is loop
-
-    return is_running

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from perf.dora.layers.hooks import is_hooked
+from perf.dora.window import PLAIN_TENSORS
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# DataParallel's replicas and `functional_call` put plain tensors where the parameters were.
-PLAIN_TENSORS = (nn.Parameter, Tensor)
 SHARDED = "a weight is sharded or quantised"
 OFFLOADED = "a weight is offloaded or on the meta device"
 HOOKED = "an inner module has hooks, which the fast path would skip"

@@ -4,19 +4,22 @@ The whole forward is replaced, because PEFT's variant hook runs after the base p
 accumulate into it. Merging, saving and every other method remain PEFT's.
 """
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
 from peft.tuners.lora import dora
 from torch import Tensor, nn
 
-from perf.dora.layers.adapter import FLOAT_DTYPES, PLAIN_TENSORS, Adapter, Unsupported
+from perf.dora.layers.adapter import FLOAT_DTYPES, Adapter, Unsupported
 from perf.dora.ops import compiled
 from perf.dora.ops.backends import backend_for
 from perf.dora.ops.function import transforms_active
 from perf.dora.ops.norm import layer_gains
 from perf.dora.ops.projections import Dtypes, Frozen
+from perf.dora.ops.selective import hidden_from_policy, is_selective
 from perf.dora.state import LayerState, Options
+from perf.dora.window import PLAIN_TENSORS
 
 # PEFT gets the inputs that are wrong, so that it raises its usual errors.
 UNUSUAL_INPUT = "the input's type, dtype, shape or device is not the usual one"
@@ -75,7 +78,7 @@ class Fused(nn.Module):
     def _is_left_to_pefts_cache(self) -> bool:
         """A cached norm beats a fast one."""
         state = self.fused_state
-        if not self.training and pefts_cache_is_on() and not state.open_window():
+        if not self.training and pefts_cache_is_on() and not state.window:
             state.filled_pefts_cache = True
         elif state.filled_pefts_cache:  # PEFT empties it on any other call, which now will not reach it
             state.filled_pefts_cache = False
@@ -89,7 +92,15 @@ class Fused(nn.Module):
         sources = [stored, adapter.a, adapter.b, adapter.magnitude]
         torch_only = state.options.backend == "torch"
         with torch.no_grad():
-            return compiled.row_norms(weight, sources, scaling, dtypes.adapter, torch_only, state.handle)
+            return compiled.row_norms(
+                weight, sources, adapter.name, scaling, dtypes.adapter, torch_only, state.handle
+            )
+
+    def set_adapter(self, *args: Any, **kwargs: Any) -> None:
+        """PEFT calls this on every layer once it has added an adapter, which may have brought new layers."""
+        super().set_adapter(*args, **kwargs)  # type: ignore[misc]
+        if on_new_adapter := self.fused_state.on_new_adapter:
+            on_new_adapter(self)
 
     @property
     def last_backend(self) -> str | None:
@@ -106,7 +117,7 @@ class Fused(nn.Module):
 
 
 class Rescaled(Fused):
-    """A layer that gets only the factored, reusable norm. Its other operations are PyTorch's."""
+    """A layer that gets only the fast, reusable norm. Its other operations are PyTorch's."""
 
     def own_adapter(self) -> Adapter:
         raise NotImplementedError
@@ -132,13 +143,14 @@ class Rescaled(Fused):
         else:
             backend = backend_for(state.options.backend == "torch", a.device, dtypes.base, dtypes.adapter)
             state.record(backend.name)
-            norms = state.reused(
-                (scaling, dtypes),
-                (frozen.stored, a, b, magnitude),
-                lambda: layer_gains(
-                    backend, frozen.dense(dtypes.base), a, b, magnitude, scaling, dtypes.adapter
-                ),
-            ).norms
+            with hidden_from_policy() if is_selective() else nullcontext():
+                norms = state.reused(
+                    (adapter.name, scaling, dtypes),
+                    (frozen.stored, a, b, magnitude),
+                    lambda: layer_gains(
+                        backend, frozen.dense(dtypes.base), a, b, magnitude, scaling, dtypes.adapter
+                    ),
+                ).norms
         return magnitude / norms.view_as(magnitude)
 
 

@@ -1,4 +1,4 @@
-"""Convolutions get the factored, reusable norm. The rest is PyTorch's operations, as in PEFT."""
+"""Convolutions get the fast, reusable norm. The rest is PyTorch's operations, as in PEFT."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,4 @@
-"""Embeddings get the factored, reusable norm. PEFT applies no dropout to them."""
+"""Embeddings get the fast, reusable norm. PEFT applies no dropout to them."""
 
 import torch
 from peft.tuners.lora import Embedding

@@ -20,6 +20,7 @@ from perf.dora.ops import compiled, dropout, function, norm
 from perf.dora.ops.backends import TORCH, backend_for
 from perf.dora.ops.gate import Gate
 from perf.dora.ops.projections import Casts, Frozen, Parameters, Projections, Settings, casts
+from perf.dora.ops.selective import hidden_from_policy, is_selective
 from perf.dora.ops.units import Tensors, Unit, places_of, unit_of
 from perf.dora.profiling import LAYER_SPAN, span
 from perf.dora.state import LayerState
@@ -66,19 +67,35 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
     for layer in layers:
         layer.fused_state.last_backend = backend
 
-    # Plain LoRA has no norm, and its casts alone are not worth a promise that the weights stand still.
+    with span(LAYER_SPAN, *plan.sizes):
+        if not is_selective():
+            return function.run(_prepared_call(state, plan, layers, weights, gate, x), x)
+        with hidden_from_policy() as show_products:
+            call = _prepared_call(state, plan, layers, weights, gate, x)
+            with show_products:
+                return function.run(call, x, may_skip_down=False)
+
+
+def _prepared_call(
+    state: LayerState,
+    plan: Plan,
+    layers: Sequence[Any],
+    weights: Sequence[Tensor],
+    gate: Gate | None,
+    x: Tensor,
+) -> function.Call:
+    # Plain LoRA has no norm, and its casts alone are not worth a look at the weights' values.
     prepared = state.reused(plan.key, weights, Prepared) if plan.settings[0].is_dora else Prepared()
     has_room = state.spare.has_room(plan.sizes, x)
-    with span(LAYER_SPAN, *plan.sizes):
-        if prepared.call and prepared.call[0] is plan and prepared.call[1].has_room is has_room:
-            return function.run(prepared.call[1], x)
-        was_reused, call = bool(prepared.gains), _call(state, plan, layers, weights, gate, prepared, has_room)
-        if not has_room and layers[0].training:
-            prepared.casts, prepared.call = (), None
-        elif was_reused and call.for_forward is call.for_backward:
-            # It holds the base weights. Those that are offloaded come as new tensors, and are never reused.
-            prepared.call = plan, call
-        return function.run(call, x)
+    if prepared.call and prepared.call[0] is plan and prepared.call[1].has_room is has_room:
+        return prepared.call[1]
+    was_reused, call = bool(prepared.gains), _call(state, plan, layers, weights, gate, prepared, has_room)
+    if not has_room and layers[0].training:
+        prepared.casts, prepared.call = (), None
+    elif was_reused and call.for_forward is call.for_backward:
+        # It holds the base weights. Those that are offloaded come as new tensors, and are never reused.
+        prepared.call = plan, call
+    return call
 
 
 def _decide(

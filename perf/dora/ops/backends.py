@@ -17,9 +17,9 @@ WIDENED = WidenedBackend()
 # (tokens, in, out, rank). Triton compiles one kernel for multiples of 16 and another for other sizes. Most
 # kernels run twice for each, and the second launch is our direct one.
 SELF_CHECK_SHAPES = ((70, 256, 272, 144), (37, 100, 67, 5))
-# A race between a kernel's loads and its products shows only while a card is busy. This gives the norm 512
-# programs, two or more for each multiprocessor of the largest.
-FILLING_SHAPE = (34, 512, 32768, 16)
+# A race between a kernel's loads and its products shows only while a card is busy. This gives the norm 1,024
+# programs, several for each multiprocessor of the largest, and a rank that takes three steps.
+FILLING_SHAPE = (34, 512, 16384, 96)
 # The kernels round a few times; a real fault is off by far more.
 SELF_CHECK_ROUNDINGS = {torch.float32: 64, torch.bfloat16: 2, torch.float16: 2}
 SELF_CHECK_DROPOUT = 0.25
@@ -108,15 +108,13 @@ def _exercise(
 
     tokens, in_features, out_features, rank = shape
     weight = random(base, out_features, in_features)
-    a, b = random(adapter, rank, in_features), random(adapter, out_features, rank) / 16
+    a, b = random(adapter, rank, in_features), random(adapter, out_features, rank) / 8
     z, dy = random(adapter, tokens, out_features), random(base, tokens, out_features)
     gain, bias = random(sum_dtype(adapter), out_features), random(base, out_features)
 
-    squares, added = backend.norm_terms(weight, a, b, 2.0)
     (dz, _), dgain = backend.compose_backward([dy, dy], [z, -z], [gain, gain])
     results = {
-        "weight norm": squares,
-        "adapter norm": added,
+        "norm": backend.squared_norms(weight, a, b, 2.0),
         "output": backend.compose(z, gain, None, torch.empty_like(dy)),
         "output with bias": backend.compose(z, gain, bias, torch.empty_like(dy)),
         "input gradient": dz,

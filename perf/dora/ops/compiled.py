@@ -25,6 +25,7 @@ from perf.dora.state import LayerState
 def row_norms(
     weight: Tensor,
     sources: list[Tensor],
+    adapter: str,
     scaling: float,
     dtype: torch.dtype,
     torch_only: bool,
@@ -40,11 +41,13 @@ def row_norms(
         return compute().norms
     state.record(backend.name)
     # A copy, because compiled code may overwrite what an operator returns.
-    return state.reused((scaling, weight.dtype, dtype), sources, compute).norms.clone()
+    return state.reused((adapter, scaling, weight.dtype, dtype), sources, compute).norms.clone()
 
 
 @row_norms.register_fake
-def _(weight: Tensor, sources: list[Tensor], scaling: float, dtype: torch.dtype, *_: Any) -> Tensor:
+def _(
+    weight: Tensor, sources: list[Tensor], adapter: str, scaling: float, dtype: torch.dtype, *_: Any
+) -> Tensor:
     return weight.new_empty(weight.shape[0], dtype=sum_dtype(dtype))
 
 

@@ -23,6 +23,10 @@ from perf.dora.ops.units import GatedMlp, Tensors, Unit, unit_of
 from perf.dora.state import LayerState
 
 FORWARD_PASS, RECOMPUTATION = "_checkpoint_hook", "_recomputation_hook"
+INPUT_CHANGED = (
+    "The input of a fused layer was modified by an inplace operation, as in `h += layer(h)`, and the "
+    "backward pass needs it unchanged. Write `h = h + layer(h)`, or give the layer `h.clone()`."
+)
 _version_of = attrgetter("_version")
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
@@ -51,7 +55,7 @@ def checkpoint_pass() -> str | None:
     return None
 
 
-def run(call: Call, x: Tensor) -> Tensors:
+def run(call: Call, x: Tensor, may_skip_down: bool = True) -> Tensors:
     unit, state, needs_graph = call.for_forward, call.state, torch.is_grad_enabled()
     settings = unit.groups[0].settings
     masks, x = unit.draw(settings.backend, x), cast(x, settings.dtypes.base)
@@ -60,7 +64,7 @@ def run(call: Call, x: Tensor) -> Tensors:
         unit.forward(x, masks, outputs, saved)
         return outputs
 
-    late = checkpoint_pass() if unit.gate else None
+    late = checkpoint_pass() if unit.gate and may_skip_down else None
     parameters = [each for group in call.parameters for kind in group for each in kind]
     outputs = _apply((call, masks, outputs, saved, bool(late)), x, *parameters)
     if late and isinstance(unit, GatedMlp):
@@ -91,7 +95,12 @@ class FusedUnit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        x, *tensors = ctx.saved_tensors
+        try:
+            x, *tensors = ctx.saved_tensors
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                raise RuntimeError(INPUT_CHANGED) from error
+            raise
         (state, kind, parameters, unit, versions, count, seeds, is_late), kept = ctx.rest, ctx.kept
         saved, masks = tensors[:count], seeds or tensors[count:]
         if not torch._C._autograd._get_current_graph_task_keep_graph():

@@ -29,14 +29,6 @@ class Gains:
         return [part[:, None] for part in self.each]
 
 
-def norms_from(squares: Tensor, added: Tensor) -> Tensor:
-    # Where sBA cancels W the sum is rounding noise, and may be negative.
-    floor = squares * torch.finfo(squares.dtype).eps
-    norms = torch.maximum(squares + added, floor).sqrt_()
-    # A zero row has no direction; dividing by infinity gives it a gain and gradients of zero.
-    return torch.threshold_(norms, 0.0, torch.inf)
-
-
 def row_norms(
     backend: TorchBackend,
     weights: Sequence[Tensor],
@@ -44,9 +36,10 @@ def row_norms(
     b: Sequence[Tensor],
     scalings: Sequence[float],
 ) -> Tensor:
-    """The norm of each row of each W + sBA, without forming it."""
-    squares, added = zip(*map(backend.norm_terms, weights, a, b, scalings), strict=True)
-    return norms_from(joined(squares), joined(added))
+    """The norm of each row of each W + sBA, without storing it."""
+    norms = joined(list(map(backend.squared_norms, weights, a, b, scalings))).sqrt_()
+    # A zero row has no direction; dividing by infinity gives it a gain and gradients of zero.
+    return torch.threshold_(norms, 0.0, torch.inf)
 
 
 @torch.no_grad()

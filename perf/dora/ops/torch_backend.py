@@ -16,6 +16,8 @@ CACHE_BLOCK_ELEMENTS = 1 << 18
 DEVICE_BLOCK_ELEMENTS = 1 << 25
 # Factoring adds two products with A·Aᵀ. Beyond this share of W·Aᵀ's work, forming B·A in blocks is cheaper.
 MAX_GRAM_SHARE = 0.5
+# The factored norm is a difference of terms. Where they are this many times its size, it loses digits.
+MAX_CANCELLATION = 2
 # Fewer rows of a transposed matrix would use only a part of each cache line that they load.
 MIN_BLOCK_ROWS = 32
 # Our own dropout masks take 16 random bits an element.
@@ -96,26 +98,26 @@ class TorchBackend:
             return self.addmm_(out, left, right, beta=1.0, alpha=alpha)
         return out.add_(self.product(left, right, alpha))
 
-    def norm_terms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor]:
-        """Per row, ΣW² and what the adapter adds to it."""
-        gram_share = a.shape[0] * sum(weight.shape) / weight.numel()
-        direct = weight.is_cpu and gram_share > MAX_GRAM_SHARE
-        added = (self.added_directly if direct else self.added_factored)(weight, a, b, scaling)
-        return row_squares(weight, sum_dtype(a.dtype)), added
-
-    def added_factored(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
-        """s·Σ B ⊙ (2·W·Aᵀ + s·B·A·Aᵀ)."""
-        mixed = self._project(weight, a)
-        self.addmm_(mixed, b, self.product(a, a.T), beta=2.0, alpha=scaling)
-        return mixed.to(sum_dtype(a.dtype)).mul_(b).sum(1).mul_(scaling)
-
-    def added_directly(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
-        """Σ D ⊙ (2·W + D) for D = s·B·A, a block of rows at a time."""
+    def squared_norms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+        """Of each row of W + sBA. Only a CPU can see, without a wait, whether factoring was accurate."""
+        wide = sum_dtype(a.dtype)
+        if weight.is_cpu and a.shape[0] * sum(weight.shape) <= MAX_GRAM_SHARE * weight.numel():
+            squares = self.factored_squares(weight, a, b, scaling)
+            terms = (cast(b, wide).square() * row_squares(a, wide)).sum(1).mul_(scaling**2)
+            if not (terms > MAX_CANCELLATION * squares).any():
+                return squares
         sums = []
         for rows in row_blocks(weight):
-            update = self.product(b[rows], a, scaling).to(sum_dtype(a.dtype))
-            sums.append(torch.add(update, weight[rows], alpha=2).mul_(update).sum(1))
-        return torch.cat(sums)
+            adapted = cast(self.product(b[rows], a, scaling), wide).add_(weight[rows])
+            sums.append(torch.linalg.vector_norm(adapted, dim=1))
+        # Where sBA cancels W, what is left is rounding noise.
+        return joined(sums).square_().clamp_min_(row_squares(weight, wide).mul_(torch.finfo(wide).eps))
+
+    def factored_squares(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+        """ΣW² + s·Σ B ⊙ (2·W·Aᵀ + s·B·A·Aᵀ)."""
+        mixed, wide = self._project(weight, a), sum_dtype(a.dtype)
+        self.addmm_(mixed, b, self.product(a, a.T), beta=2.0, alpha=scaling)
+        return row_squares(weight, wide).add_(mixed.to(wide).mul_(b).sum(1), alpha=scaling)
 
     def _project(self, weight: Tensor, a: Tensor) -> Tensor:
         if weight.dtype == a.dtype:
