@@ -6,7 +6,7 @@ No property of a tensor tells: fused optimizers, `.data` writes and PEFT's merge
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import call, is_
+from operator import call, is_, itemgetter
 from typing import Any, NamedTuple, TypeVar
 from weakref import ref
 
@@ -18,7 +18,9 @@ from perf.dora.ops.torch_backend import cast, joined, sum_dtype
 Prepared = TypeVar("Prepared")
 # DataParallel's replicas and `functional_call` put plain tensors where the parameters were.
 PLAIN_TENSORS = (nn.Parameter, Tensor)
-ADAPTER_TABLES = ("lora_A", "lora_B", "lora_magnitude_vector", "lora_embedding_A", "lora_embedding_B")
+_adapter_tables = itemgetter(
+    "lora_A", "lora_B", "lora_magnitude_vector", "lora_embedding_A", "lora_embedding_B"
+)
 # Weights are copied together, about this many at a time, so that a few operations read them all.
 CHUNK_ELEMENTS = 1 << 23
 SUMMED_TOGETHER = 256
@@ -52,16 +54,19 @@ def _chunks(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 def _watched_weights(layers: Sequence[Any], names: Sequence[Sequence[str]]) -> list[Tensor]:
     """Also each base weight's first row, which is enough to show that it was merged into or overwritten."""
-    weights = []
+    weights: list[Any] = []
     for layer, active in zip(layers, names, strict=True):
         parts = layer._modules
         for name in active:
-            for table in map(parts.__getitem__, ADAPTER_TABLES):
-                module = table._modules.get(name)
-                weights.append(module._parameters.get("weight") if module else table._parameters.get(name))
+            for table in _adapter_tables(parts):
+                if name in table._modules:
+                    weights.append(table._modules[name]._parameters.get("weight"))
+                elif name in table._parameters:
+                    weights.append(table._parameters[name])
         base = parts["base_layer"]._parameters.get("weight")
-        if type(base) in PLAIN_TENSORS and base.dtype.itemsize > 1:  # which no quantised weight has
-            weights.append(base[:1])
+        # A quantised weight takes a byte or less, and a sharded one is flat.
+        if type(base) in PLAIN_TENSORS and base.ndim > 1 and base.element_size() > 1:
+            weights.append(base[0])
     return [weight for weight in weights if type(weight) in PLAIN_TENSORS and not weight.is_meta]
 
 
