@@ -1,16 +1,13 @@
 """The devices of this machine, and the environment that a result records."""
 
-import hashlib
-import platform
-import re
-from importlib import metadata
 from typing import Any
 
 import torch
 
-from perf import __version__, catalog
+from perf import catalog
 from perf.bench import hardware
 from perf.cpu import cpu_emulates
+from perf.environment import describe, device_name
 from perf.errors import unknown_name
 from perf.host import host_bytes
 from perf.spec.request import Device
@@ -24,11 +21,11 @@ def devices() -> list[Device]:
         precision = hardware.half_precision(card.major)
         gpu = catalog.gpu_name(card.name)
         found.append(Device(f"cuda:{index}", gpu, card.total_memory >> 20, precision, str(card.uuid)))
-    family = " ".join(
-        re.sub(r"\((R|TM)\)|@.*|\b(CPU|Processor|[\d.]+GHz|\d+-Core)\b", " ", _cpu_name()).split()
-    )
     precision = "fp32" if cpu_emulates(torch.bfloat16) else "bf16"
-    return [*found, Device("cpu", f"CPU ({family})", host_bytes() >> 20, precision)]
+    return [
+        *found,
+        Device("cpu", catalog.cpu_name(device_name(torch.device("cpu"))), host_bytes() >> 20, precision),
+    ]
 
 
 def find_device(name: str | None) -> Device:
@@ -40,28 +37,5 @@ def find_device(name: str | None) -> Device:
 
 
 def environment(device: Device) -> dict[str, Any]:
-    on_cpu = device.name == "cpu"
-    identity = f"{platform.node()} {_cpu_name()} {host_bytes() >> 30}"
-    return {
-        "gpu": device.gpu,
-        "machine_id": hashlib.sha256(identity.encode()).hexdigest()[:12],
-        "device_name": _cpu_name() if on_cpu else torch.cuda.get_device_name(device.name),
-        "driver": None if on_cpu else hardware.nvidia_driver(),
-        "threads": torch.get_num_threads(),
-        "python_version": platform.python_version(),
-        **{
-            f"{package}_version": _version(package) for package in ("torch", "triton", "peft", "transformers")
-        },
-        "dorabench_version": __version__,
-    }
-
-
-def _cpu_name() -> str:
-    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    driver = None if device.name == "cpu" else hardware.nvidia_driver()
+    return {"gpu": device.gpu, "driver": driver, **describe(torch.device(device.name))}

@@ -1,16 +1,14 @@
-"""Memory during a run: the allocator's settings, running out of it, and the peak of live tensors."""
+"""Memory during a run: the allocator's settings, and a limit in place of being killed."""
 
 import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 
 import psutil
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from perf.host import host_bytes
 
@@ -63,27 +61,3 @@ def allocations_fail_when_full(device: torch.device) -> Iterator[None]:
         yield
     finally:
         process.rlimit(psutil.RLIMIT_DATA, before)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's caching allocator has an exception class for it.
-    signs = ("can't allocate memory", "cannot allocate memory", "bad_alloc", "out of memory", "alloc_failed")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        s in str(error).lower() for s in signs
-    )
-
-
-def peak_mib(work: Callable[[], object], device: torch.device, resident: Iterable[torch.Tensor]) -> float:
-    """The most bytes of tensors alive at once during `work`, with those that were there before."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) / 2**20
-
-    before = sum({tensor.data_ptr(): tensor.nbytes for tensor in resident}.values())
-    # The profiler hears from the allocator itself, so it sees inside operators and compiled code too.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = profiler.profiler.kineto_results.events()
-    changes = sorted((event for event in events if event.name() == "[memory]"), key=lambda e: e.start_ns())
-    return (before + max(accumulate((event.nbytes() for event in changes), initial=0))) / 2**20

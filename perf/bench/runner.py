@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import torch
 
+from perf import stopwatch
 from perf.bench import check, machine, memory
 from perf.bench.models import Blueprint, find_blueprint
 from perf.bench.progress import Progress
@@ -95,7 +96,7 @@ def _checked_subject(
         try:
             return Subject(blueprint, workload, torch.device(plan.device.name))
         except (RuntimeError, MemoryError, OSError, ValueError) as error:
-            if not memory.is_out_of_memory(error):
+            if not stopwatch.is_out_of_memory(error):
                 raise InputError(f"{workload.model} could not be loaded: {error}") from error
         for trial in trials:
             if trial.status == "ok":
@@ -137,9 +138,7 @@ def _time(subject: Subject, trials: list[Trial], repeats: int, progress: Progres
                 trial.measure_memory(subject)
 
     for round_index in range(repeats):
-        # A rotating start spreads drift, and the state that the previous contender left, over all.
-        first = round_index % len(trials)
-        for trial in trials[first:] + trials[:first]:
+        for trial in stopwatch.in_turn(trials, round_index):
             progress.stage(f"Round {round_index + 1} of {repeats}: {trial.implementation}", 1)
             if trial.status == "ok":
                 with trial.recording_failure():

@@ -1,9 +1,8 @@
-"""The one stopwatch, how busy the device is while it runs, and how fast that device is at best."""
+"""How busy the device is during a sample, and how fast it is at best."""
 
-import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,6 +11,7 @@ import psutil
 import torch
 
 from perf.dora.ops.backends import TORCH, WIDENED
+from perf.stopwatch import elapsed_ms
 
 # A process's CPU time advances in ticks of 10 ms.
 MIN_SECONDS = 0.2
@@ -20,37 +20,12 @@ PRODUCT_SIDES = {"cpu": 1024, "cuda": 8192}
 PRODUCT_TRIES, PRODUCT_BUDGET_MS = 30, 1000
 
 
-def elapsed_ms(work: Callable[[], object], device: torch.device) -> float:
-    # A collection would be charged to whichever implementation happened to trigger it.
-    gc.disable()
-    try:
-        return _on_cuda(work) if device.type == "cuda" else _on_cpu(work)
-    finally:
-        gc.enable()
-
-
 def evict_cache(device: torch.device) -> None:
     """A model's other layers push a layer's weights out of the cache. A single layer needs it done for it."""
     on_gpu = device.type == "cuda"
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else CPU_CACHE_BYTES
     # Read and written, since a plain fill may bypass the cache.
     torch.empty(2 * cache_bytes, dtype=torch.uint8, device=device).add_(1)
-
-
-def _on_cpu(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - start)
-
-
-def _on_cuda(work: Callable[[], object]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
 
 
 @dataclass

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from perf.bench import breakdown, check, contenders, memory, timing
+from perf import stopwatch
+from perf.bench import breakdown, check, contenders, timing
 from perf.bench.models import DTYPES
 from perf.bench.progress import Progress
 from perf.bench.subject import Subject
@@ -48,7 +49,7 @@ class Trial:
         try:
             yield
         except Exception as error:
-            self.status = "oom" if memory.is_out_of_memory(error) else "error"
+            self.status = "oom" if stopwatch.is_out_of_memory(error) else "error"
             self.message = _one_line(error)
         if self.status != "ok":
             gc.collect()  # the traceback held the tensors
@@ -63,18 +64,18 @@ class Trial:
         """Also the warm-up."""
         micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
         work = partial(
-            self._iterate, subject, micro_batches, lambda timed: timing.elapsed_ms(timed, subject.device)
+            self._iterate, subject, micro_batches, lambda timed: stopwatch.elapsed_ms(timed, subject.device)
         )
         if micro_batches == 1 and IMPLEMENTATIONS[self.implementation].own_backend:
             work()  # only after a first micro-batch does the library take spare memory, as the samples will
-        self.peak_mib = memory.peak_mib(work, subject.device, subject.resident_tensors())
+        self.peak_mib = stopwatch.peak_mib(work, subject.device, subject.resident_tensors())
 
     def take_sample(self, subject: Subject) -> None:
         def clock(work: Callable[[], None]) -> float:
             if linear_features(subject.workload.model):
                 timing.evict_cache(subject.device)
             with self.utilization.watching(subject.device):
-                return timing.elapsed_ms(work, subject.device)
+                return stopwatch.elapsed_ms(work, subject.device)
 
         self.samples_ms.append(self._iterate(subject, subject.workload.grad_accum, clock))
 

@@ -130,6 +130,12 @@ def gpu_name(device_name: str) -> str:
     )
 
 
+def cpu_name(device_name: str) -> str:
+    """Its family, as results name it in place of a GPU."""
+    family = re.sub(r"\((R|TM)\)|@.*|\b(CPU|Processor|[\d.]+GHz|\d+-Core)\b", " ", device_name)
+    return f"CPU ({' '.join(family.split())})"
+
+
 def _words(name: str) -> str:
     return re.sub(r"nvidia|geforce|amd|instinct|[\W_]", "", name.lower())
 

@@ -78,6 +78,11 @@ def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], lay
         _fuse(model, layer.fused_state.options, layer.fused_state.spare, leave=known)
 
 
+def forget_spare_memory(model: nn.Module) -> None:
+    """For the next `fuse`, after other work has run on the device."""
+    _spare_memory.pop(model, None)
+
+
 def unfuse(model: nn.Module) -> None:
     """Return every fused layer and block to stock PEFT."""
     for module in model.modules():

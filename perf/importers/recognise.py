@@ -21,6 +21,7 @@ from perf.importers.formats import (
     model_configs,
     own,
     peft_comparison,
+    run_record,
     step_log,
     step_table,
     table,
@@ -179,6 +180,8 @@ def _json(document: Any, options: Options) -> ParsedFile:
             if parsed := log.result("a list of steps in JSON"):
                 return parsed
         return _table(grid.from_objects(objects), options, "a list of runs in JSON")
+    if run_record.recognises(document):
+        return _without_mapping(run_record.read(document), options)
     if "benchmarks" in document:
         return _without_mapping(dora_paper.read(document), options)
     if peft_comparison.recognises(document):

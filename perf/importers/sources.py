@@ -17,6 +17,7 @@ from perf.errors import InputError
 from perf.importers import recognise
 from perf.importers.formats import model_configs
 from perf.importers.parsed import IDENTITY, WHERE, NoFigure, Options, ParsedFile, Record, frame_of
+from perf.record_format import RECORD_NAME
 
 # What is looked at in a folder. Weights, and training_args.bin, are never opened.
 TRAINERS_FILES = (
@@ -98,6 +99,10 @@ def gather(files: Iterable[File]) -> list[Source]:
         by_folder[_run_folder(file), file.in_folder].append(file)
     sources = []
     for (folder, is_whole), own in by_folder.items():
+        if is_whole and (records := [file for file in own if file.path.name == RECORD_NAME]):
+            # It knows what ran, where the Trainer's files would pass a fused run for PEFT's.
+            sources += [Source(_name(file), [file]) for file in records]
+            continue
         if is_whole:  # the folder's own files, then those of the latest checkpoint
             own.sort(key=lambda file: (file.path.parent != folder, -_checkpoint(file)))
         configs = [file for file in own if (not is_whole or file.path.name in CONFIGS) and _config(file)]

@@ -118,14 +118,14 @@ def prepare(name: str, parsed: ParsedFile, settings: Mapping[str, str]) -> Prepa
                 (repr([identity]) for identity in rows[IDENTITY]), repeats.RELEASED_DIGITS
             )
         else:
-            ids = completion.digests(rows[IDENTITY], repeats.DIGITS)
-        rows = rows.drop(IDENTITY).with_columns(
+            ids = completion.digests(rows[IDENTITY].fill_null(""), repeats.DIGITS)
+        rows = rows.with_columns(
             pl.lit(name).alias(f"{TAG_PREFIX}file"),
             pl.col("run_id").alias(f"{TAG_PREFIX}source_run_id"),
-            own_id=repeats.ID_PREFIX + ids,
+            own_id=pl.when(pl.col(IDENTITY).is_not_null()).then(repeats.ID_PREFIX + ids),
             # A run is on one kind of GPU, whatever its table says.
             group=pl.concat_str("run_id", pl.col("gpu").fill_null(""), separator="|"),
-        )
+        ).drop(IDENTITY)
     notes = [f"{name} is {parsed.format}.", *whole.notes]
     return Prepared(rows, notes, whole.questions, doubts, list(completion.typed_settings(settings)))
 

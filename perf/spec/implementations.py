@@ -205,6 +205,19 @@ _DECLARED = (
         saved_outputs=0,
     ),
     Implementation(
+        "fused_lora_peft_dropout",
+        "fused LoRA with PEFT's dropout",
+        "fused_lora with PEFT's own masks, as `measure` times it",
+        short_title="Fused LoRA, PEFT's dropout",
+        color="#8fbf7f",
+        phases=(),
+        norm=None,
+        fused=True,
+        own_backend=True,
+        blocks=True,
+        saved_outputs=None,
+    ),
+    Implementation(
         "matmuls",
         "the bare matrix products",
         "LoRA's matrix products and nothing else: the floor",
@@ -268,5 +281,5 @@ def runnable_list(text: str) -> str:
         if name not in ADAPTERS:
             raise unknown_name("implementation", name, RUNNABLE)
         if name not in RUNNABLE:
-            raise InputError(f"{name} exists only in published results. Choose from {', '.join(RUNNABLE)}.")
+            raise InputError(f"{name} exists only in stored results. Choose from {', '.join(RUNNABLE)}.")
     return ",".join(names)

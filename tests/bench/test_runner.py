@@ -3,7 +3,8 @@ import statistics
 import pytest
 import torch
 
-from perf.bench import check, contenders, memory, timing
+from perf import stopwatch
+from perf.bench import check, contenders, timing
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
 from perf.dora.ops.torch_backend import TorchBackend
@@ -77,7 +78,7 @@ def test_a_reused_norm_is_computed_once_inside_each_timed_window(monkeypatch):
         work()
         return float(len(calls))
 
-    monkeypatch.setattr("perf.bench.timing.elapsed_ms", timed)
+    monkeypatch.setattr("perf.stopwatch.elapsed_ms", timed)
     rows = measure(impl="fused,fused_reuse", grad_accum=4, checkpointing=True)
     assert (rows["fused"]["samples_ms"], rows["fused_reuse"]["samples_ms"]) == ([8, 8], [1, 1])
 
@@ -145,7 +146,7 @@ def test_peak_memory_counts_live_tensors():
         for _ in range(3):
             torch.ones(2**20).sum()
 
-    assert memory.peak_mib(work, torch.device("cpu"), [torch.ones(2**19)]) == pytest.approx(6, abs=0.01)
+    assert stopwatch.peak_mib(work, torch.device("cpu"), [torch.ones(2**19)]) == pytest.approx(6, abs=0.01)
 
 
 def test_fused_needs_less_memory_than_peft():
@@ -157,7 +158,7 @@ def test_fused_needs_less_memory_than_peft():
 def test_a_single_layer_leaves_the_cache_right_before_each_sample(phase, monkeypatch):
     steps, micro_batch = [], Subject.micro_batch
     monkeypatch.setattr(timing, "evict_cache", lambda _: steps.append("evict"))
-    monkeypatch.setattr(timing, "elapsed_ms", lambda work, _: steps.append("clock") or work() or 1.0)
+    monkeypatch.setattr(stopwatch, "elapsed_ms", lambda work, _: steps.append("clock") or work() or 1.0)
     monkeypatch.setattr(Subject, "micro_batch", lambda *a: steps.append("work") or micro_batch(*a))
     measure(impl="fused_reuse", phase=phase, repeats=3)
     assert " ".join(steps).count("evict clock work") == steps.count("evict") == 3

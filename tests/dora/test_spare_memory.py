@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from perf.bench.memory import peak_mib
 from perf.dora import fuse, reuse_norms
 from perf.dora.ops import spare
+from perf.stopwatch import peak_mib
 from tests.dora.blocks import HIDDEN, WIDTH, adapted_block, results
 from tests.dora.helpers import BF16, dora_llama
 

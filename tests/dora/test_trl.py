@@ -1,12 +1,14 @@
 """FuseCallback in TRL's own trainers, which build the PEFT model themselves."""
 
+from functools import partial
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from perf.dora import FuseCallback, what_ran
+from perf.dora import FuseCallback, measure, what_ran
 from tests.dora.helpers import count_norms, llama, perturb
 
 trl = pytest.importorskip("trl")
@@ -102,3 +104,22 @@ def test_a_reference_adapter_evicts_no_norm(make_trainer, tmp_path, monkeypatch)
     norms = count_norms(monkeypatch)
     model, _ = trained(with_adapter, tmp_path, FuseCallback())
     assert "ref" in model.peft_config and len(norms) <= 2 * STEPS * LAYERS
+
+
+@pytest.mark.parametrize("make_trainer", [sft, dpo])
+def test_measure_leaves_trls_training_and_its_metrics_the_same(make_trainer, tmp_path):
+    trainers = []
+
+    def watched(arguments, measures, **more):
+        trainers.append(trainer := make_trainer(arguments | {"logging_steps": 1}, **more))
+        assert not measures or measure(trainer, seconds=0).gradient_difference < 1e-4
+        return trainer
+
+    plain, measured = (trained(partial(watched, measures=each), tmp_path)[1] for each in (False, True))
+    assert torch.equal(plain, measured)
+    assert trainers[0].state.log_history[:STEPS] == trainers[1].state.log_history[:STEPS]
+
+
+def test_measure_refuses_a_trainer_that_generates(tmp_path):
+    with pytest.raises(ValueError, match="generates its own batches"):
+        trained(lambda *arguments, **more: measure(grpo(*arguments, **more)), tmp_path)

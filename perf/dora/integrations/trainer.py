@@ -10,6 +10,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from perf.dora.fusing import NO_ADAPTER, fuse
+from perf.dora.measuring.training_record import TrainingRecord
 from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport, adapted_layers, what_ran
 from perf.dora.reuse import reuse_norms
@@ -35,7 +36,10 @@ class ReuseNormsCallback(TrainerCallback):
 
 
 class FuseCallback(ReuseNormsCallback):
-    """Fuses when training begins, reuses norms, and logs the report. The arguments are those of `fuse`."""
+    """Fuses when training begins, reuses norms, logs the report and records the run in `dorabench.json`.
+
+    The arguments are those of `fuse`.
+    """
 
     def __init__(
         self, *, backend: BackendChoice = "auto", dropout: Formula = "peft", blocks: bool = True
@@ -43,11 +47,12 @@ class FuseCallback(ReuseNormsCallback):
         super().__init__()
         self._options = Options(backend, dropout, blocks)
         self._first_step = True
+        self._record: TrainingRecord | None = None
         # What `fuse` foresaw, and from the end of the first step on what really ran.
         self.report: FuseReport | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close()
+        self.on_train_end()  # of a run that was interrupted
         self._first_step, self.report = True, None
         if not adapted_layers(kwargs["model"]):  # the same script may well train every weight for comparison
             warnings.warn(NO_ADAPTER, stacklevel=2)
@@ -55,6 +60,8 @@ class FuseCallback(ReuseNormsCallback):
         self.report = self.fuse(kwargs["model"])
         if self.report:
             _log(state, self.report)
+            if state.is_world_process_zero:
+                self._record = TrainingRecord(kwargs["model"], args, self._options)
 
     def fuse(self, model: nn.Module) -> FuseReport | None:
         """A subclass may decide against it."""
@@ -63,12 +70,22 @@ class FuseCallback(ReuseNormsCallback):
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         if self.report:
             super().on_step_begin(*args, **kwargs)
+        if self._record:
+            self._record.begin_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
         if self.report and self._first_step:
             self._first_step, self.report = False, what_ran(kwargs["model"])
             _log(state, replace(self.report, dropout=None))  # that has just been said
+        if self._record and self.report:
+            self._record.end_step(self.report)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._close()
+        if self._record:
+            self._record.close()
+        self._record = None
 
 
 def _log(state: Any, report: FuseReport) -> None:

@@ -27,7 +27,7 @@ def _adapter(config: Mapping[str, Any]) -> Record:
     columns = {
         "rank": rank if isinstance(rank, int) else None,
         "dropout": float(dropout) if isinstance(dropout, int | float) else None,
-        "target_modules": _targets(config.get("target_modules")),
+        "target_modules": targets(config.get("target_modules")),
     }
     model = str(config.get("base_model_name_or_path") or "")
     assumed = {
@@ -38,7 +38,7 @@ def _adapter(config: Mapping[str, Any]) -> Record:
     return Record("adapter_config.json", columns, assumed=assumed)
 
 
-def _targets(given: Any) -> str | None:
+def targets(given: Any) -> str | None:
     """None for a regular expression. PEFT saves all-linear as the names that it came to."""
     if not isinstance(given, list):
         return ALL_LINEAR if given == ALL_LINEAR else None

@@ -1,0 +1,118 @@
+"""`dorabench.json`: a list of runs, each with its settings and times. It holds no text of the training's."""
+
+import json
+import secrets
+import warnings
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from perf import environment
+from perf.dora.report import adapted_layers
+from perf.record_format import RECORD_NAME, VERSION, VERSION_KEY
+
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+class BatchSizes:
+    """Hears how many sequences and tokens each training pass embeds, padding included."""
+
+    def __init__(self) -> None:
+        self.passes = self.sequences = self.tokens = 0
+
+    def listen_to(self, model: Any) -> Sequence[Any]:
+        """Returns the hooks to remove. A model that is not one of transformers' stays uncounted."""
+        try:
+            return [model.get_input_embeddings().register_forward_pre_hook(self)]
+        except (AttributeError, NotImplementedError):
+            return []
+
+    def __call__(self, embedding: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():  # a count would make it compile again
+            return
+        if embedding.training and torch.is_grad_enabled() and inputs and inputs[0].ndim == 2:
+            self.passes += 1
+            self.sequences += len(inputs[0])
+            self.tokens += inputs[0].numel()
+
+    def means(self) -> dict[str, int]:
+        if not self.passes:
+            return {}
+        return {"batch": round(self.sequences / self.passes), "seq_len": round(self.tokens / self.sequences)}
+
+
+def new_run(kind: str, model: Any, args: Any) -> dict[str, Any]:
+    started = datetime.now(UTC).replace(tzinfo=None)
+    return {
+        "kind": kind,
+        "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+        "started": started.isoformat(),
+        "device": args.device.type,
+        "environment": environment.describe(args.device),
+        "job": _job(model, args),
+        # Only numbers and the architecture's name, from which its shape is known.
+        "config": _numbers(model.config.to_dict())
+        if hasattr(getattr(model, "config", None), "to_dict")
+        else {},
+    }
+
+
+def _numbers(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _numbers(value) if key == "text_config" else value
+        for key, value in config.items()
+        if isinstance(value, int) or (key in ("model_type", "layer_types", "text_config") and value)
+    }
+
+
+def _job(model: Any, args: Any) -> dict[str, Any]:
+    layers = adapted_layers(model)
+    active = [(layer, name) for layer in layers.values() for name in layer.active_adapters if name in layer.r]
+    trained = next((weight for weight in model.parameters() if weight.requires_grad), None)
+    base = next(iter(layers.values())).get_base_layer()
+    stored = PRECISIONS.get(getattr(base, "compute_dtype", None) or base.weight.dtype)
+    autocast = "bf16" if args.bf16 else "fp16" if args.fp16 else None
+    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    liger = bool(args.use_liger_kernel)
+    return {
+        "model": Path(name).resolve().name if Path(name).is_dir() else name,
+        "precision": autocast or stored,
+        "autocast": bool(autocast) or stored == "fp32",
+        "adapter_precision": None if trained is None else PRECISIONS.get(trained.dtype),
+        "quantization": getattr(base.weight, "quant_type", "int8" if hasattr(base.weight, "CB") else "none"),
+        "is_dora": any(name in layer.lora_magnitude_vector for layer, name in active),
+        "rank": max((layer.r[name] for layer, name in active), default=None),
+        "dropout": max((getattr(layer.lora_dropout[name], "p", 0.0) for layer, name in active), default=0.0),
+        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+        "checkpointing": any(getattr(module, "gradient_checkpointing", False) for module in model.modules()),
+        "loss": "fused"
+        if liger
+        else "chunked"
+        if "chunked" in str(getattr(args, "loss_type", ""))
+        else "plain",
+        "liger": liger,
+        "grad_accum": args.gradient_accumulation_steps,
+        "num_gpus": args.world_size * max(1, args.n_gpu),
+    }
+
+
+def save(folder: str, run: dict[str, Any]) -> Path | None:
+    """Beside the runs that the file holds. Training matters more than its record, so a failure only warns."""
+    path = Path(folder, RECORD_NAME)
+    try:
+        record: Any = json.loads(path.read_bytes()) if path.exists() else {VERSION_KEY: VERSION, "runs": []}
+        if record[VERSION_KEY] != VERSION:
+            raise ValueError(f"it has format version {record[VERSION_KEY]}")
+        record["runs"] = [*(other for other in record["runs"] if other["run_id"] != run["run_id"]), run]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The Trainer pushes its folder to the hub in the background, but for names that begin so.
+        partial = path.with_name(f"_{RECORD_NAME}.partial")
+        partial.write_text(json.dumps(record), encoding="utf-8")
+        return partial.replace(path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        warnings.warn(f"{path} is left as it is, and this run is not recorded: {error!r}", stacklevel=2)
+        return None

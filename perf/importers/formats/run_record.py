@@ -1,0 +1,77 @@
+"""dorabench.json, which `measure` and `FuseCallback` leave in an output folder."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from perf import catalog
+from perf.errors import InputError
+from perf.importers.formats import model_configs, own
+from perf.importers.parsed import IDENTITY, ParsedFile
+from perf.record_format import VERSION, VERSION_KEY
+from perf.store.schema import ENVIRONMENT, WORKLOAD, to_table
+
+# By whether it is DoRA, and then by the dropout formula of a fused run.
+IMPLEMENTATIONS = {
+    True: {None: "peft", "peft": "fused_reuse", "adapter": "fused_adapter_dropout"},
+    False: {None: "lora", "peft": "fused_lora_peft_dropout", "adapter": "fused_lora"},
+}
+
+
+def recognises(document: Mapping[str, Any]) -> bool:
+    return VERSION_KEY in document
+
+
+def read(document: Mapping[str, Any]) -> ParsedFile:
+    if document[VERSION_KEY] != VERSION:
+        raise InputError(f"it has format version {document[VERSION_KEY]!r}, which needs a newer dorabench")
+    try:
+        rows = to_table([row for run in document["runs"] for row in _rows(run)])
+    except (KeyError, TypeError, ValueError, AttributeError, pa.ArrowException) as error:
+        raise InputError(f"it is a damaged record of dorabench's: {error!r}") from error
+    parsed = own.from_parquet(rows)
+    # Unlike a measurement, a training run may have grown when it is imported again.
+    parsed.rows = parsed.rows.with_columns(pl.when(phase="step").then("run_id").alias(IDENTITY))
+    parsed.format = "dorabench's record of measure and FuseCallback"
+    parsed.notes.append(
+        "A folder with this record is read by it alone. Name another of its files to import that."
+    )
+    return parsed
+
+
+def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    job, environment = run["job"], run["environment"]
+    name_of = catalog.gpu_name if run["device"] == "cuda" else catalog.cpu_name
+    shared = {
+        **{column: job.get(column) for column in WORKLOAD},
+        **{column: environment.get(column) for column in ENVIRONMENT},
+        "run_id": run["run_id"],
+        "created_at": datetime.fromisoformat(run["started"]),
+        "source": "measured" if run["kind"] == "measure" else "imported",
+        "gpu": name_of(environment["device_name"]),
+        "model": catalog.find(job["model"]) or job["model"],
+        "shape": model_configs.describe(run["config"]).columns.get("shape"),
+        "target_modules": model_configs.targets(job["target_modules"]),
+        "phase": "gradient" if run["kind"] == "measure" else "step",
+        "loss_tokens": job.get("seq_len"),
+    }
+    for result in run["results"]:
+        samples, formula = result["samples_ms"], result["dropout"] if result["fused"] else None
+        if formula and not job["dropout"]:  # both formulas are then the same code
+            formula = "peft" if job["is_dora"] else "adapter"
+        tags = {"from": run["kind"], **({} if result.get("blocks", True) else {"blocks": "false"})}
+        yield shared | {
+            "implementation": IMPLEMENTATIONS[job["is_dora"]][formula],
+            "backend": result["backend"] or "peft",
+            "status": result["status"],
+            "samples_ms": samples or None,
+            "time_ms": statistics.median(samples) if samples else None,
+            "std_ms": statistics.stdev(samples) if len(samples) > 1 else None,
+            "n": len(samples) or None,
+            "peak_mib": result["peak_mib"],
+            "tags": tags,
+        }
