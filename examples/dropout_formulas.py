@@ -25,7 +25,7 @@ def gains(model: Any) -> torch.Tensor:
     return torch.cat(
         [
             layer.lora_magnitude_vector["default"].weight
-            / (layer.weight.float() + layer.get_delta_weight("default")).norm(dim=1)
+            / (layer.weight + layer.get_delta_weight("default")).norm(dim=1)
             for layer in model.modules()
             if hasattr(layer, "lora_magnitude_vector")
         ]
@@ -35,7 +35,7 @@ def gains(model: Any) -> torch.Tensor:
 def held_out_loss(seed: int, formula: Any, text: list[dict[str, list[int]]]) -> float:
     set_seed(seed)
     config = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, use_dora=True, target_modules="all-linear")
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16"), config)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"), config)
     groups = [
         {"params": [parameter], "lr": MAGNITUDES_RATE if "magnitude" in name else LEARNING_RATE}
         for name, parameter in model.named_parameters()
@@ -48,7 +48,6 @@ def held_out_loss(seed: int, formula: Any, text: list[dict[str, list[int]]]) -> 
             max_steps=STEPS,
             per_device_train_batch_size=BATCH,
             warmup_steps=10,
-            bf16=True,
             use_cpu=not torch.cuda.is_available(),
             seed=seed,
             label_names=["labels"],

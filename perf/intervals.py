@@ -11,7 +11,7 @@ T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306)
 
 def median_error(samples: Sequence[float]) -> float:
     ordered, n = sorted(samples), len(samples)
-    outer = max(1, round((n + 1) / 2 - math.sqrt(n)))
+    outer = max(1, math.floor(n / 2 + 1 - math.sqrt(n)))
     return math.log(ordered[-outer] / ordered[outer - 1]) * math.sqrt(n) / (2 * (n + 1 - 2 * outer))
 
 

@@ -23,7 +23,6 @@ from triton.backends.compiler import GPUTarget
 from perf.dora import fuse, reuse_norms, what_ran
 from perf.dora.ops import backends
 from perf.dora.ops.triton_backend import TritonBackend
-from perf.formats import Format, print_rows
 from perf.spec.implementations import IMPLEMENTATIONS
 
 LAYERS, MICRO_BATCHES, ROUNDS = 4, 4, 100
@@ -85,6 +84,8 @@ def iteration_seconds(name: str, model: Any) -> float:
 
 
 def main() -> None:
+    from perf.formats import Format, print_rows  # the library's tests use the rest without rich
+
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     pretend_to_be_a_gpu()

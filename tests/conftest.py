@@ -5,9 +5,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from perf.jobs import queue
-from tests.server import Server
-
 # No test asks the hub, or finds a model that its developer has downloaded.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(Path(__file__).with_name("no models")))
 
@@ -39,6 +36,10 @@ def bitsandbytes(monkeypatch):
 
 @pytest.fixture
 def server(data_dir):
+    # Here, because the library's tests also run where only a training stack is installed.
+    from perf.jobs import queue
+    from tests.server import Server
+
     started = Server()
     started.start()
     yield started

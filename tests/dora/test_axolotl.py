@@ -20,6 +20,7 @@ def original_apply_qkv_optional_v(attention, x):
 
 @pytest.fixture
 def plugin(monkeypatch):
+    pytest.importorskip("pydantic")
     plain = SimpleNamespace(original_apply_qkv_optional_v=original_apply_qkv_optional_v)
     monkeypatch.setitem(sys.modules, "axolotl.integrations.base", SimpleNamespace(BasePlugin=object))
     monkeypatch.setitem(sys.modules, "axolotl.monkeypatch", SimpleNamespace(lora_kernels=plain))

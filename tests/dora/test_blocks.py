@@ -146,7 +146,7 @@ def test_transformers_own_models_run_whole(family):
     )
     adapter = LoraConfig(r=4, use_dora=True, lora_dropout=0.1, target_modules="all-linear")
     model = perturb(get_peft_model(AutoModelForCausalLM.from_config(config), adapter)).train()
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     expected = gradients(model, TOKENS)
     foreseen = fuse(model)
     for _ in range(2):  # the second keeps what the first computed again

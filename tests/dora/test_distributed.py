@@ -49,7 +49,7 @@ def rank_main(rank, rendezvous):
         for fused_first, checkpointing, window in [(True, False, nullcontext), (False, True, reuse_norms)]:
             model = dora_llama().train()
             if checkpointing:
-                model.gradient_checkpointing_enable()
+                model.gradient_checkpointing_enable({"use_reentrant": False})
             if fused_first:
                 fuse(model)
             model = wrap(model)

@@ -38,7 +38,7 @@ def test_a_transformer_trains_as_with_stock_peft(checkpointing, device):
     def train(fused):
         model = dora_llama().to(device).train()
         if checkpointing:
-            model.gradient_checkpointing_enable()
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2, fused=True)
         if fused:
             assert len(fuse(model).fused) == 14

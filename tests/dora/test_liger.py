@@ -9,7 +9,6 @@ from transformers.models.llama import modeling_llama
 
 from perf.dora import FuseCallback, fuse, unfuse, what_ran
 from perf.dora.blocks.tracing import LIGERS_FORWARDS
-from tests.bench.helpers import failures, measure, saved_llama
 from tests.dora.blocks import HIDDEN, WIDTH, adapted_block, results
 from tests.dora.helpers import INTERPRETED, KERNEL_DEVICE, KERNEL_MARKS, counted, dora_llama
 from tests.dora.test_trainer import train
@@ -59,6 +58,8 @@ def test_the_trainer_with_ligers_patches_gives_stock_pefts_losses(checkpointing,
 
 
 def test_the_benchmark_runs_every_implementation_on_ligers_norms_rope_and_loss(tmp_path, monkeypatch):
+    from tests.bench.helpers import failures, measure, saved_llama  # which a bare training stack cannot load
+
     if INTERPRETED:
         complete_the_interpreter(monkeypatch)
         monkeypatch.setattr("perf.bench.runner.admit", lambda plan, *_: plan)

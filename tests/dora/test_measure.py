@@ -23,6 +23,7 @@ def trainer_of(model, folder, *callbacks, data=None, **options):
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 3,
         "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "learning_rate": 1e-2,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -51,7 +52,9 @@ def after_training(trainer):
     [([], {}), ([FuseCallback], {"bf16": True, "neftune_noise_alpha": 5})],
     ids=["stock", "fused"],
 )
-def test_the_training_that_follows_is_the_same_bit_for_bit(callbacks, options, tmp_path):
+def test_the_training_that_follows_is_the_same_bit_for_bit(callbacks, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # which transformers 4 sets, and would leave set
+
     def trained(measures):
         model = dora_llama(lora_dropout=0.1)
         trainer = trainer_of(model, tmp_path, *(callback() for callback in callbacks), **options)

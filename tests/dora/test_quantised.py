@@ -118,7 +118,10 @@ def test_under_cudas_autocast_nf4_returns_the_dtype_that_pefts_lora_returns(give
         torch.set_autocast_enabled("cuda", False)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+COMPILES = pytest.mark.skipif(torch.__version__ < "2.11", reason="its compiler cannot trace a 4-bit weight")
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=COMPILES)])
 def test_no_dequantised_weight_waits_for_the_backward_pass(compiled):
     model, saved = nf4(), []
     fuse(model)
@@ -132,6 +135,7 @@ def test_no_dequantised_weight_waits_for_the_backward_pass(compiled):
         assert max(each.nbytes for each in held) == 128 * 96 // 2
 
 
+@pytest.mark.skipif(not hasattr(bnb.functional, "_convert_weight_packed_for_cpu"), reason="it never repacks")
 def test_nf4_stays_right_after_inference_has_repacked_it():
     model, x = nf4(BF16, BF16), torch.randn(4, 128).to(BF16)
     fuse(model)
@@ -143,6 +147,7 @@ def test_nf4_stays_right_after_inference_has_repacked_it():
     )
 
 
+@COMPILES
 def test_nf4_copies_unfuses_and_compiles():
     model, x, dy = nf4(), torch.randn(4, 128), torch.randn(4, 96)
     stock_class, expected = type(layer_of(model)), outputs(model, x, dy)
@@ -169,7 +174,7 @@ def loaded_by_transformers(folder, adapter=None, **quantisation):
 )
 def test_an_nf4_transformer_trains_as_with_stock_peft(adapter, tmp_path):
     model = loaded_by_transformers(tmp_path, adapter, load_in_4bit=True, bnb_4bit_quant_type="nf4").train()
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     tokens = torch.randint(64, (2, 5))
     expected = gradients(model, tokens)
     fuse(model)

@@ -5,8 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
-from peft.helpers import DoraCaching
+from peft import LoraConfig, get_peft_model, helpers
 from torch import nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
@@ -160,8 +159,9 @@ def test_reusing_norms_where_no_layer_is_fused_warns():
         pass
 
 
+@pytest.mark.skipif(not hasattr(helpers, "DoraCaching"), reason="this PEFT has no cache")
 def test_pefts_own_cache_is_used_where_it_is_on_and_ours_is_not(model):
-    with DoraCaching():
+    with helpers.DoraCaching():
         model.eval()(x := torch.randn(4, 72))
         assert layer_of(model).last_backend == "peft"
         with reuse_norms(model):
@@ -169,7 +169,7 @@ def test_pefts_own_cache_is_used_where_it_is_on_and_ours_is_not(model):
         assert layer_of(model).last_backend == "torch"
     weights_of(model)["b"].data.mul_(2)
     expected = model(x)
-    with DoraCaching():
+    with helpers.DoraCaching():
         torch.testing.assert_close(model(x), expected)
 
 
@@ -255,7 +255,7 @@ def test_passes_may_leave_out_towers_and_layers(passes):
 
 def test_a_decoder_waits_once_a_pass_and_not_in_its_first(monkeypatch):
     model, tokens = dora_llama(), torch.randint(64, (2, 5))
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     fuse(model.train())
     waits = counted(monkeypatch, torch, "equal")
     with reuse_norms(model):

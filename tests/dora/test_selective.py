@@ -20,7 +20,7 @@ POLICIES = {
 
 def checkpointed(model, policy):
     contexts = partial(create_selective_checkpoint_contexts, policy)
-    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     return model.train()
 
 

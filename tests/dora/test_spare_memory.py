@@ -97,12 +97,12 @@ def test_without_room_no_more_is_held_at_the_loss_than_under_stock_peft(use_dora
         return peak_mib(two, torch.device("cpu"), []) * 2**20
 
     model = dora_llama(use_dora=use_dora, lora_dropout=0.1).train()
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     stock, norms_and_gains = held(model), 2 * 4 * 2 * (5 * 32 + 2 * 48)
     for count in (0, PLENTY):
         free(count)
         fuse(model := dora_llama(use_dora=use_dora, lora_dropout=0.1).train(), backend="torch")
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
         with reuse_norms(model):
             assert (held(model) <= stock + 2 * norms_and_gains * use_dora) == (count == 0)
 

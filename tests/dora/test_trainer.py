@@ -15,6 +15,7 @@ def train(model, folder, *callbacks, **options):
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": MICRO_BATCHES,
         "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "learning_rate": 1e-2,
         "logging_steps": 1,
         "save_strategy": "no",

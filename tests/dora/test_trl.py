@@ -21,7 +21,8 @@ WORDS = ["<pad>", "<unk>", "<end>", *(f"w{number}" for number in range(61))]
 def tokenizer():
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+    names = {"pad_token": "<pad>", "eos_token": "<end>", "model_input_names": ["input_ids", "attention_mask"]}
+    return PreTrainedTokenizerFast(tokenizer_object=words, **names)
 
 
 def texts(start):
@@ -94,6 +95,7 @@ def test_adapter_dropout_trains_in_the_same_direction(tmp_path):
     assert 0.9 < torch.cosine_similarity(moved, expected, 0) < 0.9999
 
 
+@pytest.mark.skipif(trl.__version__.startswith("0."), reason="it has no reference adapter")
 @pytest.mark.parametrize("make_trainer", [dpo, grpo])
 def test_a_reference_adapter_evicts_no_norm(make_trainer, tmp_path, monkeypatch):
     """TRL adds one to a model that comes with its adapter."""

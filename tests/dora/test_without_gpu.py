@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,8 @@ def test_kernels_in_the_interpreter():
     # Triton reads the variable on import, and a process that has it cannot compile.
     files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_liger.py")]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *files]
+    if not find_spec("duckdb"):  # only the library is installed
+        command += ["-k", "not benchmark"]
     done = subprocess.run(
         command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )

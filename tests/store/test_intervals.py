@@ -3,6 +3,7 @@ import random
 import pyarrow as pa
 import pytest
 
+from perf.intervals import margin
 from perf.store.changes import changes
 from perf.store.database import Store
 from perf.store.files import write_run
@@ -56,3 +57,14 @@ def test_one_stall_among_nine_samples_leaves_the_interval_narrow():
     store_run("a", {"peft": [2 * ms for ms in steady], "fused": [*steady[:8], 500.0]})
     (pair,) = stored("FROM speedups WHERE run_id = 'a' AND baseline = 'peft'")
     assert 1.95 < pair["speedup_low"] < 2 < pair["speedup_high"] < 2.05
+
+
+def test_the_library_and_the_store_give_the_same_interval(data_dir):
+    draw = random.Random(0)
+    samples = {f"{n} samples": [draw.lognormvariate(0, 0.2) for _ in range(n)] for n in range(2, 30)}
+    write_run(made_up_run("a", samples), data_dir)
+    rows = stored("FROM speedups WHERE run_id = 'a'")
+    assert len(rows) == 28 * 27
+    for row in rows:
+        expected = margin(samples[row["implementation"]], samples[row["baseline"]])
+        assert row["speedup_high"] / row["speedup"] == pytest.approx(expected)

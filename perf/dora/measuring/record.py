@@ -89,15 +89,19 @@ def _job(model: Any, args: Any) -> dict[str, Any]:
         "dropout": max((getattr(layer.lora_dropout[name], "p", 0.0) for layer, name in active), default=0.0),
         "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
         "checkpointing": any(getattr(module, "gradient_checkpointing", False) for module in model.modules()),
-        "loss": "fused"
-        if liger
-        else "chunked"
-        if "chunked" in str(getattr(args, "loss_type", ""))
-        else "plain",
+        "loss": "fused" if liger else "chunked" if _has_chunked_loss(model, args) else "plain",
         "liger": liger,
         "grad_accum": args.gradient_accumulation_steps,
         "num_gpus": args.world_size * max(1, args.n_gpu),
     }
+
+
+def _has_chunked_loss(model: Any, args: Any) -> bool:
+    """TRL names it in its config, or since 1.20 puts a forward of its own on the model."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return "chunked" in str(getattr(args, "loss_type", "")) or any(
+        "fused_lm_head" in getattr(getattr(each, "__code__", None), "co_varnames", ()) for each in forwards
+    )
 
 
 def save(folder: str, run: dict[str, Any]) -> Path | None:
