@@ -14,7 +14,9 @@ from perf.host import host_bytes
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # from torch 2.11 on
+    if device.type != "cpu":
+        return device.type.upper()
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # from torch 2.11 on
     return str(capabilities.get("cpu_name") or platform.machine())
 
 

@@ -1,6 +1,7 @@
 """How time and peak memory are taken, in the benchmark and by `measure`."""
 
 import gc
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
@@ -53,6 +54,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def peak_mib(work: Callable[[], object], device: torch.device, resident: Iterable[torch.Tensor]) -> float:
     """The most bytes of tensors alive at once during `work`, with those that were there before."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         work()

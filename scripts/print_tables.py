@@ -123,6 +123,12 @@ def jobs(store: Snapshot) -> Lines:
         yield {"Model": run.model, "Tokens": run.tokens, "Base": run.base, **_both_formulas(run)}
 
 
+def contenders(store: Snapshot) -> Lines:
+    for run in shipped(store, lambda run: "fused_layers" in run.results):
+        others = [name for name in run.results if name not in ("peft", "lora", REUSE, ADAPTER)]
+        yield {"Model": run.model, **{f"Over {name}": run.over(name, ADAPTER) for name in others}}
+
+
 def _by_size(found: Iterable[Run]) -> list[Run]:
     return sorted(found, key=lambda run: (run["rank"], run["seq_len"]))
 
@@ -175,7 +181,7 @@ def errors(_store: Snapshot) -> Lines:
 
 TABLES = {
     table.__name__: table
-    for table in (headline, estimated, jobs, sizes, high_ranks, decoding, one_layer, errors)
+    for table in (headline, estimated, jobs, contenders, sizes, high_ranks, decoding, one_layer, errors)
 }
 
 

@@ -97,7 +97,6 @@ def run(
 
 
 def _quieten_libraries() -> None:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")  # torch 2.11; we use one cycle
     # PEFT imports them for every run, and they warn of optional kernels. A needed one raises when called.
     for library in ("bitsandbytes", "kernels"):

@@ -36,9 +36,9 @@ TRITON_HOST_MS = 2 * HOST_MS
 # scripts/host_time.py measures, over the share of LoRA's operations that a dry run counts.
 OUR_HOST_FACTORS = {
     "fused": 0.96,
-    "fused_reuse": 0.98,
+    "fused_reuse": 1.01,
     "fused_layers": 1.16,
-    "fused_adapter_dropout": 1.12,
+    "fused_adapter_dropout": 1.16,
     "fused_lora": 1.23,
 }
 

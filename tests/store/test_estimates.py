@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from perf import catalog, paths
@@ -38,3 +40,13 @@ def test_a_torn_dry_run_is_named_and_the_others_stay():
     paths.dry_runs_dir().mkdir(parents=True)
     (torn := paths.dry_runs_dir() / f"torn{estimates.SUFFIX}").write_bytes(b"PAR1")
     assert list(Store().problems) == [torn] and usual()["time_ms"] > 0
+
+
+def test_our_launches_are_priced_at_the_host_time_that_the_manual_reports():
+    manual = (paths.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    names, _, figures = manual.partition("### Host time")[2].split("\n\n")[2].splitlines()
+    measured = dict(zip(re.findall(r"\w+", names), map(float, re.findall(r"[\d.]+", figures)), strict=True))
+    rows = stored("FROM estimates WHERE model = 'Llama-3.1-8B' AND gpu = 'H100' AND preset = 'typical'")
+    host_ms = {row["implementation"]: row["host_ms"] for row in rows}
+    for name in ("fused_reuse", "fused_adapter_dropout"):
+        assert host_ms[name] / host_ms["lora"] == pytest.approx(measured[name], abs=0.02)

@@ -59,9 +59,8 @@ class Comparison:
                 f"With dropout off, fused and stock differ by {self.loss_difference:.1e} of the loss "
                 f"and {self.gradient_difference:.1e} of the gradients."
             )
-        return "\n".join(
-            filter(None, [*lines, self.ran, self._verdict(), self.path and f"Saved in {self.path}."])
-        )
+        lines += [self.ran, self._verdict(), f"Saved in {self.path}." if self.path else ""]
+        return "\n".join(filter(None, lines))
 
     def _row(self, timing: Timing) -> str:
         name = f"  {timing.line if timing.dropout else 'stock PEFT':33}"

@@ -61,7 +61,7 @@ def new_run(kind: str, model: Any, args: Any) -> dict[str, Any]:
     }
 
 
-def _numbers(config: dict[str, Any]) -> dict[str, Any]:
+def _numbers(config: Any) -> dict[str, Any]:
     return {
         key: _numbers(value) if key == "text_config" else value
         for key, value in config.items()
@@ -73,8 +73,9 @@ def _job(model: Any, args: Any) -> dict[str, Any]:
     layers = adapted_layers(model)
     active = [(layer, name) for layer in layers.values() for name in layer.active_adapters if name in layer.r]
     trained = next((weight for weight in model.parameters() if weight.requires_grad), None)
-    base = next(iter(layers.values())).get_base_layer()
-    stored = PRECISIONS.get(getattr(base, "compute_dtype", None) or base.weight.dtype)
+    computed = (getattr(layer.get_base_layer(), "compute_dtype", None) for layer in layers.values())
+    floats = (weight.dtype for weight in model.parameters() if weight.dtype in PRECISIONS)
+    stored = PRECISIONS.get(next(filter(None, computed), None) or next(floats, torch.float64))
     autocast = "bf16" if args.bf16 else "fp16" if args.fp16 else None
     name = str(getattr(model, "name_or_path", "") or type(model).__name__)
     liger = bool(args.use_liger_kernel)
@@ -83,7 +84,7 @@ def _job(model: Any, args: Any) -> dict[str, Any]:
         "precision": autocast or stored,
         "autocast": bool(autocast) or stored == "fp32",
         "adapter_precision": None if trained is None else PRECISIONS.get(trained.dtype),
-        "quantization": getattr(base.weight, "quant_type", "int8" if hasattr(base.weight, "CB") else "none"),
+        "quantization": _quantization(model),
         "is_dora": any(name in layer.lora_magnitude_vector for layer, name in active),
         "rank": max((layer.r[name] for layer, name in active), default=None),
         "dropout": max((getattr(layer.lora_dropout[name], "p", 0.0) for layer, name in active), default=0.0),
@@ -94,6 +95,15 @@ def _job(model: Any, args: Any) -> dict[str, Any]:
         "grad_accum": args.gradient_accumulation_steps,
         "num_gpus": args.world_size * max(1, args.n_gpu),
     }
+
+
+def _quantization(model: Any) -> str:
+    if kind := next(
+        (weight.quant_type for weight in model.parameters() if hasattr(weight, "quant_type")), None
+    ):
+        return str(kind)
+    method = getattr(model, "quantization_method", "none")
+    return "int8" if getattr(model, "is_loaded_in_8bit", False) else str(getattr(method, "value", method))
 
 
 def _has_chunked_loss(model: Any, args: Any) -> bool:

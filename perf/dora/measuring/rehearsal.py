@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -58,7 +58,7 @@ class Modules:
     def __init__(self, model: nn.Module) -> None:
         self._classes = [(module, type(module)) for module in model.modules()]
         attributes = [vars(module) for module, _ in self._classes]
-        tables = [value for own in attributes for value in own.values() if isinstance(value, dict)]
+        tables = [value for own in attributes for value in own.values() if type(value) in (dict, OrderedDict)]
         self._contents = [(table, dict(table)) for table in (*attributes, *tables)]
 
     def restore(self) -> None:

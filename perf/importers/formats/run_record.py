@@ -45,7 +45,7 @@ def read(document: Mapping[str, Any]) -> ParsedFile:
 
 def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     job, environment = run["job"], run["environment"]
-    name_of = catalog.gpu_name if run["device"] == "cuda" else catalog.cpu_name
+    name_of = catalog.cpu_name if run["device"] == "cpu" else catalog.gpu_name
     shared = {
         **{column: job.get(column) for column in WORKLOAD},
         **{column: environment.get(column) for column in ENVIRONMENT},
