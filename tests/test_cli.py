@@ -101,7 +101,7 @@ def test_the_trace_has_each_implementation_and_its_norm(tmp_path):
     for name in ("peft", "fused"):
         (whole,) = [span for span in spans if span["name"] == name]
         inside = {span["name"] for span in spans if 0 <= span["ts"] - whole["ts"] <= whole["dur"]}
-        assert {"dorabench: norm", "aten::mm" if name == "peft" else "FusedDora"} <= inside
+        assert {"dorabench: norm", "aten::mm" if name == "peft" else "FusedUnit"} <= inside
     with pytest.raises(InputError, match="not a file that can be written"):
         invoke(*SMALL_RUN, "--trace", tmp_path / "missing" / "trace.json")
 

@@ -35,9 +35,9 @@ TRITON_HOST_MS = 2 * HOST_MS
 # Ours take this many times HOST_MS, over a whole iteration. Each is the share of LoRA's host time that
 # scripts/host_time.py measures, over the share of LoRA's operations that a dry run counts.
 OUR_HOST_FACTORS = {
-    "fused": 0.96,
+    "fused": 0.97,
     "fused_reuse": 1.01,
-    "fused_layers": 1.16,
+    "fused_layers": 1.20,
     "fused_adapter_dropout": 1.16,
     "fused_lora": 1.23,
 }

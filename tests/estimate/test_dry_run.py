@@ -50,11 +50,11 @@ def test_the_shipped_estimates_are_not_stale(fresh):
 
 
 def test_the_work_is_that_of_the_whole_model(fresh):
-    """Forward, again under checkpointing, and backward, where attention has five products."""
+    """Forward, again under checkpointing but for `down`, and backward, where attention has five products."""
     shape, work, operations = known_shape("Llama-3.1-8B"), USUAL.workload, fresh[USUAL].operations
     weights = sum(m.inputs * m.outputs for block in shape.blocks for m in block.linears)
     base = sum(entry.work for entry in operations if entry.part == BASE_PRODUCTS)
-    assert base == pytest.approx(3 * 2 * weights * work.tokens, rel=0.002)
+    assert base == pytest.approx(2 * (3 * weights - 32 * 4096 * 14336) * work.tokens, rel=0.002)
     attention = sum(entry.work for entry in operations if entry.unit == ATTENTION)
     assert attention == (2 + 2 + 5) * 32 * work.tokens * work.seq_len * 4096
     assert {"triton", "bitsandbytes"} <= {entry.operator.partition(":")[0] for entry in operations}

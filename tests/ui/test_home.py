@@ -25,7 +25,7 @@ def test_each_figure_is_of_one_source_and_of_real_jobs_alone():
     found = figures(Store().at(None))
     assert [figure.kind for figure in found] == ["measured"] * 3 + ["estimated", "published"]
     assert [figure.value for figure in found if figure.kind != "estimated"] == [
-        *("1.81–2.95×", "0.71–0.98×", "0–45%", "1.46–1.87×")
+        *("1.82–2.61×", "0.79–0.91×", "−29 to +4%", "1.46–1.87×")
     ]
     assert found[3].value.startswith("≈") and found[3].source.startswith("Estimated")
 
