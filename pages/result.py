@@ -138,7 +138,7 @@ else:
     if first["command"]:
         report.command(first["command"])
     else:
-        report.note("It was not run by dorabench, so no command reproduces it.")
+        report.note("It was not made by dorabench run, so no command reproduces it.")
 
     left, right = st.columns(2, gap="large")
     with left:

@@ -29,7 +29,7 @@ def keeps_its_place(page, **filters):
 def test_a_point_opens_its_result_or_its_breakdown(server, visit):
     page = visit(f"{server.url}/?model=Llama-3.1-8B&{PINNED}")
     expect(main(page)).to_contain_text('FuseCallback(dropout="adapter")')
-    points(page, "2.39× measured").first.click()
+    points(page, "2.61× measured").first.click()
     expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first 2 layers only)")
     keeps_its_place(page, model="Llama-3.1-8B")
 
@@ -98,7 +98,7 @@ def test_nothing_is_cut_on_a_phone_or_a_laptop(server, visit):
             assert page.evaluate(CUT) == [], (width, path)
             if not path:
                 assert max(bar.bounding_box()["width"] for bar in bars(page).all()) > width / 5
-                expect(main(page).locator("svg text", has_text="2.39× measured")).to_be_visible()
+                expect(main(page).locator("svg text", has_text="2.61× measured")).to_be_visible()
 
     times = main(page).locator("table.rows").last
     times.get_by_role("button", name="Norm (ms)").click()
