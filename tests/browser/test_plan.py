@@ -28,7 +28,7 @@ def test_a_job_is_planned_shared_changed_and_dry_run(server, visit):
     hours, cost = (float(n.replace(",", "")) for n in answer(page).inner_text()[:-1].split()[-6::5][:2])
     assert "Over 1B tokens" in answer(page).inner_text() and abs(cost / hours - 2.5) < 0.01
     expect(main(page).locator(".figure.estimated")).to_have_count(4)
-    expect(main(page)).to_contain_text("Fusing saves an estimated 0.5 GiB")
+    expect(main(page)).to_contain_text("Fusing saves an estimated 0.6 GiB")
     enter(page, "plan_seq_len", "0")
     expect(main(page)).to_contain_text("“Sequence length” must be at least 1")
 

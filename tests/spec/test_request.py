@@ -64,7 +64,7 @@ def test_only_the_default_model_is_cut_short():
         ({"model": "linear-4096"}, "linear-<in>x<out>"),
         ({"model": "linear-0x8"}, "linear-<in>x<out>"),
         ({"impl": "peft,fusd"}, "Did you mean fused"),
-        ({"impl": "paper_fused"}, "only in published results"),
+        ({"impl": "paper_fused"}, "only in stored results"),
         ({"impl": "peft_cached"}, "--phase inference"),
         ({"impl": ","}, "Choose from peft"),
         ({"precision": "bfloat16"}, "bf16"),
