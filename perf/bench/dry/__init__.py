@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
 from perf import processes
-from perf.bench.stack import require_recent
 from perf.errors import InputError, last_error
 from perf.estimate.record import DryRun, Job
 
@@ -23,7 +22,6 @@ MAX_WORKERS, IMPLEMENTATIONS_A_WORKER = 2, 2
 
 def dry_runs(jobs: Sequence[Job], *, as_cuda: bool = True) -> Generator[DryRun, None, None]:
     """In their order. Without `as_cuda` they take a CPU's path, which a real run can check."""
-    require_recent()
     names = list(dict.fromkeys(job.implementation for job in jobs))
     count = min(math.ceil(len(names) / IMPLEMENTATIONS_A_WORKER), MAX_WORKERS, os.cpu_count() or 1)
     # By implementation, so that a job's twin in the other half precision finds its trace.
