@@ -11,6 +11,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Contender = TypeVar("Contender")
+# By the second micro-batch gradients exist beside activations; later ones peak no higher.
+MICRO_BATCHES_TO_PEAK = 2
 
 
 def elapsed_ms(work: Callable[[], object], device: torch.device) -> float:

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,9 +20,8 @@ from perf.bench.trace import Trace
 from perf.spec.implementations import IMPLEMENTATIONS
 from perf.spec.models import linear_features
 from perf.spec.workload import NF4
+from perf.store.schema import time_columns
 
-# By the second micro-batch gradients exist beside activations; later ones peak no higher.
-MICRO_BATCHES_TO_PEAK = 2
 # Rounding falls differently on every batch, so a complaint is settled by the best of five.
 MAJORITY = 3
 
@@ -62,7 +60,7 @@ class Trial:
 
     def measure_memory(self, subject: Subject) -> None:
         """Also the warm-up."""
-        micro_batches = min(subject.workload.grad_accum, MICRO_BATCHES_TO_PEAK)
+        micro_batches = min(subject.workload.grad_accum, stopwatch.MICRO_BATCHES_TO_PEAK)
         work = partial(
             self._iterate, subject, micro_batches, lambda timed: stopwatch.elapsed_ms(timed, subject.device)
         )
@@ -118,10 +116,7 @@ class Trial:
             "backend": self.backend,
             "status": self.status,
             "message": self.message,
-            "samples_ms": samples or None,
-            "time_ms": statistics.median(samples) if samples else None,
-            "std_ms": statistics.stdev(samples) if len(samples) > 1 else None,
-            "n": len(samples) or None,
+            **time_columns(samples),
             "peak_mib": self.peak_mib if samples else None,
             **(self.profile._asdict() if self.profile else {}),
             "utilization_percent": self.utilization.percent() if samples else None,

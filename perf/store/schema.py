@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -93,6 +94,16 @@ def workload_id(row: Mapping[str, Any]) -> str:
         if row.get(column) not in (None, IMPLIED.get(column))
     }
     return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def time_columns(samples_ms: Sequence[float]) -> dict[str, Any]:
+    """All NULL where there is no sample."""
+    return {
+        "samples_ms": samples_ms or None,
+        "time_ms": statistics.median(samples_ms) if samples_ms else None,
+        "std_ms": statistics.stdev(samples_ms) if len(samples_ms) > 1 else None,
+        "n": len(samples_ms) or None,
+    }
 
 
 def to_table(rows: Iterable[Mapping[str, Any]]) -> pa.Table:

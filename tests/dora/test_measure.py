@@ -5,35 +5,14 @@ import time
 import numpy as np
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import TrainerCallback
 
 from perf import stopwatch
 from perf.dora import Comparison, FuseCallback, fuse, measure, what_ran
 from perf.dora.layers.base import Fused
 from perf.dora.measuring.comparison import Timing
 from tests.dora.helpers import ALL_RAN, dora_llama, llama
-
-SECRET = "hf_neverInTheRecord"
-
-
-def trainer_of(model, folder, *callbacks, data=None, **options):
-    tokens = torch.randint(64, (14, 9), generator=torch.Generator().manual_seed(0))
-    defaults = {
-        "max_steps": 4,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 3,
-        "gradient_checkpointing": True,
-        "gradient_checkpointing_kwargs": {"use_reentrant": False},
-        "learning_rate": 1e-2,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "use_cpu": True,
-        "report_to": "none",
-        "hub_token": SECRET,
-    }
-    examples = data or [{"input_ids": row, "labels": row} for row in tokens]
-    arguments = TrainingArguments(str(folder), **defaults | options)
-    return Trainer(model, arguments, train_dataset=examples, callbacks=list(callbacks))
+from tests.dora.test_trainer import SECRET, trainer_of
 
 
 def runs_in(folder):

@@ -6,9 +6,10 @@ from perf.dora import FuseCallback, ReuseNormsCallback, fuse, unfuse
 from tests.dora.helpers import ALL_RAN, count_norms, dora_llama, llama
 
 STEPS, MICRO_BATCHES, LAYERS = 4, 3, 14
+SECRET = "hf_neverInTheRecord"
 
 
-def train(model, folder, *callbacks, **options):
+def trainer_of(model, folder, *callbacks, data=None, **options):
     tokens = torch.randint(64, (14, 9), generator=torch.Generator().manual_seed(0))
     defaults = {
         "max_steps": STEPS,
@@ -20,10 +21,16 @@ def train(model, folder, *callbacks, **options):
         "logging_steps": 1,
         "save_strategy": "no",
         "use_cpu": True,
+        "report_to": "none",
+        "hub_token": SECRET,
     }
-    arguments = TrainingArguments(folder, **defaults | options)
-    examples = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = Trainer(model, arguments, train_dataset=examples, callbacks=list(callbacks))
+    arguments = TrainingArguments(str(folder), **defaults | options)
+    examples = data or [{"input_ids": row, "labels": row} for row in tokens]
+    return Trainer(model, arguments, train_dataset=examples, callbacks=list(callbacks))
+
+
+def train(model, folder, *callbacks, **options):
+    trainer = trainer_of(model, folder, *callbacks, **options)
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

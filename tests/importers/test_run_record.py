@@ -7,7 +7,7 @@ from perf.errors import InputError
 from perf.store.database import Store
 from perf.ui.views import kinds
 from tests.dora.helpers import dora_llama
-from tests.dora.test_measure import trainer_of
+from tests.dora.test_trainer import trainer_of
 from tests.helpers import invoke, stored
 from tests.importers.helpers import cells
 

@@ -18,11 +18,11 @@ from perf.bench import breakdown, contenders
 from perf.bench.dry.meter import Call, Meter, Moment
 from perf.bench.models import Blueprint, TransformerBlueprint, find_blueprint
 from perf.bench.subject import Subject
-from perf.bench.trial import MICRO_BATCHES_TO_PEAK
 from perf.dora import profiling
 from perf.estimate.admission import with_known_targets
 from perf.estimate.record import DryRun, Operations
 from perf.spec.workload import Workload
+from perf.stopwatch import MICRO_BATCHES_TO_PEAK
 
 FOLLOWED = ("torch", "peft", "transformers")
 # Calls are summed where their work for each byte is within this factor, which costs the price under 1%.

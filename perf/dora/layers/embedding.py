@@ -30,7 +30,7 @@ class FusedEmbedding(Rescaled, Embedding):
         gain = self.gain(Frozen(self.base().weight, torch.t), adapter, dtypes)
         y = self.base()(x)
         low_rank = (gain * adapter.scaling) * (self._embed(x, adapter.a.T) @ adapter.b.T)
-        # Gemma's table scales its own output. PEFT scales the adapter's too, from its release 0.18 on.
+        # Gemma's table scales its own output. PEFT scales the adapter's too, which 0.17 did not.
         if hasattr(self, "_get_embed_scale") and (scale := self._get_embed_scale()) is not None:
             low_rank = low_rank * scale.to(low_rank.dtype)
         return (gain * y + low_rank).to(y.dtype)

@@ -25,8 +25,6 @@ from perf.dora.reuse import reuse_norms
 # Of these first micro-batches, those are timed whose sizes are spread evenly among them.
 BATCHES_SEEN = 32
 MIN_ROUNDS, MAX_ROUNDS = 5, 25
-# By the second micro-batch gradients exist beside activations; later ones peak no higher.
-MICRO_BATCHES_TO_PEAK = 2
 
 
 def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
@@ -46,7 +44,7 @@ def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
         race = _Race(twin, ("peft", "adapter") if run["job"]["dropout"] else ("peft",))
         differences = race.compare(batches[len(batches) // 2])
         grad_accum = min(twin.args.gradient_accumulation_steps, len(batches))
-        pace = race.warm_up(batches[-min(grad_accum, MICRO_BATCHES_TO_PEAK) :])
+        pace = race.warm_up(batches[-min(grad_accum, stopwatch.MICRO_BATCHES_TO_PEAK) :])
 
         affordable = int((deadline - time.monotonic()) / (MIN_ROUNDS * pace))
         count = max(1, min(grad_accum, affordable))

@@ -1,6 +1,5 @@
 """dorabench.json, which `measure` and `FuseCallback` leave in an output folder."""
 
-import statistics
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
@@ -13,7 +12,7 @@ from perf.errors import InputError
 from perf.importers.formats import model_configs, own
 from perf.importers.parsed import IDENTITY, ParsedFile
 from perf.record_format import VERSION, VERSION_KEY
-from perf.store.schema import ENVIRONMENT, WORKLOAD, to_table
+from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
 
 # By whether it is DoRA, and then by the dropout formula of a fused run.
 IMPLEMENTATIONS = {
@@ -68,10 +67,7 @@ def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             "implementation": IMPLEMENTATIONS[job["is_dora"]][formula],
             "backend": result["backend"] or "peft",
             "status": result["status"],
-            "samples_ms": samples or None,
-            "time_ms": statistics.median(samples) if samples else None,
-            "std_ms": statistics.stdev(samples) if len(samples) > 1 else None,
-            "n": len(samples) or None,
+            **time_columns(samples),
             "peak_mib": result["peak_mib"],
             "tags": tags,
         }
