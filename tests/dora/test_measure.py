@@ -82,6 +82,12 @@ def test_with_time_to_spare_it_takes_whole_steps_and_more_rounds(tmp_path, monke
     assert found.micro_batches == 3 and len(found.stock.samples_ms) == 6 and "scaled" not in str(found)
 
 
+def test_a_step_of_many_micro_batches_is_counted_whole(tmp_path):
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (100, 9))]
+    found = measure(trainer_of(dora_llama(), tmp_path, data=data, gradient_accumulation_steps=40), seconds=0)
+    assert found.step_seconds(found.stock) == pytest.approx(40 * found.stock.time_ms / 1000)
+
+
 def test_stock_running_out_of_memory_is_a_result(tmp_path, monkeypatch):
     def too_large(*_, **__):
         raise torch.OutOfMemoryError

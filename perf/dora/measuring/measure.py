@@ -22,7 +22,7 @@ from perf.dora.ops.dropout import Formula
 from perf.dora.report import adapted_layers, what_ran
 from perf.dora.reuse import reuse_norms
 
-# Of these first micro-batches, those are timed whose sizes are spread evenly among them.
+# Of these first micro-batches, or of a longer step's, those are timed whose sizes are spread evenly.
 BATCHES_SEEN = 32
 MIN_ROUNDS, MAX_ROUNDS = 5, 25
 
@@ -36,7 +36,7 @@ def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
     refuse_what_is_unsafe(trainer)
     deadline = time.monotonic() + seconds
     with rehearsal(trainer) as (twin, loader):
-        batches = sorted(islice(loader, BATCHES_SEEN), key=_size)
+        batches = sorted(islice(loader, max(BATCHES_SEEN, twin.args.gradient_accumulation_steps)), key=_size)
         loader.end()  # accelerate would take it for the loader in use
         if not batches:
             raise ValueError("measure cannot run, because the trainer has no batch.")
