@@ -6,7 +6,6 @@ import polars as pl
 import streamlit as st
 
 from perf.formats import readable
-from perf.spec.workload import WORKLOAD_SETTINGS
 from perf.store import runs as stored_runs
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
@@ -14,6 +13,7 @@ from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import PHASE_TITLES, described, interval, title_of
 from perf.ui.views import runs, sample_charts
+from perf.workload.settings import WORKLOAD_SETTINGS
 
 ORIGINS = {
     "measured": "Measured by dorabench",

@@ -4,10 +4,10 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.jobs import grid, queue
-from perf.spec.request import MAX_TOKENS, SETTINGS
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import devices
 from perf.ui.views import job_cards, run_form, sweep_form
+from perf.workload.request import MAX_TOKENS, SETTINGS
 
 MODES = {"one": "One benchmark", "sweep": "A sweep"}
 

@@ -3,12 +3,12 @@
 import polars as pl
 import streamlit as st
 
-from perf.spec.implementations import implementation
-from perf.spec.workload import tokens_label
 from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import title_of
 from perf.ui.views import panels, run_form, size_charts, size_maps, sizes, view
+from perf.workload.implementations import implementation
+from perf.workload.settings import tokens_label
 
 report.title("Does it help at my size?")
 answer = st.container()

@@ -6,14 +6,14 @@ import polars as pl
 import streamlit as st
 
 from perf.estimate import wording
-from perf.spec.implementations import PARTS
-from perf.spec.setting import Row
 from perf.store import estimated, traces
 from perf.store import runs as stored_runs
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import described
 from perf.ui.views import explanation, panels, runs
+from perf.workload.implementations import PARTS
+from perf.workload.setting import Row
 
 SUBJECTS = {"run": "A stored run", "estimate": "An estimate for a GPU"}
 PROFILED = (

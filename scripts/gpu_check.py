@@ -14,7 +14,7 @@ from pathlib import Path
 
 from perf.commands.run import brief
 from perf.formats import Format, print_rows
-from perf.spec.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import IMPLEMENTATIONS
 
 STAGE_SECONDS = 470
 LLAMA, QWEN = "--model Llama-3.1-8B", "--model Qwen2.5-7B"

@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from perf.dora import fuse, reuse_norms, what_ran
 from perf.dora.ops import backends
 from perf.dora.ops.triton_backend import TritonBackend
-from perf.spec.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import IMPLEMENTATIONS
 
 LAYERS, MICRO_BATCHES, ROUNDS = 4, 4, 100
 NAMES = ("lora", "peft", "fused", "fused_reuse", "fused_layers", "fused_adapter_dropout", "fused_lora")

@@ -13,12 +13,12 @@ from tempfile import TemporaryDirectory
 from perf import paths
 from perf.bench.dry import accuracy
 from perf.formats import Format, print_rows
-from perf.spec.models import linear_features
-from perf.spec.setting import Row
-from perf.spec.workload import UNQUANTIZED, model_label
 from perf.store import runs
 from perf.store.database import Snapshot, Store
 from perf.ui.views import kinds
+from perf.workload.models import linear_features
+from perf.workload.setting import Row
+from perf.workload.settings import UNQUANTIZED, model_label
 
 DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")

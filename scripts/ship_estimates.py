@@ -13,8 +13,8 @@ from perf import catalog
 from perf.bench.dry import accuracy, dry_runs
 from perf.estimate import jobs
 from perf.estimate.record import Job
-from perf.spec.request import Request
 from perf.store import estimates
+from perf.workload.request import Request
 
 
 def shipped_jobs(model: str) -> dict[Job, str]:

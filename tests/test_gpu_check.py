@@ -7,7 +7,7 @@ import pytest
 from perf import paths
 from perf.bench import machine, runner
 from perf.estimate.admission import admit
-from perf.spec.request import Device
+from perf.workload.request import Device
 from scripts import gpu_check
 from tests.bench.helpers import measure
 from tests.helpers import invoke

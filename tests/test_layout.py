@@ -12,10 +12,10 @@ from perf.bench.models import find_blueprint
 from perf.bench.subject import Subject
 from perf.cli import app
 from perf.jobs import grid
-from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
-from perf.spec.workload import WORKLOAD_SETTINGS
 from perf.store.schema import SCHEMA
 from perf.ui import navigation
+from perf.workload.implementations import IMPLEMENTATIONS, RUNNABLE
+from perf.workload.settings import WORKLOAD_SETTINGS
 from tests.bench.helpers import small_plan
 
 

@@ -23,7 +23,7 @@ from perf.dora.blocks.fused import FusedBlock, is_candidate
 from perf.dora.layers.linear import FusedProduct
 from perf.dora.profiling import LAYER_SPAN, NORM_SPAN, PREFIX, PRODUCT_SPAN, span
 from perf.dora.report import adapted_layers
-from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
+from perf.workload.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
 # The position of the first of the two factors among each product's inputs.
 PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1}

@@ -18,7 +18,7 @@ from perf.dora.blocks.fused import FusedBlock
 from perf.dora.ops import dropout, reference
 from perf.dora.ops.projections import Settings
 from perf.dora.ops.units import places_of
-from perf.spec.implementations import IMPLEMENTATIONS, Implementation
+from perf.workload.implementations import IMPLEMENTATIONS, Implementation
 
 # Every further layer amplifies rounding, until a whole bf16 model's error would hide a fault.
 CHECKED_LAYERS = 2

@@ -19,7 +19,7 @@ from perf.dora import fuse, reuse_norms, unfuse
 from perf.dora.ops.backends import TORCH, backend_for
 from perf.dora.ops.torch_backend import TorchBackend
 from perf.dora.profiling import NORM_SPAN, span
-from perf.spec.implementations import IMPLEMENTATIONS, Implementation
+from perf.workload.implementations import IMPLEMENTATIONS, Implementation
 
 Clock = Callable[[Callable[[], None]], float]
 

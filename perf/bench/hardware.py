@@ -7,7 +7,7 @@ from pathlib import Path
 
 from perf import catalog
 from perf.host import host_bytes
-from perf.spec.request import Device
+from perf.workload.request import Device
 
 CPU_FEATURES = Path("/proc/cpuinfo")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from perf.spec.workload import CHUNKED_LOSS, FUSED_LOSS, LOSS_CHUNK_TOKENS, PLAIN_LOSS
+from perf.workload.settings import CHUNKED_LOSS, FUSED_LOSS, LOSS_CHUNK_TOKENS, PLAIN_LOSS
 
 
 def plain(logits: Tensor, _head: nn.Module, labels: Tensor) -> Tensor:

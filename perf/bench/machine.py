@@ -10,7 +10,7 @@ from perf.cpu import cpu_emulates
 from perf.environment import describe, device_name
 from perf.errors import unknown_name
 from perf.host import host_bytes
-from perf.spec.request import Device
+from perf.workload.request import Device
 
 
 def devices() -> list[Device]:

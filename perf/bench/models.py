@@ -16,8 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from perf import catalog
 from perf.bench import four_bit
 from perf.errors import InputError
-from perf.spec.models import folder_of, linear_features, unknown_model
-from perf.spec.workload import NF4, PLAIN_LOSS, Workload
+from perf.workload.models import folder_of, linear_features, unknown_model
+from perf.workload.settings import NF4, PLAIN_LOSS, Workload
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -19,11 +19,11 @@ from perf.bench.trace import Trace
 from perf.bench.trial import Trial, judge
 from perf.errors import InputError
 from perf.estimate.admission import admit
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.request import Plan
-from perf.spec.shape import shape_text, target_names
-from perf.spec.workload import Workload
 from perf.store.schema import to_table
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.request import Plan
+from perf.workload.settings import Workload
+from perf.workload.shape import shape_text, target_names
 
 
 def run(

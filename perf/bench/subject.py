@@ -13,9 +13,9 @@ from perf.bench import four_bit, liger, losses
 from perf.bench.models import DTYPES, Blueprint, adaptable
 from perf.dora.report import adapted_layers
 from perf.errors import InputError
-from perf.spec.models import linear_features
-from perf.spec.shape import target_names
-from perf.spec.workload import ADAMW_8BIT, MUON, NF4, Workload
+from perf.workload.models import linear_features
+from perf.workload.settings import ADAMW_8BIT, MUON, NF4, Workload
+from perf.workload.shape import target_names
 
 ADAPTER = "default"
 HEAD = "base_model.model.head"

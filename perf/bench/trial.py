@@ -17,10 +17,10 @@ from perf.bench.models import DTYPES
 from perf.bench.progress import Progress
 from perf.bench.subject import Subject
 from perf.bench.trace import Trace
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.models import linear_features
-from perf.spec.workload import NF4
 from perf.store.schema import time_columns
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.models import linear_features
+from perf.workload.settings import NF4
 
 # Rounding falls differently on every batch, so a complaint is settled by the best of five.
 MAJORITY = 3

@@ -12,9 +12,9 @@ from perf.errors import InputError
 from perf.estimate import jobs, wording
 from perf.estimate.record import Job
 from perf.formats import Format, print_rows, warn_of_skipped
-from perf.spec.request import SETTINGS, Request
-from perf.spec.setting import Row
-from perf.spec.workload import model_label, settings_labels
+from perf.workload.request import SETTINGS, Request
+from perf.workload.setting import Row
+from perf.workload.settings import model_label, settings_labels
 
 if TYPE_CHECKING:
     from perf.store.database import Store

@@ -10,8 +10,8 @@ from typer import BadParameter, Option
 
 from perf.errors import InputError
 from perf.formats import Format
-from perf.spec import configs, numbers
-from perf.spec.setting import Setting
+from perf.workload import configs, numbers
+from perf.workload.setting import Setting
 
 FormatOption = Annotated[Format, Option("--format", help="How to print the rows.")]
 ConfigOption = Annotated[

@@ -20,11 +20,11 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.formats import Format, print_rows
 from perf.jobs import queue
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.models import own_config
-from perf.spec.request import SETTINGS, Request, plan_for
-from perf.spec.setting import Row
-from perf.spec.workload import describe
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.models import own_config
+from perf.workload.request import SETTINGS, Request, plan_for
+from perf.workload.setting import Row
+from perf.workload.settings import describe
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -10,11 +10,11 @@ from perf.errors import InputError
 from perf.estimate.fit import largest
 from perf.estimate.flops import flops_per_token
 from perf.estimate.memory import TIGHT_SHARE, Scenario, peak_mib
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.models import linear_features, own_quantization
-from perf.spec.request import Plan, require_runnable
-from perf.spec.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_of, target_names
-from perf.spec.workload import ADAMW_8BIT, NF4, Workload, model_label
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.models import linear_features, own_quantization
+from perf.workload.request import Plan, require_runnable
+from perf.workload.settings import ADAMW_8BIT, NF4, Workload, model_label
+from perf.workload.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_of, target_names
 
 # The estimate counts tensors only, so a suggestion leaves room for the process and for fragmentation.
 # On a CPU, glibc's heap grows to several times the size of PEFT's short-lived tensors.

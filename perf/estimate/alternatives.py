@@ -10,8 +10,8 @@ from perf.estimate.evidence import Evidence
 from perf.estimate.memory import peak_mib
 from perf.estimate.question import Question
 from perf.estimate.record import Job
-from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
-from perf.spec.workload import NF4, model_label
+from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS
+from perf.workload.settings import NF4, model_label
 
 HALF_PRECISIONS = ("bf16", "fp16")
 

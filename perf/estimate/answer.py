@@ -7,8 +7,8 @@ from typing import Any
 from perf.estimate import evidence, fit, timing, wording
 from perf.estimate.memory import TIGHT_SHARE, peak_parts
 from perf.estimate.question import Question
-from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
-from perf.spec.models import linear_features
+from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS
+from perf.workload.models import linear_features
 
 
 def memory_checks(question: Question, store: evidence.Evidence) -> list[dict[str, Any]]:

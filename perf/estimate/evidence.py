@@ -12,11 +12,11 @@ from perf.errors import InputError
 from perf.estimate.layout import Layout
 from perf.estimate.memory import Scenario, peak_mib
 from perf.estimate.record import Job
-from perf.spec.implementations import FULL_TRAINING, PLANNABLE, implementation
-from perf.spec.models import linear_features
-from perf.spec.setting import Row
-from perf.spec.shape import known_shape
-from perf.spec.workload import IMPLIED, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
+from perf.workload.implementations import FULL_TRAINING, PLANNABLE, implementation
+from perf.workload.models import linear_features
+from perf.workload.setting import Row
+from perf.workload.settings import IMPLIED, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
+from perf.workload.shape import known_shape
 
 LAYOUT_TAGS = {"tp": "tp", "pp": "pp", "cp": "cp", "ep": "ep", "zero": "zero_stage"}
 # In units of a factor of e in model size.

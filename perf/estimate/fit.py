@@ -10,7 +10,7 @@ from typing import Any
 from perf.errors import InputError
 from perf.estimate.layout import MAX_GPUS, Layout
 from perf.estimate.memory import Scenario, peak_mib
-from perf.spec.request import SETTINGS
+from perf.workload.request import SETTINGS
 
 TENSOR_WAYS = (1, 2, 4, 8)  # beyond one node's GPUs it is too slow to recommend
 PIPELINE_WAYS = (1, 2, 4, 8, 16)

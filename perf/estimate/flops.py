@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from perf.spec.shape import Shape
+from perf.workload.shape import Shape
 
 CONVENTIONS = ("megatron", "deepspeed")
 

@@ -9,10 +9,10 @@ from perf.errors import InputError, unknown_name
 from perf.estimate import pricing
 from perf.estimate.admission import as_stored
 from perf.estimate.record import Job
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.models import folder_of, own_config
-from perf.spec.request import gpu_device, plan_for
-from perf.spec.workload import Workload
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.models import folder_of, own_config
+from perf.workload.request import gpu_device, plan_for
+from perf.workload.settings import Workload
 
 SHIPPED_PRESETS = ("typical", "qlora", "paper")
 BASELINE, LORA, OURS, OURS_WITH_DROPOUT = "peft", "lora", "fused_reuse", "fused_adapter_dropout"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from perf.errors import InputError
-from perf.spec.shape import Shape
+from perf.workload.shape import Shape
 
 MAX_GPUS = 2**17
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from perf.estimate.layout import Layout
-from perf.spec import families
-from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
-from perf.spec.shape import Block, Linear, Shape
-from perf.spec.workload import ADAMW_8BIT, ADAMW_BF16, LOSS_CHUNK_TOKENS, MUON, NF4, PLAIN_LOSS, Workload
+from perf.workload import families
+from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS
+from perf.workload.settings import ADAMW_8BIT, ADAMW_BF16, LOSS_CHUNK_TOKENS, MUON, NF4, PLAIN_LOSS, Workload
+from perf.workload.shape import Block, Linear, Shape
 
 PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "logits", "temporaries")
 # Above this share of a device's memory, what is not counted here may decide whether a workload fits.

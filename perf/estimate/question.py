@@ -14,12 +14,12 @@ from perf.estimate.admission import with_known_targets
 from perf.estimate.jobs import by_shape, find_gpu
 from perf.estimate.layout import Layout
 from perf.estimate.memory import Scenario
-from perf.spec import models
-from perf.spec.implementations import FULL_TRAINING, PLANNABLE
-from perf.spec.request import SETTINGS, Request, gpu_device, plan_for
-from perf.spec.setting import Setting, declared_in
-from perf.spec.shape import known_shape, shape_of
-from perf.spec.workload import NF4, NUM_GPUS, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
+from perf.workload import models
+from perf.workload.implementations import FULL_TRAINING, PLANNABLE
+from perf.workload.request import SETTINGS, Request, gpu_device, plan_for
+from perf.workload.setting import Setting, declared_in
+from perf.workload.settings import NF4, NUM_GPUS, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
+from perf.workload.shape import known_shape, shape_of
 
 LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero")
 BUDGET_FLAGS = ("tokens", "price", "mfu")

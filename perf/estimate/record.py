@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from perf.spec.workload import Workload
+from perf.workload.settings import Workload
 
 # What limits an operation, beside its memory traffic. The work of the first three is in FLOPs, and that of
 # the fourth in elements.

@@ -11,9 +11,9 @@ from perf.estimate.layout import Layout
 from perf.estimate.memory import Scenario, peak_parts
 from perf.estimate.question import Question
 from perf.estimate.record import Job
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.setting import Row
-from perf.spec.workload import ADAMW, ADAMW_BF16, describe
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.setting import Row
+from perf.workload.settings import ADAMW, ADAMW_BF16, describe
 
 # Beside these, a result of this very job goes by its own source: measured, published or imported.
 ESTIMATED, BY_MFU, BY_NEAREST = "estimated", "mfu", "nearest"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from perf.estimate.jobs import BASELINE, OURS
-from perf.spec.setting import Row
-from perf.spec.workload import PLAIN_LOSS
+from perf.workload.setting import Row
+from perf.workload.settings import PLAIN_LOSS
 
 # A smaller saving decides no choice of GPU.
 NOTABLE_SAVING = 0.02

@@ -24,9 +24,9 @@ from perf.importers.parsed import (
     Question,
     Unanswered,
 )
-from perf.spec.implementations import FULL_TRAINING
-from perf.spec.workload import IMPLIED, NF4
 from perf.store.schema import SCHEMA, SCHEMA_VERSION, WORKLOAD
+from perf.workload.implementations import FULL_TRAINING
+from perf.workload.settings import IMPLIED, NF4
 
 NEEDED, FOR_MFU = ("model", "gpu"), ("precision", "seq_len", "num_gpus")
 INTERMEDIATE = (*names.ANY_FIGURE, METHOD, names.USES_DORA, names.IN_FOUR_BITS)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from perf.errors import InputError, close_names
 from perf.importers.parsed import TAG_PREFIX, NoFigure, Options, Question
-from perf.spec.workload import IMPLIED
 from perf.store.schema import SCHEMA
+from perf.workload.settings import IMPLIED
 
 TIME, MEMORY, TOKENS, TFLOPS = "time_ms", "peak_mib", "tokens_per_s_per_gpu", "reported_tflops_per_gpu"
 FIGURES = (TIME, TOKENS, TFLOPS, "samples_per_s")

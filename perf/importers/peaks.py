@@ -5,8 +5,8 @@ import polars as pl
 from perf import catalog
 from perf.estimate.flops import flops_per_token
 from perf.importers import names
-from perf.spec.implementations import FULL_TRAINING
-from perf.spec.shape import known_shape
+from perf.workload.implementations import FULL_TRAINING
+from perf.workload.shape import known_shape
 
 MESSAGE = "Its rate is above its GPU's peak."
 

@@ -9,8 +9,8 @@ from perf.errors import InputError
 from perf.importers import completion, gpus, names
 from perf.importers.formats import trainer_totals
 from perf.importers.parsed import Unanswered
-from perf.spec.implementations import FULL_TRAINING
 from perf.store.schema import WORKLOAD
+from perf.workload.implementations import FULL_TRAINING
 
 NEW, STORED, PUBLISHED, REPLACES = "new", "already stored", "already published", "replaces a stored one"
 KEY = ["run_id", "workload_id", "implementation", "gpu"]

@@ -16,9 +16,9 @@ from perf.importers.completion import Completion
 from perf.importers.formats import own
 from perf.importers.parsed import IDENTITY, TAG_PREFIX, NoFigure, Options, ParsedFile, Question
 from perf.importers.repeats import NEW, PUBLISHED, REPLACES, STORED
-from perf.spec.implementations import FULL_TRAINING
 from perf.store import imports
 from perf.store.database import Store
+from perf.workload.implementations import FULL_TRAINING
 
 PREVIEWED = (
     *("run_id", "model", "gpu", "precision", "num_gpus", "seq_len", "implementation", "status", "time_ms"),

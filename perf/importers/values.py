@@ -14,8 +14,8 @@ from perf.errors import InputError, unknown_name
 from perf.estimate.flops import CONVENTIONS
 from perf.importers import dates, gpus, names
 from perf.importers.parsed import TYPES, Options, Question
-from perf.spec.workload import NF4, PHASES, UNQUANTIZED
 from perf.store.schema import SCHEMA
+from perf.workload.settings import NF4, PHASES, UNQUANTIZED
 
 EMPTY = (
     "",

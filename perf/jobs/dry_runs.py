@@ -10,10 +10,10 @@ from perf.bench.progress import ProgressState
 from perf.errors import InputError
 from perf.estimate.jobs import can_follow
 from perf.estimate.record import DryRun, Job
-from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
-from perf.spec.workload import Workload
 from perf.store import estimates
 from perf.store.database import Store
+from perf.workload.implementations import IMPLEMENTATIONS, RUNNABLE
+from perf.workload.settings import Workload
 
 # Each adds a few seconds, once.
 MAX_CALIBRATING_JOBS = 4

@@ -14,8 +14,8 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.jobs import worker
 from perf.jobs.grid import FILE_PREFIX, Cell, device_elsewhere
-from perf.spec.request import Device, plan_for
 from perf.store import folder
+from perf.workload.request import Device, plan_for
 
 COLUMNS = ["file", "run_id", "command", "gpu", "tags", "implementation", "status"]
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from perf import catalog, paths
 from perf.errors import InputError, unknown_name
-from perf.spec import configs
-from perf.spec.configs.file import ConfigFile
-from perf.spec.request import SETTINGS, Device, Request, plan_for
-from perf.spec.setting import KIND_IN_WORDS, flags_of
+from perf.workload import configs
+from perf.workload.configs.file import ConfigFile
+from perf.workload.request import SETTINGS, Device, Request, plan_for
+from perf.workload.setting import KIND_IN_WORDS, flags_of
 
 MAX_CELLS = 2000
 FILE_PREFIX = "sweep-"

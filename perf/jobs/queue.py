@@ -17,7 +17,7 @@ from perf import locks, paths
 from perf.bench.progress import read_progress
 from perf.errors import InputError, last_error
 from perf.processes import python_module
-from perf.spec.request import Plan
+from perf.workload.request import Plan
 
 State = Literal["queued", "running", "finished", "failed", "cancelled"]
 

@@ -13,8 +13,8 @@ from perf.errors import InputError
 from perf.jobs import worker
 from perf.jobs.finished import CellRun, finished
 from perf.jobs.grid import Cell
-from perf.spec.request import Device
 from perf.store.files import write_run
+from perf.workload.request import Device
 
 Line = dict[str, Any]
 Runner = Callable[[Sequence[Cell]], Iterable[tuple[Cell, worker.Outcome]]]

@@ -10,7 +10,7 @@ from pathlib import Path
 from perf import locks
 from perf.errors import InputError, last_error
 from perf.processes import python_module
-from perf.spec.request import Device
+from perf.workload.request import Device
 
 # A run's Parquet file, or why there is none.
 Outcome = bytes | str

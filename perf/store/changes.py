@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from perf.errors import InputError, close_names
-from perf.spec.workload import model_label, settings_labels
 from perf.store.database import Snapshot
 from perf.store.runs import MATCH, Filters
 from perf.store.schema import ENVIRONMENT, WORKLOAD
+from perf.workload.settings import model_label, settings_labels
 
 REGRESSIONS = ("slower", "broken")
 # These run none of our code, so a change in their time comes from elsewhere.

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from perf.spec.workload import IMPLIED
 from perf.store.database import Snapshot, Store
 from perf.store.schema import WORKLOAD
+from perf.workload.settings import IMPLIED
 
 PAIRS = Path(__file__).with_name("pairs.sql").read_text(encoding="utf-8")
 UNSHOWN = "row_key, pair_key, kind_key, profile_ms, operators"

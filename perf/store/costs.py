@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from perf import catalog
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
-from perf.spec.shape import Shape, known_shape, target_names
+from perf.workload.shape import Shape, known_shape, target_names
 
 INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing", "target_modules")
 COSTS = pa.schema(

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 from perf import catalog, paths
 from perf.estimate import pricing
 from perf.estimate.record import DryRun, Job, Operations
-from perf.spec.implementations import REST
-from perf.spec.workload import Workload
 from perf.store.files import replacing
 from perf.store.schema import ARROW_TYPES, WORKLOAD, to_table
+from perf.workload.implementations import REST
+from perf.workload.settings import Workload
 
 SHIPPED = paths.ESTIMATES / "dry_runs.parquet"
 CHECKED_ERRORS = paths.ESTIMATES / "errors.json"

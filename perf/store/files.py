@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from perf.errors import InputError
-from perf.spec.workload import IMPLIED
 from perf.store.schema import REQUIRED, SCHEMA, SCHEMA_VERSION
+from perf.workload.settings import IMPLIED
 
 
 def require_writable(folder: Path) -> None:

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from perf import paths
-from perf.spec.workload import IMPLIED
 from perf.store import files
 from perf.store.schema import SCHEMA, SCHEMA_VERSION
+from perf.workload.settings import IMPLIED
 
 # For each file, a text that differs once the file is changed or replaced.
 Stamps = Mapping[str, str]

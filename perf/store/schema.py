@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from perf.spec.workload import IMPLIED, WORKLOAD_SETTINGS
+from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS
 
 SCHEMA_VERSION = 1
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from perf import catalog
 from perf.bench import machine, runner
 from perf.bench.progress import Progress
-from perf.spec.request import Request, plan_for
+from perf.workload.request import Request, plan_for
 
 SMALL = {"model": "linear-96x64", "rank": 8, "seq_len": 24, "repeats": 2, "precision": "fp32"}
 NARROW = {"hidden_size": 256, "intermediate_size": 64, "vocab_size": 200}

@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 
 from perf.bench import breakdown
 from perf.dora.ops.backends import WIDENED
-from perf.spec.implementations import PARTS
+from perf.workload.implementations import PARTS
 from tests.bench.helpers import failures, measure, small_plan
 from tests.dora.helpers import DEVICES
 

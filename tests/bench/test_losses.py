@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from perf.bench import losses
-from perf.spec.workload import LOSS_CHUNK_TOKENS
+from perf.workload.settings import LOSS_CHUNK_TOKENS
 
 
 @pytest.mark.parametrize("name", ["chunked", "fused"])

@@ -6,9 +6,9 @@ from transformers.pytorch_utils import Conv1D
 from perf import catalog
 from perf.bench.models import CatalogBlueprint, HubBlueprint, adaptable, find_blueprint
 from perf.errors import InputError
-from perf.spec.families import OTHER_NAMES
-from perf.spec.request import Device, Request, plan_for
-from perf.spec.shape import known_shape, shape_of
+from perf.workload.families import OTHER_NAMES
+from perf.workload.request import Device, Request, plan_for
+from perf.workload.shape import known_shape, shape_of
 from tests.bench.helpers import failures, measure, narrow, small_plan
 
 PAPER_MODELS = [name for name, entry in catalog.models().items() if entry.dora_params]

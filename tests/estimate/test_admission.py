@@ -7,8 +7,8 @@ import pytest
 from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.estimate.memory import Scenario, peak_mib
-from perf.spec.request import Device, Request, plan_for
-from perf.spec.shape import known_shape
+from perf.workload.request import Device, Request, plan_for
+from perf.workload.shape import known_shape
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
 

@@ -10,11 +10,11 @@ from perf.bench.dry import dry_runs
 from perf.estimate import jobs
 from perf.estimate.memory import Scenario, peak_mib
 from perf.estimate.record import ATTENTION, Job
-from perf.spec.implementations import BASE_PRODUCTS
-from perf.spec.request import Request
-from perf.spec.shape import known_shape
-from perf.spec.workload import Workload
 from perf.store import estimates
+from perf.workload.implementations import BASE_PRODUCTS
+from perf.workload.request import Request
+from perf.workload.settings import Workload
+from perf.workload.shape import known_shape
 from tests.bench.helpers import measure
 from tests.helpers import printed_json, stored
 

@@ -1,7 +1,7 @@
 import pytest
 
 from perf.errors import InputError
-from perf.spec.shape import known_shape
+from perf.workload.shape import known_shape
 
 ON_H100 = ["--set", "gpu=NVIDIA H100 80GB HBM3"]
 

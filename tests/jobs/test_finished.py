@@ -1,9 +1,9 @@
 import pytest
 
 from perf.jobs import grid, sweep, worker
-from perf.spec.request import Device, plan_for
 from perf.store import folder
 from perf.store.files import write_run
+from perf.workload.request import Device, plan_for
 from tests.helpers import made_up_run
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")

@@ -10,7 +10,7 @@ import pytest
 from perf.errors import InputError
 from perf.jobs import queue, worker
 from perf.jobs.queue import RECORD
-from perf.spec.request import Device, Request, plan_for
+from perf.workload.request import Device, Request, plan_for
 from tests.helpers import eventually
 from tests.jobs.helpers import runs_started_by
 

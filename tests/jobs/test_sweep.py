@@ -7,8 +7,8 @@ import pytest
 
 from perf.errors import InputError
 from perf.jobs import grid, sweep, worker
-from perf.spec.request import Device, plan_for
 from perf.store.published import published_results
+from perf.workload.request import Device, plan_for
 from tests.helpers import dorabench, eventually, invoke, printed_json, stored
 from tests.jobs.helpers import SMALL_GRID, has_ended, runs_started_by
 

@@ -14,11 +14,11 @@ from streamlit.testing.v1 import AppTest
 
 import perf.dora
 from perf.cli import app
-from perf.spec.request import Device, Request, plan_for
-from perf.spec.setting import as_text
 from perf.store.database import Store
 from perf.store.schema import to_table
 from perf.ui import navigation
+from perf.workload.request import Device, Request, plan_for
+from perf.workload.setting import as_text
 from scripts.visitor import Visitor
 from tests.helpers import printed_json, store_run
 

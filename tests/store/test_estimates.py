@@ -4,9 +4,9 @@ import pytest
 
 from perf import catalog, paths
 from perf.estimate import jobs
-from perf.spec.workload import Workload
 from perf.store import estimates
 from perf.store.database import Store
+from perf.workload.settings import Workload
 from tests.helpers import store_run, stored
 
 USUAL = "FROM estimates WHERE preset = 'typical' AND model = '{}' AND gpu = '{}' AND implementation = '{}'"

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
-from perf.spec.shape import known_shape
+from perf.workload.shape import known_shape
 from tests.helpers import store_run, stored
 
 

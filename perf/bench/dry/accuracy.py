@@ -9,12 +9,12 @@ from perf import catalog, paths
 from perf.bench.dry import dry_runs
 from perf.estimate.jobs import by_shape
 from perf.estimate.record import DryRun, Job
-from perf.spec.implementations import FULL_TRAINING, IMPLEMENTATIONS
-from perf.spec.request import Request, gpu_device, plan_for
-from perf.spec.setting import Row
-from perf.spec.workload import Workload, model_label, settings_labels
 from perf.store import estimates
 from perf.store.database import Snapshot, Store
+from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS
+from perf.workload.request import Request, gpu_device, plan_for
+from perf.workload.setting import Row
+from perf.workload.settings import Workload, model_label, settings_labels
 
 PAPER_TIME, PAPER_MEMORY = "The paper's baseline: time", "The paper's baseline: memory"
 TIME, RATIO = "Public fine-tunes: time", "Public fine-tunes: DoRA over LoRA"

@@ -22,7 +22,7 @@ from perf.bench.breakdown import is_base_product
 from perf.dora.profiling import LAYER_SPAN, NORM_SPAN
 from perf.estimate.pricing import INSTRUCTIONS_PER_ELEMENT
 from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, STREAMING, STRIDED
-from perf.spec.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, REST
+from perf.workload.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, REST
 
 aten = torch.ops.aten
 LAUNCH_NOTHING = {

@@ -21,8 +21,8 @@ from perf.bench.subject import Subject
 from perf.dora import profiling
 from perf.estimate.admission import with_known_targets
 from perf.estimate.record import DryRun, Operations
-from perf.spec.workload import Workload
 from perf.stopwatch import MICRO_BATCHES_TO_PEAK
+from perf.workload.settings import Workload
 
 FOLLOWED = ("torch", "peft", "transformers")
 # Calls are summed where their work for each byte is within this factor, which costs the price under 1%.

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 
 from perf import processes
 from perf.errors import ERROR_PREFIX, InputError
-from perf.spec.workload import Workload, model_label
+from perf.workload.settings import Workload, model_label
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ from perf.errors import InputError
 from perf.importers import values
 from perf.importers.parsed import ParsedFile, Record, frame_of
 from perf.importers.steady import timing
-from perf.spec.shape import ALL_LINEAR
-from perf.spec.workload import UNQUANTIZED
+from perf.workload.settings import UNQUANTIZED
+from perf.workload.shape import ALL_LINEAR
 
 CITATION = 'the benchmark script of Zelenin and Zhuravlyova, "Scaling DoRA", arXiv:2603.22276'
 IMPLEMENTATIONS = {

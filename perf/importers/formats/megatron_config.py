@@ -10,7 +10,7 @@ from typing import Any
 from perf import catalog
 from perf.errors import InputError
 from perf.importers.parsed import Record
-from perf.spec.shape import known_shape, shape_of, shape_text
+from perf.workload.shape import known_shape, shape_of, shape_text
 
 # Each with Megatron's names for it, the preferred first.
 COLUMNS = {

@@ -8,9 +8,9 @@ from typing import Any
 from perf.errors import InputError
 from perf.importers import values
 from perf.importers.parsed import Record
-from perf.spec.families import LLAMAS_NAMES
-from perf.spec.shape import ALL_LINEAR, shape_of, shape_text
-from perf.spec.workload import NF4
+from perf.workload.families import LLAMAS_NAMES
+from perf.workload.settings import NF4
+from perf.workload.shape import ALL_LINEAR, shape_of, shape_text
 
 
 def recognises(document: Any) -> bool:

@@ -9,7 +9,7 @@ from perf.errors import InputError
 from perf.importers import steady, values
 from perf.importers.formats import model_configs
 from perf.importers.parsed import ParsedFile, Record, frame_of
-from perf.spec.workload import NF4
+from perf.workload.settings import NF4
 
 KIND = "a result of PEFT's method comparison"
 NOTE = (

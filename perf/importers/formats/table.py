@@ -18,7 +18,7 @@ from perf.importers.parsed import (
     Question,
     Unanswered,
 )
-from perf.spec.workload import IMPLIED
+from perf.workload.settings import IMPLIED
 
 MEASURED = (*ANY_FIGURE, MEMORY)
 FAILURES = {

@@ -8,8 +8,8 @@ from itertools import cycle
 import altair as alt
 import polars as pl
 
-from perf.spec.implementations import IMPLEMENTATIONS, implementation
 from perf.ui.kit.plot import slot
+from perf.workload.implementations import IMPLEMENTATIONS, implementation
 
 MAX_BARS = 36
 OTHER_COLOR = "#8a94a0"

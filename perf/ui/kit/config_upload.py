@@ -8,10 +8,10 @@ from typing import Any
 import streamlit as st
 
 from perf.errors import InputError
-from perf.spec import configs
 from perf.ui.kit import access, link
 from perf.ui.kit.fields import Form
 from perf.ui.kit.text import small_print
+from perf.workload import configs
 
 SHOWN = (configs.TAKEN, configs.ASSUMED, configs.NOT_MODELLED)
 LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0 0 0 1.1rem; overflow-wrap: anywhere"

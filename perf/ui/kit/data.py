@@ -8,10 +8,10 @@ import streamlit as st
 
 from perf import paths
 from perf.jobs import worker
-from perf.spec.request import Device
 from perf.store.database import Snapshot, Store
 from perf.ui.kit import link
 from perf.ui.kit.text import code
+from perf.workload.request import Device
 
 _opening = threading.Lock()
 

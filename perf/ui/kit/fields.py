@@ -9,9 +9,9 @@ import streamlit as st
 
 from perf.estimate.wording import count
 from perf.formats import escape_markdown
-from perf.spec import numbers
-from perf.spec.setting import Setting, as_text, flag
 from perf.ui.kit import link
+from perf.workload import numbers
+from perf.workload.setting import Setting, as_text, flag
 
 FIELDS_IN_A_ROW = 4
 SWITCH = {"on": True, "off": False}

@@ -3,10 +3,10 @@
 import polars as pl
 import streamlit as st
 
-from perf.spec.setting import Row
 from perf.store import estimated, runs
 from perf.ui.kit import link
 from perf.ui.kit.data import store
+from perf.workload.setting import Row
 
 LABELS = {"model": "Model", "gpu": "GPU", "precision": "Precision"}
 # For a query whose parameters include `chosen()`.

@@ -146,7 +146,7 @@ def several(name: str, options: Iterable[str]) -> list[str]:
 
 
 def number(name: str, title: str, read: Callable[[str], Any]) -> Any:
-    """Or None. `read` is one of `spec.numbers`."""
+    """Or None. `read` is one of `workload.numbers`."""
     try:
         return None if (text := one(name, str)) is None else read(text)
     except InputError as error:

@@ -7,10 +7,10 @@ from functools import partial
 import polars as pl
 import streamlit as st
 
-from perf.spec.workload import IMPLIED
 from perf.store import runs
 from perf.ui.kit import access, downloads, link, report
 from perf.ui.kit.data import snapshot
+from perf.workload.settings import IMPLIED
 
 # Only these count where a frame has them, so that a release which adds a column disturbs no link.
 IDENTIFYING = ("run_id", "workload_id", "implementation", "status", "time_ms", "baseline_time_ms", "peak_mib")

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import streamlit as st
 
-from perf.spec.implementations import IMPLEMENTATIONS, implementation
-from perf.spec.setting import Row
-from perf.spec.workload import model_label, settings_labels
 from perf.ui.kit.markup import templates
+from perf.workload.implementations import IMPLEMENTATIONS, implementation
+from perf.workload.setting import Row
+from perf.workload.settings import model_label, settings_labels
 
 PHASE_TITLES = {"gradient": "Forward and backward", "inference": "Inference", "step": "Training step"}
 # One stalled sample of a short workload can spread the ends by many powers of ten.

@@ -5,12 +5,12 @@ from dataclasses import replace
 import polars as pl
 import streamlit as st
 
-from perf.spec.models import linear_features
 from perf.store.comparisons import Selection
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.views import panels, run_form, view
 from perf.ui.views.comparisons import comparisons
+from perf.workload.models import linear_features
 
 MAX_ROWS = 200
 EXTRAS = {"off": "Real models", "on": "Single layers and widened products too"}

@@ -8,13 +8,13 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
-from perf.spec import numbers
-from perf.spec.setting import Row
-from perf.spec.workload import settings_labels, tokens_label
 from perf.store import changes, runs
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import PHASE_TITLES, described, interval, sentence_case, small_print, title_of
+from perf.workload import numbers
+from perf.workload.setting import Row
+from perf.workload.settings import settings_labels, tokens_label
 
 PARAMETERS = ("before", "after", "threshold")
 SETTING_TITLES = {

@@ -5,11 +5,11 @@ from typing import Any
 
 import polars as pl
 
-from perf.spec.implementations import implementation
-from perf.spec.workload import model_label, settings_labels
 from perf.store.comparisons import Selection, pairs
 from perf.store.database import Snapshot, Store
 from perf.store.schema import WORKLOAD
+from perf.workload.implementations import implementation
+from perf.workload.settings import model_label, settings_labels
 
 MAX_KEPT = 100_000
 LABELLED = (*WORKLOAD, "implementation", "backend", "machine_id", "threads", "tags")

@@ -6,9 +6,6 @@ from itertools import pairwise
 import altair as alt
 import polars as pl
 
-from perf.spec.implementations import ELEMENTWISE, IMPLEMENTATIONS, NORM, PARTS, REST, implementation
-from perf.spec.setting import Row
-from perf.spec.workload import model_label
 from perf.ui.kit.charts import (
     INK,
     SERIES_COLORS,
@@ -20,6 +17,9 @@ from perf.ui.kit.charts import (
 )
 from perf.ui.kit.plot import Plot, design
 from perf.ui.kit.text import interval, title_of
+from perf.workload.implementations import ELEMENTWISE, IMPLEMENTATIONS, NORM, PARTS, REST, implementation
+from perf.workload.setting import Row
+from perf.workload.settings import model_label
 
 PARAMETERS = ("explain", "estimate")
 MAX_OPERATORS = 10

@@ -11,10 +11,10 @@ from perf import catalog
 from perf.estimate import wording
 from perf.estimate.jobs import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
 from perf.importers.completion import ANY_DORA
-from perf.spec.implementations import FULL_TRAINING
-from perf.spec.setting import Row, as_text
-from perf.spec.workload import IMPLIED, WORKLOAD_SETTINGS, settings_labels
 from perf.ui.kit.text import listed, title_of
+from perf.workload.implementations import FULL_TRAINING
+from perf.workload.setting import Row, as_text
+from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, settings_labels
 
 IMPORTED, ESTIMATED = "imported", "estimated"
 RATES = ("tokens_per_s_per_gpu", "samples_per_s", "time_ms")

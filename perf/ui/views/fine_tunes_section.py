@@ -11,13 +11,13 @@ from perf.errors import InputError
 from perf.estimate import jobs
 from perf.importers import gpus
 from perf.jobs.dry_runs import follow
-from perf.spec.request import Request
-from perf.spec.setting import Row, flags_of
 from perf.store import throughput as queries
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import snapshot, store
 from perf.ui.kit.text import caution, listed
 from perf.ui.views import fine_tunes, throughput, throughput_charts
+from perf.workload.request import Request
+from perf.workload.setting import Row, flags_of
 
 
 def draw(found: Mapping[str, fine_tunes.Job]) -> None:

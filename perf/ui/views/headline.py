@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from perf.spec.implementations import implementation
 from perf.ui.kit.report import Figure
 from perf.ui.kit.text import listed, span
 from perf.ui.views import panels
+from perf.workload.implementations import implementation
 
 MAX_FIGURES, MAX_NAMED = 5, 3
 

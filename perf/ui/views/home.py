@@ -9,14 +9,14 @@ import streamlit as st
 
 from perf import catalog
 from perf.estimate import jobs, wording
-from perf.spec.implementations import implementation
-from perf.spec.setting import Row
 from perf.store import runs
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import PHASE_TITLES, interval, listed, title_of
 from perf.ui.views import all_results, headline, kinds, panels, run_form, speedup_chart, view
 from perf.ui.views.kinds import KINDS, PAPER, Kind
+from perf.workload.implementations import implementation
+from perf.workload.setting import Row
 
 PARAMETERS = ("job", "formula", "extras")
 ALL = "all"

@@ -10,10 +10,10 @@ from perf import catalog
 from perf.errors import InputError
 from perf.importers import staging, values
 from perf.importers.parsed import Options
-from perf.spec import numbers
-from perf.spec.implementations import FULL_TRAINING
-from perf.spec.workload import NUM_GPUS, WORKLOAD_SETTINGS
 from perf.ui.kit.text import caution
+from perf.workload import numbers
+from perf.workload.implementations import FULL_TRAINING
+from perf.workload.settings import NUM_GPUS, WORKLOAD_SETTINGS
 
 METHOD = "implementation"
 # What a fine-tuner would call the run, with the columns that this gives.

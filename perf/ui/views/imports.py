@@ -12,9 +12,9 @@ from perf.formats import escape_markdown
 from perf.importers import completion, sources, staging
 from perf.importers.completion import Lacking
 from perf.importers.parsed import NoFigure, Options, ParsedFile, Question, Unanswered
-from perf.spec.implementations import FULL_TRAINING
 from perf.ui.kit.text import caution, code, listed, sentence_case, small_print, title_of
 from perf.ui.views.import_fields import METHOD, OF_ADAPTERS, OF_ANY_RUN, TITLES, field
+from perf.workload.implementations import FULL_TRAINING
 
 PARAMETERS: tuple[str, ...] = ()
 # A browser uploads only these of a folder, and so leaves the weights where they are.

@@ -7,7 +7,6 @@ import polars as pl
 import streamlit as st
 
 from perf.jobs.queue import Job
-from perf.spec.setting import Row
 from perf.store import changes
 from perf.store.comparisons import Selection
 from perf.ui.kit import filters, link, report
@@ -15,6 +14,7 @@ from perf.ui.kit.data import store
 from perf.ui.kit.text import small_print, title_of
 from perf.ui.views import panels
 from perf.ui.views.comparisons import comparisons
+from perf.workload.setting import Row
 
 BASELINES = ("peft_cached", "peft", "peft_paper")  # the fairest first
 MAX_WRAPPED_CELLS = 25

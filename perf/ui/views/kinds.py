@@ -6,13 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from perf.spec.presets import PRESETS
-from perf.spec.workload import WORKLOAD_SETTINGS, model_label, settings_labels
 from perf.store import estimated, runs
 from perf.store.comparisons import Selection
 from perf.store.database import Snapshot
 from perf.ui.kit.filters import passing
 from perf.ui.views.comparisons import comparisons
+from perf.workload.presets import PRESETS
+from perf.workload.settings import WORKLOAD_SETTINGS, model_label, settings_labels
 
 MAX_ROWS, MAX_OWN_RUNS = 60, 20
 # What `FuseCallback` gives under each dropout formula. Without dropout the two are the same code.

@@ -8,12 +8,12 @@ import polars as pl
 import streamlit as st
 from markupsafe import Markup
 
-from perf.spec.implementations import implementation
-from perf.spec.setting import Row
 from perf.ui.kit import charts, report
 from perf.ui.kit.text import PHASE_TITLES, interval, listed, span, title_of
 from perf.ui.views import speedup_chart
 from perf.ui.views.comparisons import shared_facts
+from perf.workload.implementations import implementation
+from perf.workload.setting import Row
 
 MAX_NAMED_DEVICES = 6
 WIDENED = (

@@ -8,10 +8,10 @@ import polars as pl
 import streamlit as st
 
 from perf.estimate.memory import PARTS
-from perf.spec.request import SETTINGS
 from perf.ui.kit import report
 from perf.ui.kit.charts import INK, SERIES_COLORS, colored, palette, reference_line
 from perf.ui.kit.plot import Plot, design, slot
+from perf.workload.request import SETTINGS
 
 SOURCE_COLORS = {"measured": SERIES_COLORS[0], "published": SERIES_COLORS[2], "imported": SERIES_COLORS[3]}
 CHECKED = ("source", "model", "gpu", "phase", "rank", "sharding", "peak_mib")

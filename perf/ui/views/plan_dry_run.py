@@ -6,9 +6,9 @@ import streamlit as st
 
 from perf.estimate.record import Job
 from perf.jobs.dry_runs import Background
-from perf.spec import models
 from perf.ui.kit import access, data
 from perf.ui.kit.text import caution
+from perf.workload import models
 
 KEY, SEEN = "_plan_dry_run", "_plan_dry_run_seen"
 POLL_SECONDS = 1

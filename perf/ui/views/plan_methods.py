@@ -11,9 +11,9 @@ from perf.estimate.alternatives import Alternative
 from perf.estimate.evidence import Evidence
 from perf.estimate.memory import TIGHT_SHARE
 from perf.estimate.question import Question
-from perf.spec.workload import settings_labels
 from perf.ui.kit import report
 from perf.ui.kit.text import listed, title_of
+from perf.workload.settings import settings_labels
 
 SMALLEST_GPUS = 6
 EVERY_GPU_ALIKE = (

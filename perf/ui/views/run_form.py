@@ -8,15 +8,15 @@ import streamlit as st
 from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.jobs import grid, queue
-from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE
-from perf.spec.models import folder_of, own_config
-from perf.spec.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
-from perf.spec.setting import Row
-from perf.spec.workload import WORKLOAD_SETTINGS, model_label
 from perf.store.comparisons import Selection
 from perf.ui.kit import access, config_upload, fields, link
 from perf.ui.kit.text import caution, code, described, glossary, title_of
 from perf.ui.views.view import DEFAULT_IMPLEMENTATIONS
+from perf.workload.implementations import IMPLEMENTATIONS, RUNNABLE
+from perf.workload.models import folder_of, own_config
+from perf.workload.request import SETTINGS, Device, Plan, Request, inapplicable, plan_for
+from perf.workload.setting import Row
+from perf.workload.settings import WORKLOAD_SETTINGS, model_label
 
 FORM = fields.Form("run_", SETTINGS)
 PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())

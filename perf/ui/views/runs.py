@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from perf.spec.setting import Row
-from perf.spec.workload import model_label
 from perf.store import estimated, runs
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import described
 from perf.ui.views import kinds
+from perf.workload.setting import Row
+from perf.workload.settings import model_label
 
 PARAMETERS = ("run", "workload", "hardware")
 MAX_ESTIMATES = 200

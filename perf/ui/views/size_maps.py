@@ -5,11 +5,11 @@ from typing import Any
 
 import polars as pl
 
-from perf.spec.workload import model_label, tokens_label
 from perf.ui.kit import heat_map, link, report
 from perf.ui.kit.heat_map import Cell
 from perf.ui.kit.text import interval
 from perf.ui.views import run_form
+from perf.workload.settings import model_label, tokens_label
 
 MAX_ROWS, MAX_COLUMNS = 20, 10
 STATUSES = {"oom": "out of memory", "mismatch": "failed its check", "error": "crashed", "ok": "no baseline"}

@@ -7,8 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from perf.spec.implementations import implementation
-from perf.spec.workload import model_label, settings_labels, tokens_label
 from perf.store import comparisons
 from perf.store.comparisons import SETUP, Selection
 from perf.store.database import Snapshot
@@ -16,6 +14,8 @@ from perf.store.schema import WORKLOAD
 from perf.ui.kit import filters
 from perf.ui.kit.text import title_of
 from perf.ui.views.comparisons import threads_label, with_interval
+from perf.workload.implementations import implementation
+from perf.workload.settings import model_label, settings_labels, tokens_label
 
 PARAMETERS = ("setup", "against", "cell")
 MAX_SETUPS = 100

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import altair as alt
 import polars as pl
 
-from perf.spec.implementations import IMPLEMENTATIONS
-from perf.spec.setting import Row
 from perf.ui.kit import link
 from perf.ui.kit.charts import (
     INK,
@@ -20,6 +18,8 @@ from perf.ui.kit.charts import (
 )
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.kit.text import interval, title_of
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.setting import Row
 
 STAR = "M0-1.5.4-.5 1.45-.45.62.22.9 1.25 0 .65-.9 1.25-.62.22-1.45-.45-.4-.5Z"
 LORA = "lora"

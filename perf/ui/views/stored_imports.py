@@ -7,13 +7,13 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.importers import staging
-from perf.spec.setting import as_text
 from perf.store import imports
 from perf.ui.kit import access, link
 from perf.ui.kit.data import store
 from perf.ui.kit.text import caution, small_print, title_of
 from perf.ui.views import throughput
 from perf.ui.views.import_fields import METHOD, OF_ADAPTERS, OF_ANY_RUN, field
+from perf.workload.setting import as_text
 
 CORRECTABLE = (METHOD, *OF_ANY_RUN, *OF_ADAPTERS)
 MAX_LISTED, MAX_NAME_CHARACTERS = 50, 200

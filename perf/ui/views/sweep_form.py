@@ -15,11 +15,11 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
-from perf.spec import numbers
-from perf.spec.request import SETTINGS, Device, plan_for
-from perf.spec.setting import Setting
 from perf.ui.kit import config_upload, fields, link, report
 from perf.ui.kit.text import caution, title_of
+from perf.workload import numbers
+from perf.workload.request import SETTINGS, Device, plan_for
+from perf.workload.setting import Setting
 
 FORM = fields.Form("sweep_", SETTINGS)
 PARAMETERS = ("mode", "sweep_file", "sweep_name", *FORM.parameters())

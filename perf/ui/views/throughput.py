@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from perf.importers.parsed import TAG_PREFIX
-from perf.spec.setting import Row
-from perf.spec.workload import IMPLIED, model_label
 from perf.store import throughput as queries
 from perf.store.database import Snapshot
 from perf.store.runs import Filters
 from perf.ui.kit import filters, link
 from perf.ui.kit.text import span, title_of
+from perf.workload.setting import Row
+from perf.workload.settings import IMPLIED, model_label
 
 PARAMETERS = ("training", "origin", "rate", "group", "label", "curve", "tune")
 # The changes to a link after which nothing hides the latest import.

@@ -3,11 +3,11 @@
 import altair as alt
 import polars as pl
 
-from perf.spec.implementations import implementation
 from perf.ui.kit.charts import INK, MAX_BARS, colored, palette, row_axis, row_label, row_pixels
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.views.fine_tunes import ESTIMATED
 from perf.ui.views.throughput import CURVES, FIGURES, RATES
+from perf.workload.implementations import implementation
 
 
 def bars(points: pl.DataFrame, rate: str) -> Plot:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import streamlit as st
 
-from perf.spec.implementations import ADAPTERS
-from perf.spec.workload import PHASES, WORKLOAD_SETTINGS
 from perf.store.comparisons import Selection
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import store
 from perf.ui.kit.text import PHASE_TITLES, glossary, title_of
+from perf.workload.implementations import ADAPTERS
+from perf.workload.settings import PHASES, WORKLOAD_SETTINGS
 
 PARAMETERS = ("phase", "rank", "baseline", "source", "implementation")
 SOURCES = ("measured", "published", "imported")

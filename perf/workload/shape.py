@@ -9,8 +9,8 @@ from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec import families
-from perf.spec.models import linear_features
+from perf.workload import families
+from perf.workload.models import linear_features
 
 # Each dimension, under the names that model families give it.
 NAMES = {

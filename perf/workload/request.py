@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
-from perf.spec.models import linear_features
-from perf.spec.presets import PRESETS, preset_settings
-from perf.spec.setting import Setting, declared_in, flag, flags_of
-from perf.spec.workload import (
+from perf.workload.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
+from perf.workload.models import linear_features
+from perf.workload.presets import PRESETS, preset_settings
+from perf.workload.setting import Setting, declared_in, flag, flags_of
+from perf.workload.settings import (
     ADAMW_BF16,
     FUSED_LOSS,
     SAME_AS_BASE,

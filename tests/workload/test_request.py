@@ -2,8 +2,8 @@ import pytest
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec.models import own_config
-from perf.spec.request import Device, Request, plan_for
+from perf.workload.models import own_config
+from perf.workload.request import Device, Request, plan_for
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
 GPU = Device("cuda:0", "H100", 80_000, "bf16")

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from perf import catalog
-from perf.spec.models import HUB_ID, folder_of
-from perf.spec.shape import ALL_LINEAR
-from perf.spec.workload import NF4
+from perf.workload.models import HUB_ID, folder_of
+from perf.workload.settings import NF4
+from perf.workload.shape import ALL_LINEAR
 
 OFF = (None, False, "", "false", "none", "no", "off", "null")
 EMBEDDINGS_AND_HEAD = {"embed_tokens", "lm_head", "wte", "wpe"}

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from perf.spec.configs.file import ConfigFile, is_on
+from perf.workload.configs.file import ConfigFile, is_on
 
 
 class Effect(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from perf.spec.workload import NF4, SAME_AS_BASE, WORKLOAD_SETTINGS
+from perf.workload.settings import NF4, SAME_AS_BASE, WORKLOAD_SETTINGS
 
 
 class Preset(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec.configs.file import ConfigFile
-from perf.spec.models import folder_of
-from perf.spec.shape import ALL_LINEAR
-from perf.spec.workload import ADAMW_8BIT, CHUNKED_LOSS, FUSED_LOSS, NF4, SAME_AS_BASE
+from perf.workload.configs.file import ConfigFile
+from perf.workload.models import folder_of
+from perf.workload.settings import ADAMW_8BIT, CHUNKED_LOSS, FUSED_LOSS, NF4, SAME_AS_BASE
+from perf.workload.shape import ALL_LINEAR
 
 ONLY_SUPERVISED = "a supervised step is measured, with no second model and no generation"
 NOT_NF4 = "only bitsandbytes' 4 bits can be measured, so the base is not quantized"

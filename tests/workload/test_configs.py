@@ -4,8 +4,8 @@ import pytest
 
 from perf.errors import InputError
 from perf.jobs import grid
-from perf.spec import configs
-from perf.spec.request import Device, Request, plan_for
+from perf.workload import configs
+from perf.workload.request import Device, Request, plan_for
 from tests.helpers import EXAMPLE_CONFIGS, printed_json
 
 GPU = Device("cuda:0", "H100", 80_000, "bf16")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from perf.errors import InputError, unknown_name
-from perf.spec.workload import PHASES
+from perf.workload.settings import PHASES
 
 # What a profile divides an implementation's time into.
 PARTS = BASE_PRODUCTS, ADAPTER_PRODUCTS, NORM, ELEMENTWISE, REST = (

@@ -1,7 +1,7 @@
 import pytest
 
 from perf.errors import InputError
-from perf.spec import numbers
+from perf.workload import numbers
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCaus
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec import families
-from perf.spec.shape import known_shape, shape_of, shape_text
+from perf.workload import families
+from perf.workload.shape import known_shape, shape_of, shape_text
 
 POSITIONS = re.compile("wpe|embed_positions")
 # transformers cannot build these from their defaults alone.

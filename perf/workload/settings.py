@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError
-from perf.spec.models import MODEL_HINT, runnable_name
-from perf.spec.setting import Row, Setting, declared_in
-from perf.spec.shape import ALL_LINEAR
+from perf.workload.models import MODEL_HINT, runnable_name
+from perf.workload.setting import Row, Setting, declared_in
+from perf.workload.shape import ALL_LINEAR
 
 PRECISIONS = ("bf16", "fp16", "fp32")
 PHASES = ("gradient", "inference", "step")

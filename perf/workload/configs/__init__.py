@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import yaml
 
 from perf.errors import InputError
-from perf.spec.configs.file import Choice, ConfigFile
-from perf.spec.configs.other_keys import note_other_keys
-from perf.spec.configs.tools import TOOLS
-from perf.spec.presets import PRESETS
-from perf.spec.request import inapplicable
-from perf.spec.setting import KIND_IN_WORDS, as_text, flag
-from perf.spec.workload import WORKLOAD_SETTINGS
+from perf.workload.configs.file import Choice, ConfigFile
+from perf.workload.configs.other_keys import note_other_keys
+from perf.workload.configs.tools import TOOLS
+from perf.workload.presets import PRESETS
+from perf.workload.request import inapplicable
+from perf.workload.setting import KIND_IN_WORDS, as_text, flag
+from perf.workload.settings import WORKLOAD_SETTINGS
 
 MAX_BYTES = 2**20
 FALLBACK_PRESET = "typical"
