@@ -121,7 +121,7 @@ class Store:
                     )
                 if until:
                     cursor.execute("SET VARIABLE until = $until", {"until": until})
-                relation = cursor.sql(sql, params=parameters or None)
+                relation = cursor.sql(_without_ending(sql), params=parameters or None)
                 table = (relation if max_rows is None else relation.limit(max_rows)).to_arrow_table()
                 if len(set(table.column_names)) < table.num_columns:  # a join often yields one name twice
                     return table.rename_columns(relation.select("*").columns)
@@ -197,6 +197,16 @@ class Snapshot:
 
     def rows(self, sql: str, **parameters: Any) -> list[dict[str, Any]]:
         return list(self.query(sql, parameters).to_pylist(maps_as_pydicts="lossy"))
+
+
+def _without_ending(sql: str) -> str:
+    """A relation wraps its text in another query, where a semicolon before a comment is an error."""
+    text, end = sql.encode(), None
+    for start, kind in reversed(duckdb.tokenize(sql) if ";" in sql else []):  # offsets are in bytes
+        if kind != duckdb.token_type.comment and not text.startswith(b";", start):
+            break
+        end = start
+    return text[:end].decode()
 
 
 def _script(name: str) -> str:

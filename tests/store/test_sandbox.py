@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 from perf.errors import InputError
+from perf.store.database import Store
 from perf.store.sandbox import Caps, Sandbox
 from tests.helpers import invoke, store_run
 
@@ -47,3 +48,8 @@ def test_no_file_is_read_or_written(sandbox, tmp_path):
 def test_the_command_says_when_rows_are_left_out():
     result = invoke("query", "FROM range(9)", "--max-rows", 3, "--format", "csv")
     assert result.stdout.split() == ["range", "0", "1", "2"] and "--max-rows" in result.stderr
+
+
+@pytest.mark.parametrize("ending", ["", ";", " -- why", "; -- why; not", ";\n/* why */;\n"])
+def test_a_query_may_end_in_a_semicolon_and_a_comment(ending):
+    assert Store().query(f"SELECT 'é;' AS text{ending}", max_rows=2).to_pylist() == [{"text": "é;"}]
