@@ -10,7 +10,7 @@ GROUPED = r"[-+]?[1-9]\d{0,2}(,\d{3})+"
 
 def whole(text: str) -> int:
     """It takes no multiple, since 4k tokens are 4,096 to most people."""
-    digits = "".join(text.split())
+    digits = _one_word(text)
     try:
         return int(digits.replace(",", "") if re.fullmatch(GROUPED, digits) else digits)
     except ValueError:
@@ -19,7 +19,7 @@ def whole(text: str) -> int:
 
 def real(text: str) -> float:
     """1B, 1e9, 1,000,000, 2,50, $2.50 or 40%."""
-    digits = "".join(text.lower().split()).strip("$€£")
+    digits = _one_word(text).lower().strip("$€£")
     if multiple := MULTIPLES.get(digits[-1:]):
         digits = digits[:-1]
     if re.fullmatch(GROUPED, digits) and digits.count(",") == 1:
@@ -30,6 +30,12 @@ def real(text: str) -> float:
     except ValueError:
         raise InputError(f"{text!r} is not a number, such as 2.5, 1e9 or 1B.") from None
     return float(f"{value * multiple:.15g}") if multiple else value
+
+
+def _one_word(text: str) -> str:
+    if re.search(r"\d[,;]?\s+[\d.]", text):
+        raise InputError(f"{text!r} is more than one number.")
+    return "".join(text.split())
 
 
 READERS = {int: whole, float: real}

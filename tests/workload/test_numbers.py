@@ -27,6 +27,9 @@ def test_a_number_as_people_type_it(text, value):
         (numbers.real, "1.000,5", "not a number"),
         (numbers.whole, "4k", "not a whole number"),
         (numbers.whole, "2,5", "not a whole number"),
+        (numbers.whole, "8 16", "more than one number"),
+        (numbers.whole, "8, 128", "more than one number"),
+        (numbers.real, "0 0.05", "more than one number"),
     ],
 )
 def test_what_could_be_two_numbers_is_refused(read, text, cause):
