@@ -4,8 +4,12 @@ import hashlib
 import json
 import os
 import re
+import threading
+import time
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ from perf.errors import InputError, unknown_name
 MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or a folder."
 HUB_ID = r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 MAX_CONFIG_BYTES = 2**22
+HUB_SECONDS = 8
 
 
 def linear_features(model: str) -> tuple[int, int] | None:
@@ -109,10 +114,28 @@ def _download_config(name: str) -> str:
     hint = "A model is a catalog name, a Hugging Face id, a folder or a config.json."
     if not re.fullmatch(HUB_ID, name):
         raise unknown_name("model", name, catalog.configs(), hint)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(name, "config.json")
-    except Exception as error:  # its HTTP client's errors have no common base
+    download = _hub_download(name, int(time.monotonic() // 60))
+    if not download.done():
+        raise InputError(f"Hugging Face gave no answer about {name} in {HUB_SECONDS} s. Try again soon.")
+    if error := download.exception():
         cause = str(error).strip().partition("\n")[0]
         raise unknown_name("model", name, catalog.configs(), f"{hint} Hugging Face says: {cause}") from error
+    return download.result()
+
+
+@lru_cache(maxsize=64)
+def _hub_download(name: str, _minute: int) -> Future[str]:
+    """A hub that hangs holds its client for minutes. This waits a few seconds, and only once a minute."""
+    from huggingface_hub import hf_hub_download
+
+    download: Future[str] = Future()
+
+    def fetch() -> None:
+        try:
+            download.set_result(hf_hub_download(name, "config.json"))
+        except Exception as error:  # its HTTP client's errors have no common base
+            download.set_exception(error)
+
+    threading.Thread(target=fetch, daemon=True).start()
+    wait([download], HUB_SECONDS)
+    return download
