@@ -268,6 +268,8 @@ IMPLEMENTATIONS = {entry.name: entry for entry in _DECLARED}
 RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]
 PLANNABLE = [entry.name for entry in _DECLARED if entry.saved_outputs is not None]
 ADAPTERS = [name for name in IMPLEMENTATIONS if name != FULL_TRAINING]
+# What a speedup is over, the fairest first: the first of these that a run has. LoRA is for runs without DoRA.
+BASELINES = ("peft_cached", "peft", "peft_paper", "lora")
 
 
 def implementation(name: str) -> Implementation:
