@@ -56,6 +56,8 @@ def run(
     def store_times(table: "pa.Table") -> None:
         with suppress(OSError):  # the whole run is stored again, and a failure is reported then
             store(table)
+            if job:
+                (job / queue.STORED_RUN).write_text(table["run_id"][0].as_py(), encoding="utf-8")
 
     request = Request(**with_configs(flags, config))
     require_writable(paths.results_dir())

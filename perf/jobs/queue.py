@@ -23,6 +23,7 @@ State = Literal["queued", "running", "finished", "failed", "cancelled"]
 
 RECORD, LOG, ROWS, PROGRESS, CANCELLED = "job.json", "log.txt", "rows.json", "progress.json", "cancelled"
 ENDED = "ended"
+STORED_RUN = "run_id"  # written once a run's times are stored, which is before it is profiled
 POLL_SECONDS = 0.5
 KILL_SECONDS = 5
 MAX_ACTIVE_JOBS = 20
@@ -86,6 +87,12 @@ class Job:
             return list(json.loads((self.folder / ROWS).read_bytes()))
         except (OSError, ValueError):
             return []
+
+    def run_ids(self) -> list[str]:
+        """What it has stored. A run that ended early, while it was profiled, has stored its times."""
+        with suppress(OSError):
+            return [(self.folder / STORED_RUN).read_text(encoding="utf-8")]
+        return list(dict.fromkeys(row["run_id"] for row in self.rows() if row["run_id"]))
 
     def failures(self) -> int:
         """How many of a sweep's cells, or of a run's implementations, went wrong."""
