@@ -30,7 +30,7 @@ def draw_preview(prepared: list[staging.Prepared]) -> None:
         st.button(
             label, type="primary", disabled=not staged.count, on_click=stored_imports.commit, args=(staged,)
         )
-        report.wrapped_table(imports.preview(staged))
+        report.table(imports.preview(staged))
 
 
 report.title("Bring your own runs")

@@ -72,7 +72,7 @@ def draw_facts(heading: str, facts: dict[str, object]) -> None:
     known = {
         TITLES.get(name, name): in_words(name, value) for name, value in facts.items() if value is not None
     }
-    report.wrapped_table(pl.DataFrame({"Setting": list(known), "Value": list(known.values())}))
+    report.table(pl.DataFrame({"Setting": list(known), "Value": list(known.values())}))
 
 
 report.title("What exactly was measured?")
@@ -112,7 +112,7 @@ else:
         over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms"),
         interval=pl.Series([intervals.get(name) for name in frame["implementation"]], dtype=pl.String),
     )
-    report.wrapped_table(
+    report.table(
         shown.select(**{name: column for name, column in OUTCOME.items() if shown[column].count()}), FORMATS
     )
     report.note(

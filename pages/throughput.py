@@ -3,9 +3,12 @@
 import streamlit as st
 
 from perf.store import throughput as queries
+from perf.ui import throughput
 from perf.ui.kit import charts, filters, link, report
 from perf.ui.kit.data import snapshot, store
-from perf.ui.views import fine_tunes, fine_tunes_section, throughput, throughput_charts, view
+from perf.ui.throughput import charts as throughput_charts
+from perf.ui.throughput import fine_tunes, fine_tunes_section
+from perf.ui.views import view
 
 ORIGINS = {name: name.capitalize() for name in ("all", *view.SOURCES)}
 
@@ -78,7 +81,7 @@ if unplotted := len(frame.filter(status="ok")) - len(points):
     report.note(f"Not drawn, for lack of this figure: {unplotted} of the results. Choose another under Show.")
 if len(frame):
     table = throughput.table(frame, [group, *labels], rate)
-    report.wrapped_table(table.cells, table.formats, of=frame)
+    report.table(table.cells, table.formats, urls=link.result_urls(frame.to_dicts()))
     if frame["matches"][0] > len(frame):
         report.note(f"These are the newest {len(frame)} of {frame['matches'][0]:,}.")
     for note in table.notes:

@@ -30,11 +30,11 @@ def draw_steps_and_operators(rows: Sequence[Row], speedups: Sequence[Row], opera
     if len(steps := explanation.steps(rows, speedups)):
         report.heading("What each idea adds")
         figure = "{:.2f}×" if speedups else "≈{:.1f}×"
-        report.wrapped_table(steps, {"Speedup": figure, "95% interval": "{}", "So far": figure})
+        report.table(steps, {"Speedup": figure, "95% interval": "{}", "So far": figure})
     if operators:
         report.heading("The costliest operators")
         table = explanation.operators(explanation.ends(rows) or (rows[0], rows[0]), operators)
-        report.wrapped_table(
+        report.table(
             table, {name: "{:,.1f}" if name.endswith("(ms)") else "{:,}" for name in table.columns[2:]}
         )
 
@@ -101,9 +101,7 @@ def draw_limit(frame: pl.DataFrame) -> None:
         "Utilization (%)": pl.col("utilization_percent"),
         **{f"{part.capitalize()} (ms)": pl.col(part) for part in PARTS},
     }
-    report.wrapped_table(
-        frame.select(Implementation="implementation", **figures), dict.fromkeys(figures, "{:,.1f}")
-    )
+    report.table(frame.select(Implementation="implementation", **figures), dict.fromkeys(figures, "{:,.1f}"))
     report.note(
         "Useful FLOPs are those that LoRA's mathematics needs: the norm and recomputation do not count. The "
         "matrix-product rate is this machine's best on large square matrices, measured in the same run. "
@@ -141,9 +139,7 @@ def explain_estimate(options: dict[str, str]) -> None:
         "An iteration takes the longer of the GPU's time and the host's. The rest is attention, the head, "
         "the loss, and waiting for the host.",
     )
-    report.wrapped_table(
-        frame.select(Implementation="implementation", **figures), dict.fromkeys(figures, "{:,.0f}")
-    )
+    report.table(frame.select(Implementation="implementation", **figures), dict.fromkeys(figures, "{:,.0f}"))
     if measured := next((row["measured_run_id"] for row in rows if row["measured_run_id"]), None):
         link.page_link(
             link.RESULT_PAGE,

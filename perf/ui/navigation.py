@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from perf.ui import throughput
 from perf.ui.kit import filters, link
 from perf.ui.views import (
     compare,
@@ -13,7 +14,6 @@ from perf.ui.views import (
     runs,
     sizes,
     sweep_form,
-    throughput,
     view,
 )
 

@@ -44,8 +44,8 @@ def as_markdown(report: Report, url: str) -> str:
             case "chart":
                 plot, description = content
                 parts += [f"{escape_markdown(description)}:", _text(plot.figures(), Format.markdown).rstrip()]
-            case "table" | "html":
-                parts.append(_text(content if kind == "table" else content[1], Format.markdown).rstrip())
+            case "html":
+                parts.append(_text(content[1], Format.markdown).rstrip())
     return "\n\n".join([*parts, f"From dorabench: <{url}>\n"])
 
 
@@ -56,14 +56,9 @@ def as_html(report: Report, url: str) -> str:
 
 
 def _as_markup(kind: Kind, content: Any) -> Any:
-    match kind:
-        case "chart":
-            return _svg(content[0])
-        case "table":
-            return markup.table(content, {})
-        case "html":
-            return content[0]
-    return content
+    if kind == "chart":
+        return _svg(content[0])
+    return content[0] if kind == "html" else content
 
 
 def _text(frame: pl.DataFrame, form: Format) -> str:

@@ -8,14 +8,12 @@ import polars as pl
 import streamlit as st
 from markupsafe import Markup
 
-from perf.formats import spreadsheet_value
-from perf.ui.kit import link, markup
+from perf.ui.kit import markup
 from perf.ui.kit.plot import Plot
 from perf.ui.kit.text import small_print
 
-Kind = Literal["heading", "answer", "note", "command", "chart", "table", "html"]
-ROWS_WITHOUT_SCROLLING = 25
-LINK_COLUMN = "Result"
+Kind = Literal["heading", "answer", "note", "command", "chart", "html"]
+MAX_TABLE_ROWS = 300
 KEY = "_report"
 
 
@@ -106,48 +104,9 @@ def html(drawn: Markup, cells: pl.DataFrame) -> None:
     st.html(drawn)
 
 
-def wrapped_table(
-    frame: pl.DataFrame,
-    formats: Mapping[str, str] | None = None,
-    of: pl.DataFrame | None = None,
-    urls: Sequence[str] = (),
-) -> None:
-    """For up to a few hundred rows. No cell is cut, and on a phone each row becomes a list.
-
-    `formats` has format strings, as in {:.2f}×. Rows link to the results in `of`, or to `urls`.
-    """
-    drawn = markup.table(frame, formats or {}, urls if of is None else _result_urls(of))
-    html(drawn, markup.as_text(frame, formats or {}))
-
-
-def _result_urls(results: pl.DataFrame) -> list[str]:
-    return link.result_urls(results.select("run_id", "workload_id", pl.col("^gpu$")).to_dicts())
-
-
-def table(frame: pl.DataFrame, formats: dict[str, Any] | None = None, of: pl.DataFrame | None = None) -> None:
-    """A grid that scrolls, for any number of rows and columns.
-
-    `formats` has printf formats or Streamlit's column types. Rows link to the results in `of`.
-    """
-    current().blocks.append(("table", frame))
-    config = {
-        name: st.column_config.NumberColumn(format=form) if isinstance(form, str) else form
-        for name, form in (formats or {}).items()
-    }
-    # Streamlit's own download button writes what it is given.
-    safe = {
-        spreadsheet_value(column.name): [spreadsheet_value(cell) for cell in column]
-        if column.dtype == pl.String
-        else column
-        for column in frame
-    }
-    if of is not None:
-        safe = {LINK_COLUMN: _result_urls(of), **safe}
-        config[LINK_COLUMN] = st.column_config.LinkColumn(display_text="Open", width=60, pinned=True)
-    height: Any = "auto" if len(frame) > ROWS_WITHOUT_SCROLLING else "content"
-    st.dataframe(
-        pl.DataFrame(safe).to_arrow(compat_level=pl.CompatLevel.oldest()),
-        column_config=config,
-        placeholder="",
-        height=height,
-    )
+def table(frame: pl.DataFrame, formats: Mapping[str, str] | None = None, urls: Sequence[str] = ()) -> None:
+    """No cell is cut, and on a phone each row becomes a list. `formats` has strings such as {:.2f}×."""
+    shown = frame.head(MAX_TABLE_ROWS)
+    html(markup.table(shown, formats or {}, urls), markup.as_text(shown, formats or {}))
+    if len(shown) < len(frame):
+        note(f"These are the first {len(shown)} of {len(frame):,} rows.")

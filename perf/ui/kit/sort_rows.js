@@ -7,7 +7,7 @@ document.body.onclick = ({ target }) => {
   heading.ariaSort = sign > 0 ? "ascending" : "descending";
 
   const text = (row) => row.cells[heading.cellIndex].textContent;
-  const number = (row) => parseFloat(text(row).replaceAll(",", ""));
+  const number = (row) => parseFloat(text(row).replace(/[,≈]/g, "").replace("−", "-"));
   const byNumber = (a, b) => isNaN(number(a)) - isNaN(number(b)) || sign * (number(a) - number(b));
   const byText = (a, b) => sign * text(a).localeCompare(text(b), "en", { numeric: true });
   const body = heading.closest("table").tBodies[0];

@@ -113,12 +113,12 @@ def draw_table(rows: Sequence[Mapping[str, Any]], frame: pl.DataFrame) -> None:
         "workload_id", run_id=pl.when(pl.col("status_b").is_null()).then("run_a").otherwise("run_b")
     )
     formats = {"B over A": "{:.3f}", "95% interval": "{}", "A (ms)": "{:,.2f}", "B (ms)": "{:,.2f}"}
-    report.wrapped_table(table, formats, of=opened)
+    report.table(table, formats, urls=link.result_urls(opened.to_dicts()))
 
 
 def draw_differences(differences: Sequence[Row]) -> None:
     rows = [(_setting_title(row["setting"]), row["a"], row["b"]) for row in differences]
-    report.wrapped_table(pl.DataFrame(rows, dict.fromkeys(("Setting", "A", "B"), pl.String), orient="row"))
+    report.table(pl.DataFrame(rows, dict.fromkeys(("Setting", "A", "B"), pl.String), orient="row"))
 
 
 def _setting_title(name: str) -> str:

@@ -253,7 +253,7 @@ def _draw_table(frame: pl.DataFrame) -> None:
             for row in rows
         ],
     }
-    report.wrapped_table(pl.DataFrame(table), dict.fromkeys(figures, "{}"), urls=speedup_chart.urls(rows))
+    report.table(pl.DataFrame(table), dict.fromkeys(figures, "{}"), urls=speedup_chart.urls(rows))
 
 
 def _draw_others(shown: pl.DataFrame) -> None:

@@ -40,7 +40,7 @@ def _draw_cells(lines: Sequence[Row]) -> None:
     with st.expander("The cells", type="compact"):
         frame = pl.DataFrame(lines, infer_schema_length=None).select("outcome", "cell", "message", "run_id")
         cells = frame.rename({"run_id": "run"}).rename(str.capitalize)
-        (report.wrapped_table if len(cells) <= MAX_WRAPPED_CELLS else report.table)(cells)
+        report.table(cells)
 
 
 def _draw_sweep_links(rows: Sequence[Row]) -> None:

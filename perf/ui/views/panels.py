@@ -8,7 +8,7 @@ import polars as pl
 import streamlit as st
 from markupsafe import Markup
 
-from perf.ui.kit import charts, report
+from perf.ui.kit import charts, link, report
 from perf.ui.kit.text import PHASE_TITLES, interval, listed, span, title_of
 from perf.ui.views import speedup_chart
 from perf.ui.views.comparisons import shared_facts
@@ -136,7 +136,11 @@ def draw_table(frame: pl.DataFrame, baseline: str) -> None:
             report.heading(speedup_chart.MARKS[origin].title)
         table = ranked_table(part, baseline)
         amounts = dict.fromkeys((name for name in table.columns if name.endswith(("(ms)", "(MiB)"))), "{}")
-        report.wrapped_table(table, {"Speedup": "{:.2f}×", "95% interval": "{}", **amounts}, of=part)
+        report.table(
+            table,
+            {"Speedup": "{:.2f}×", "95% interval": "{}", **amounts},
+            urls=link.result_urls(part.to_dicts()),
+        )
         notes = [f"Every row: {', '.join(shared)}."] if (shared := shared_facts(part)) else []
         if frame["source"].eq(part["source"][0]).sum() < (matches := part["matches"][0]):
             notes.append(f"Of {matches:,} matches, the fastest, slowest and failed are listed.")

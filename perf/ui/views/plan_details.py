@@ -21,13 +21,11 @@ def draw(result: Mapping[str, Any], checks: Sequence[Mapping[str, Any]]) -> None
     parts = _memory_frame(result)
     chart = _memory_chart(parts, result["capacity_mib"] / 1024)
     report.chart(chart, "Estimated memory per GPU, by part, against the capacity")
-    report.wrapped_table(
-        pl.DataFrame({f"{name}, estimated": [value] for name, value in _edges(result).items()})
-    )
+    report.table(pl.DataFrame({f"{name}, estimated": [value] for name, value in _edges(result).items()}))
     report.note(*result["notes"])
 
     with st.expander("The parts in figures, and their error against stored peaks"):
-        report.wrapped_table(parts.rename({"part": "Part", "estimated_gib": "GiB"}), {"GiB": "{:,.2f}"})
+        report.table(parts.rename({"part": "Part", "estimated_gib": "GiB"}), {"GiB": "{:,.2f}"})
         if checks:
             report.chart(_error_chart(pl.DataFrame(checks)), "The estimate's error for each stored peak")
             report.note(

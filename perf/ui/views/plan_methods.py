@@ -93,7 +93,7 @@ def _draw_table(pairs: Sequence[tuple[Alternative, Alternative]]) -> None:
         "Fused (hours)": "{:,.1f}",
         "Speedup": "{:.1f}×",
     }
-    report.wrapped_table(pl.DataFrame(rows), formats)
+    report.table(pl.DataFrame(rows), formats)
 
 
 def draw_switch(question: Question) -> None:

@@ -8,10 +8,10 @@ import streamlit as st
 from perf.errors import InputError
 from perf.importers import staging
 from perf.store import imports
+from perf.ui import throughput
 from perf.ui.kit import access, link
 from perf.ui.kit.data import store
 from perf.ui.kit.text import caution, small_print, title_of
-from perf.ui.views import throughput
 from perf.ui.views.import_fields import METHOD, OF_ADAPTERS, OF_ANY_RUN, field
 from perf.workload.setting import as_text
 

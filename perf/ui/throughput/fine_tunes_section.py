@@ -12,10 +12,11 @@ from perf.estimate import jobs
 from perf.importers import gpus
 from perf.jobs.dry_runs import follow
 from perf.store import throughput as queries
+from perf.ui import throughput
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import snapshot, store
 from perf.ui.kit.text import caution, listed
-from perf.ui.views import fine_tunes, throughput, throughput_charts
+from perf.ui.throughput import charts, fine_tunes
 from perf.workload.request import Request
 from perf.workload.setting import Row, flags_of
 
@@ -33,9 +34,7 @@ def draw(found: Mapping[str, fine_tunes.Job]) -> None:
 
     lines = fine_tunes.lines(job, estimate)
     if lines["value"].count():
-        report.chart(
-            throughput_charts.side_by_side(lines, job.rate), "Your runs, and the estimate for fusing"
-        )
+        report.chart(charts.side_by_side(lines, job.rate), "Your runs, and the estimate for fusing")
     _draw_table(lines, job.rate)
     if run and estimate:
         report.note(*fine_tunes.notes(job, estimate))
@@ -53,7 +52,7 @@ def _draw_table(lines: pl.DataFrame, rate: str) -> None:
         "peak_gib": ("Peak memory (GiB)", "{:.1f}"),
     }
     cells = pl.DataFrame({title: lines[name] for name, (title, _) in columns.items() if lines[name].count()})
-    report.wrapped_table(cells, {title: form for title, form in columns.values() if form})
+    report.table(cells, {title: form for title, form in columns.values() if form})
 
 
 def _offer_dry_run(run: Row) -> None:

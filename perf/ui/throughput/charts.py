@@ -5,8 +5,8 @@ import polars as pl
 
 from perf.ui.kit.charts import INK, MAX_BARS, colored, palette, row_axis, row_label, row_pixels
 from perf.ui.kit.plot import Plot, design, slot
-from perf.ui.views.fine_tunes import ESTIMATED
-from perf.ui.views.throughput import CURVES, FIGURES, RATES
+from perf.ui.throughput import CURVES, FIGURES, RATES
+from perf.ui.throughput.fine_tunes import ESTIMATED
 from perf.workload.implementations import implementation
 
 
