@@ -1,13 +1,18 @@
 """One immutable Parquet file per run."""
 
 import os
+import re
 import secrets
+import socket
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -15,6 +20,9 @@ import pyarrow.parquet as pq
 from perf.errors import InputError
 from perf.store.schema import REQUIRED, SCHEMA, SCHEMA_VERSION
 from perf.workload.settings import IMPLIED
+
+HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+LONGEST_WRITE_SECONDS = 3600
 
 
 def require_writable(folder: Path) -> None:
@@ -40,7 +48,8 @@ def write_run(table: pa.Table, folder: Path, name: str | None = None) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the whole file or none: it gets its name only once it is on disk."""
-    partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
+    _remove_abandoned(path.parent)
+    partial = path.with_suffix(f".{HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -49,6 +58,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """The files of killed writers. Whether another machine's writer lives shows only in its file's age."""
+    for partial in folder.glob("*.partial"):
+        writer = re.search(rf"\.{HOST}-(\d+)-\w+\.partial$", partial.name)
+        with suppress(OSError):
+            is_old = partial.stat().st_mtime < time.time() - LONGEST_WRITE_SECONDS
+            if is_old or (writer and not psutil.pid_exists(int(writer[1]))):
+                partial.unlink()
 
 
 def read_run(path: Path, *, shipped: bool) -> pa.Table:

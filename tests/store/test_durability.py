@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from perf.store.database import Store
+from perf.store.files import replacing
 from tests.helpers import store_run, stored
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "version-1.parquet"
@@ -24,6 +26,12 @@ import perf.bench.runner
 from perf.cli import main
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 main()
+"""
+KILLED_WHILE_WRITING = """
+import os, pathlib, signal, sys
+from perf.store.files import replacing
+with replacing(pathlib.Path(sys.argv[1])):
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
@@ -59,3 +67,17 @@ def test_on_a_full_disk_a_run_is_printed_and_earlier_ones_survive(data_dir):
     assert result.returncode == 2 and "could not be stored" in result.stderr
     assert [len(row["samples_ms"]) for row in json.loads(result.stdout)] == [2, 2]
     assert [path for path in data_dir.iterdir() if path.is_file()] == [earlier]
+
+
+def test_the_next_write_removes_what_a_killed_writer_left_and_spares_a_live_one(data_dir):
+    data_dir.mkdir()
+    subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, data_dir / "killed.parquet"])
+    (left,) = data_dir.glob("*.partial")
+    (of_another_machine := data_dir / "other.0123abcd.partial").touch()
+    (long_ago := data_dir / "old.0123abcd.partial").touch()
+    os.utime(long_ago, (0, 0))
+    with replacing(data_dir / "slow.txt") as file:
+        store_run("a", {"peft": [1.0]})
+        file.write(b"whole")
+    assert not left.exists() and list(data_dir.glob("*.partial")) == [of_another_machine]
+    assert (data_dir / "slow.txt").read_text() == "whole"
