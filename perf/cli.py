@@ -17,7 +17,7 @@ from perf.commands.query import query
 from perf.commands.run import run
 from perf.commands.sweep import sweep
 from perf.errors import ERROR_PREFIX, InputError
-from perf.formats import Format, print_rows
+from perf.formats import Format, print_rows, printable
 
 app = typer.Typer(
     help="Measure fused DoRA against PEFT, and explore the results.",
@@ -67,5 +67,5 @@ def main() -> None:
     try:
         app(prog_name="dorabench")
     except InputError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        print(printable(f"{ERROR_PREFIX}{error}"), file=sys.stderr)
         sys.exit(2)

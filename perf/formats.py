@@ -1,6 +1,7 @@
 """Rows as text: the --format choices."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -27,6 +28,11 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
 
 
+def printable(text: str) -> str:
+    """A terminal obeys control characters, so those in a user's text are spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
 def print_rows(
     columns: Sequence[str], rows: Sequence[Mapping[str, Any]], form: Format, file: TextIO | None = None
 ) -> None:
@@ -36,8 +42,9 @@ def print_rows(
         objects = [dict(zip(columns, map(_json_value, line), strict=True)) for line in cells]
         print(json.dumps(objects, indent=2, default=str), file=file)
     elif form is Format.csv:
-        writer = csv.writer(file, lineterminator="\n")
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         writer.writerows([map(spreadsheet_value, line) for line in [columns, *cells]])
+        file.write(printable(text.getvalue()) if file.isatty() else text.getvalue())
     elif form is Format.markdown:
         for line in [columns, ["---"] * len(columns), *cells]:
             print("|", " | ".join(escape_markdown(readable(value)) for value in line), "|", file=file)
@@ -47,13 +54,12 @@ def print_rows(
 
 def warn_of_skipped(problems: Mapping[Path, str]) -> None:
     for path, problem in problems.items():
-        print(f"Skipped {path}: {problem}", file=sys.stderr)
+        print(printable(f"Skipped {path}: {problem}"), file=sys.stderr)
 
 
 def _print_table(columns: Sequence[str], cells: list[list[Any]], file: TextIO) -> None:
-    table = Table(
-        *(Column(Text(name), overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False
-    )
+    header = (Column(Text(printable(name)), overflow="fold") for name in columns)
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
     for line in cells:
         table.add_row(*(Text(readable(v), justify="left" if isinstance(v, str) else "right") for v in line))
     # A pipe has no width to wrap to.
@@ -66,8 +72,8 @@ def readable(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(readable, value))
     if isinstance(value, dict):
-        return ", ".join(f"{key}={readable(entry)}" for key, entry in value.items())
-    return "" if value is None else str(value)
+        return ", ".join(f"{readable(key)}={readable(entry)}" for key, entry in value.items())
+    return "" if value is None else printable(str(value))
 
 
 def _json_value(value: Any) -> Any:
