@@ -32,11 +32,22 @@ DERIVED = """*,
     hash(source, workload_id, gpu, machine_id, threads, implementation) AS kind_key,
     false AS duplicate"""
 REMEMBERED_ANSWERS = 128
-MARK_DUPLICATES = """
+# What an imported result shares with those that replace it.
+LINEAGE = "coalesce(replaces, content_id, concat_ws('/', run_id, workload_id, gpu, implementation))"
+# A replaced result stays in its file, so that removing the later import brings it back.
+MARK_DUPLICATES = f"""
     UPDATE stored SET duplicate = NOT duplicate WHERE rowid IN (
-        SELECT rowid FROM stored WHERE run_id IN (SELECT unnest($runs::VARCHAR[]))
-        QUALIFY duplicate != (row_number() OVER (
-            PARTITION BY run_id, workload_id, gpu, implementation ORDER BY shipped DESC, file, rowid
+        SELECT row_key FROM (
+            SELECT *, rowid AS row_key, coalesce(
+                stored_at < max(stored_at) FILTER (replaces IS NOT NULL) OVER (PARTITION BY {LINEAGE}), false
+            ) AS is_replaced
+            FROM stored WHERE run_id IN (
+                SELECT unnest($runs::VARCHAR[]) UNION ALL SELECT run_id FROM stored WHERE source = 'imported'
+            )
+        )
+        QUALIFY duplicate != (is_replaced OR row_number() OVER (
+            PARTITION BY run_id, workload_id, gpu, implementation
+            ORDER BY is_replaced, shipped DESC, file, row_key
         ) > 1)
     )"""
 UNCOSTED = f"""

@@ -21,6 +21,8 @@ ORIGIN = {
     "command": pa.string(),
     "stored_at": pa.timestamp("us"),  # when the run ended or was imported, which a link's cut-off goes by
     "import_id": pa.string(),
+    "content_id": pa.string(),  # a digest of what an imported file says of this result
+    "replaces": pa.string(),  # the `lineage` of the imported results that this one hides
 }
 ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 # Columns that no flag of `run` sets, each under the column that it follows.
