@@ -5,31 +5,26 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import streamlit as st
+from starlette.middleware import Middleware
 
 from perf.ui import navigation
 from perf.ui.kit import access, data, filters, link, markup, report, share
-from perf.ui.kit.text import small_print
 
 
 def main() -> None:
     st.set_page_config(page_title="dorabench", page_icon="⚡", layout="wide", initial_sidebar_state=230)
     st.html(markup.HERE / "style.css")
     pages = {
-        script: st.Page(script, title=title, icon=f":material/{icon}:", default=script == link.SPEEDUP_PAGE)
-        for script, title, icon in navigation.PAGES
+        script: st.Page(script, title=title, icon=f":material/{icon}:", default=title == "Speedup")
+        for script, title, icon, _ in navigation.PAGES
     }
-    # Streamlit's own menu would drop the query string, which holds the whole view.
     current = st.navigation(list(pages.values()), position="hidden")
     link.begin(current.url_path)
     report.begin()
     data.catch_up()
     with st.sidebar:
         st.title("dorabench", anchor=False)
-        with st.container(key="menu"):
-            for group, members in navigation.GROUPS.items():
-                small_print(group)
-                for page in members:
-                    st.page_link(pages[page.script], query_params=link.parameters())
+        menu = st.container(key="menu")
         filters.draw()
         share_slot = st.container()
         access.draw_unlock()
@@ -37,13 +32,18 @@ def main() -> None:
     link.warn_of_unknown_parameters(navigation.PARAMETERS)
     filters.warn_of_unknown_values()
     notices = st.container()
-    current.run()
+    try:
+        current.run()
+    finally:
+        with menu:  # only now is it known which job the page shows
+            navigation.draw_menu(pages)
 
     # These two describe what the page has just drawn.
     with share_slot:
         share.draw()
     with notices:
         share.draw_cut_off()
+        link.draw_warnings()
     link.end()
 
 
@@ -55,4 +55,4 @@ async def reading_early(_app: object) -> AsyncIterator[None]:
 
 
 # As a script, a deep link that is the first request would run its page without any of the above.
-app = st.App(main, lifespan=reading_early)
+app = st.App(main, lifespan=reading_early, middleware=[Middleware(access.recognising_the_owner)])

@@ -7,10 +7,10 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.store import changes
+from perf.ui import compare, result
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import listed, title_of
-from perf.ui.views import compare, runs, sample_charts
 
 report.title("Did it change?")
 answer = st.container()
@@ -18,12 +18,12 @@ a = b = ""
 try:
     a, b = compare.choose_runs()
     threshold = link.number("threshold", "The change to ignore", compare.percentage) or 0.0
-    link.number_field("threshold", label="Ignore changes of up to (%)", placeholder="0", width=220)
+    link.text_field("threshold", label="Ignore changes of up to (%)", placeholder="0", width=220)
     rows = changes.changes(snapshot(), a, b, threshold / 100)
 except InputError as error:
     report.rows(pl.DataFrame())
     with answer:
-        report.answer(f"{error} Repeat a run to compare it with itself.")
+        report.answer(f"{error} Choose two runs of one workload, or repeat a run.")
         compare.offer_predecessor(a, b)
 else:
     frame = pl.DataFrame(rows, infer_schema_length=None).with_columns(run_a=pl.lit(a), run_b=pl.lit(b))
@@ -36,7 +36,7 @@ else:
         report.answer(f"From A to B: {verdicts}. {changes.drift(rows, differences) or ''}".strip())
 
     if timed := [row for row in rows if row["time_ratio"]][: charts.MAX_BARS]:
-        report.chart(sample_charts.ratio_chart(compare.titled(timed)), "B's time over A's, by implementation")
+        report.chart(compare.ratio_chart(timed), "B's time over A's, by implementation")
     compare.draw_table(rows, frame)
     report.note(
         "A verdict needs the whole interval on one side of 1. The interval covers the noise within each "
@@ -53,7 +53,7 @@ else:
     report.heading("Samples and history")
     shared = changes.shared_workloads(rows)
     in_b = snapshot().rows(changes.OF_RUN, run=b)
-    workload = runs.choose_workload([row for row in in_b if row["workload_id"] in shared])
+    workload = result.choose_workload([row for row in in_b if row["workload_id"] in shared])
     series = [
         (f"{side.upper()}: {title_of(row['implementation'])}", side.upper(), row[f"samples_{side}_ms"])
         for row in rows
@@ -65,10 +65,10 @@ else:
     left, right = st.columns(2, gap="large")
     with left:
         if series:
-            report.chart(sample_charts.samples_chart(series), "The raw samples of both runs")
+            report.chart(result.samples_chart(series), "The raw samples of both runs")
         else:
             report.note("These runs have no raw samples.")
     with right:
         if len(history):
-            report.chart(sample_charts.history_chart(history), "This workload's time in every run")
+            report.chart(compare.history_chart(history), "This workload's time in every run")
         report.note(f"This workload on B's hardware, in {history['run_id'].n_unique()} runs.")

@@ -6,13 +6,12 @@ import polars as pl
 import streamlit as st
 
 from perf.formats import readable
-from perf.store import runs as stored_runs
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
+from perf.ui import comparisons, job, result
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import PHASE_TITLES, described, interval, title_of
-from perf.ui.views import runs, sample_charts
 from perf.workload.settings import WORKLOAD_SETTINGS
 
 ORIGINS = {
@@ -25,7 +24,7 @@ OUTCOME = {
     "Back end": "backend",
     "Status": "status",
     "Time (ms)": "time_ms",
-    "Speedup over PEFT": "over_peft",
+    "Speedup": "speedup",
     "95% interval": "interval",
     "Standard deviation": "std_ms",
     "Samples": "n",
@@ -40,7 +39,7 @@ FORMATS = {
     **dict.fromkeys(("Time (ms)", "Standard deviation"), "{:,.2f}"),
     **dict.fromkeys(("Peak (MiB)", "Tokens/s per GPU"), "{:,.0f}"),
     **dict.fromkeys(("Output error", "Gradient error"), "{:.1e}"),
-    "Speedup over PEFT": "{:.2f}×",
+    "Speedup": "{:.2f}×",
     "95% interval": "{}",
 }
 TITLES = {
@@ -77,56 +76,44 @@ def draw_facts(heading: str, facts: dict[str, object]) -> None:
 
 report.title("What exactly was measured?")
 answer = st.container()
-if not (options := runs.options()):
+if not (options := result.run_options()):
     report.rows(pl.DataFrame())
-    with answer:
-        report.answer("No stored run matches this selection.")
-    link.page_link(link.SPEEDUP_PAGE, "See its estimates, or how to measure it", "bar_chart", job="typical")
+    report.answer("No stored run matches this selection.")
+    link.page_link("pages/size.py", "See its estimate", "tune")
 else:
-    run = link.select("run", "Run", options, resets=["workload", "hardware"])
-    stored = snapshot().query(OF_RUN, {"run": run})
-    rows = runs.choose_result(stored.to_pylist(maps_as_pydicts="lossy"))
-    first = rows[0]
-    frame = pl.DataFrame(stored).filter(
-        pl.col("gpu").eq_missing(first["gpu"]), workload_id=first["workload_id"]
-    )
-    report.rows(frame)
+    chosen = result.choose(options)
+    rows, first = chosen.rows, chosen.rows[0]
+    run = first["run_id"]
+    frame = pl.DataFrame(snapshot().query(OF_RUN, {"run": run}))
+    frame = frame.filter(pl.col("gpu").eq_missing(first["gpu"]), workload_id=first["workload_id"])
+    report.rows(frame := chosen.with_speedups(frame))
     with answer:
+        if chosen.headline:
+            report.answer(comparisons.sentence(chosen.headline))
         own = first["source"] == "measured" and not first["shipped"]
         origin = "Your own measurement" if own else ORIGINS.get(first["source"], first["source"])
-        report.answer(f"{origin}: {described(first)}.")
-    if not filters.passes(first):
+        report.note(f"{origin}: {described(first)}.")
+    if not filters.passes(first, filters.chosen()):
         st.info("The link names this result, which is outside the filters.", icon=":material/filter_alt_off:")
 
     if frame["samples_ms"].list.len().sum():
         series = [(title_of(row["implementation"]), "", row["samples_ms"]) for row in rows]
-        report.chart(sample_charts.samples_chart(series), "Each implementation's raw samples")
+        report.chart(result.samples_chart(series), "Each implementation's raw samples")
     else:
         report.note("This result has no raw samples.")
-    intervals = {
-        pair["implementation"]: interval(pair["speedup_low"], pair["speedup_high"])
-        for pair in stored_runs.speedups(snapshot(), run, first["workload_id"], first["gpu"])
-        if pair["baseline"] == "peft"
-    }
-    shown = frame.with_columns(
-        over_peft=pl.col("time_ms").filter(implementation="peft").first() / pl.col("time_ms"),
-        interval=pl.Series([intervals.get(name) for name in frame["implementation"]], dtype=pl.String),
-    )
+    intervals = [interval(*ends) for ends in frame.select("speedup_low", "speedup_high").rows()]
+    shown = frame.with_columns(interval=pl.Series(intervals, dtype=pl.String))
     report.table(
         shown.select(**{name: column for name, column in OUTCOME.items() if shown[column].count()}), FORMATS
     )
     report.note(
+        chosen.headline and f"Speedups are over {comparisons.titles(chosen.headline)[1]}.",
         "The correctness check: errors are relative, against DoRA's definition in higher precision. An "
         "implementation is timed only if they are within twice stock PEFT's, or near the dtype's rounding."
         if frame["output_error"].count()
-        else "This result has no correctness check."
+        else "This result has no correctness check.",
     )
-
-    if sum(row["status"] == "ok" for row in rows) > 1:
-        picked = {"run": run, "workload": first["workload_id"], "hardware": first["gpu"]}
-        link.page_link(
-            link.WHY_PAGE, "Why the times differ", "query_stats", explain=None, estimate=None, **picked
-        )
+    job.draw_links(chosen.query)
 
     report.heading("Where it comes from")
     cited = first["citation"] or (
@@ -134,7 +121,7 @@ else:
         if first["command"]
         else (first["tags"] or {}).get("file", run)
     )
-    report.note(f"Cite: {cited}.", *([f"Import {first['import_id']}."] if first["import_id"] else []))
+    report.note(f"Cite: {cited}.", first["import_id"] and f"Import {first['import_id']}.")
     if first["command"]:
         report.command(first["command"])
     else:

@@ -6,7 +6,8 @@ from perf.errors import InputError
 from perf.jobs import grid, queue
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import devices
-from perf.ui.views import job_cards, run_form, sweep_form
+from perf.ui.kit.text import refusal
+from perf.ui.run import cards, form, sweep_form
 from perf.workload.request import MAX_TOKENS, SETTINGS
 
 MODES = {"one": "One benchmark", "sweep": "A sweep"}
@@ -24,30 +25,21 @@ st.caption(
 )
 if not access.can_change():
     st.info(f"{access.READ_ONLY} The form still writes the command, to run yourself.", icon=":material/lock:")
-mode = link.choice("mode", MODES) or "one"
-st.radio(
-    "Run",
-    list(MODES),
-    format_func=MODES.__getitem__,
-    horizontal=True,
-    label_visibility="collapsed",
-    **link.bound("mode", mode),
-)
+mode = link.tabs("mode", "Run", MODES, "one")
 
 try:
     if mode == "sweep":
         sweep = sweep_form.draw(devices())
         if pressed("Run sweep", sweep is not None) and sweep:
-            job_cards.bring_into_view(sweep_form.submit(sweep))
+            cards.bring_into_view(sweep_form.submit(sweep))
     else:
-        plan, can_run = run_form.draw(devices())
+        plan, can_run = form.draw(devices())
         if pressed("Run benchmark", can_run) and plan:
-            job_cards.bring_into_view(run_form.submit(plan))
+            cards.bring_into_view(form.submit(plan))
         if plan:
             st.code(plan.command(), language=None, wrap_lines=True)
 except InputError as error:
-    st.error("No job can start now.", icon=":material/error:")
-    st.text(str(error))
+    refusal("No job can start now.", error)
 most = {name: setting.maximum for name, setting in SETTINGS.items()}
 st.caption(
     f"Limits: rank {most['rank']:,}; {most['seq_len']:,} tokens in a sequence and {MAX_TOKENS:,} in an "
@@ -55,4 +47,4 @@ st.caption(
     f"{queue.MAX_ACTIVE_JOBS} jobs in the queue."
 )
 
-job_cards.draw_all()
+cards.draw_all()

@@ -1,89 +1,69 @@
-"""Does it help at my size?"""
+"""What does fusing gain at my size?"""
 
-import polars as pl
 import streamlit as st
 
+from perf.estimate import accuracy, wording
+from perf.ui import comparisons, job, size
 from perf.ui.kit import link, report
-from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import title_of
-from perf.ui.views import panels, run_form, size_charts, size_maps, sizes, view
-from perf.workload.implementations import implementation
-from perf.workload.settings import tokens_label
+from perf.ui.size import curves, maps
 
-report.title("Does it help at my size?")
-answer = st.container()
-chosen = view.draw(with_rank=False)
-selection = chosen.selection()
-found = sizes.setups(snapshot(), selection)
-opening = sizes.opening(snapshot(), selection, found, link.values("run"))
-setups = sizes.listed_setups(found, [*link.values("setup"), *opening])
+FIELDS = ("precision", "quantization", "rank", "seq_len", "batch", "checkpointing")
 
-if not setups:
-    report.rows(pl.DataFrame())
-    with answer:
-        report.answer("No stored result matches this selection.")
-    st.page_link(
-        link.RUN_PAGE,
-        label="Run this benchmark",
-        icon=":material/play_circle:",
-        query_params=run_form.prefilled(selection),
-    )
-    link.page_link(link.SPEEDUP_PAGE, "Estimates for a typical fine-tune", "calculate", job="typical")
-else:
-    labels = {key: sizes.setup_label(row) for key, row in setups.items()}
-    setup = setups[link.select("setup", "Set-up", labels, next(iter(opening), None), resets=["cell"])]
-    frame = sizes.cells(snapshot(), setup, chosen.baseline)
-    own = frame.filter(implementation=sizes.subject(frame, setup, chosen.baseline))
-    report.rows(frame.with_columns(figure=pl.lit("by rank and tokens"), baseline=pl.lit(chosen.baseline)))
-    with answer:
-        report.answer(sizes.sentence(own, setup, chosen.baseline))
+report.title("What does fusing gain at my size?")
+setups = size.setups()
+reading = size.read(setups)
+job.draw_form(reading, FIELDS)
+linked, settled = reading.job, reading.settled
+stored = size.stored_for_the_model(reading)
+of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for axis in size.AXES)]
+estimated = linked.comparisons() if linked else []
+# A link from a stored result opens on that result's figure.
+named_first = sorted(size.ours(of_this_size), key=lambda row: row["run_id"] not in link.values("run"))
+for row in [*named_first[:1], *estimated]:
+    report.paragraph(comparisons.sentence(row))
+if linked and not estimated:
+    report.paragraph(linked.why_no_estimate())
 
-    report.heading("Speedup by rank and tokens")
-    size_maps.draw_rank_by_tokens(own, setup, chosen.baseline)
+against = link.tabs(
+    "against", "Curves against", {name: f"By {title.lower()}" for name, title in size.AXES.items()}, "seq_len"
+)
+(held,) = size.AXES.keys() - {against}
+rows = [
+    *(size.estimates(linked, against) if linked else []),
+    *(row for row in stored if row[held] == settled.get(held)),
+]
+if rows:
+    curves.draw(rows, against, settled.get(against) or rows[0][against], linked and linked.ours)
+if linked and estimated:
+    job.draw_links(linked.query())
+    estimate = estimated[0]["estimate"]
     report.note(
-        f"Every size: {sizes.settings_of(setup)}. Each is one run, with its 95% interval. Red cells lose. "
-        "A cell opens its result, and a + the form to measure it."
+        "A curve of speedup or time ends where the job no longer fits. Estimated memory includes the CUDA "
+        "context, and a stored peak does not.",
+        wording.HOST_BOUND if estimate.host_bound else None,
+        accuracy.error_of(estimate),
+        *linked.question.notes,
     )
+if named_first:
+    link.page_link("pages/result.py", "Open the stored result", "description", **named_first[0]["target"][1])
 
-    report.heading("Beside the other implementations")
-    left, right = st.columns(2, gap="large")
-    with left:
-        more_ranks = own["rank"].n_unique() > own["seq_len"].n_unique()
-        against = link.select("against", "Against", size_charts.AXES, "rank" if more_ranks else "seq_len")
-    with right:
-        cells = {f"{r}x{t}": f"Rank {r}, {tokens_label(t)}" for r, t in own.select("rank", "seq_len").rows()}
-        size = link.select("cell", "Through", cells, list(cells)[len(cells) // 2])
-    at = dict(zip(("rank", "seq_len"), map(int, size.split("x")), strict=True))
-    fixed = "rank" if against == "seq_len" else "seq_len"
-    held = f"rank {at[fixed]}" if fixed == "rank" else tokens_label(at[fixed])
+if here := [row for row in rows if row[against] == settled.get(against)]:
+    report.heading("This job, by implementation")
+    front = ["yes" if is_on else "" for is_on in size.pareto_front(here)]
+    comparisons.draw_table(here, **{"Pareto front": front})
+mapped = []
+if linked and estimated:
+    report.heading("The same job on other models and GPUs")
+    mapped = maps.draw_models_by_gpus(reading, linked)
+    report.note("A cell with a frame is a stored result, and opens it. Any other moves the controls to it.")
 
-    line = frame.filter(pl.col(fixed) == at[fixed], status="ok")
-    first, front, *others = (*st.columns(2, gap="large"), *st.columns(2, gap="large"))
-    for column, (metric, name) in zip((first, *others), size_charts.METRICS.items(), strict=True):
-        if line[metric].count():
-            with column:
-                report.chart(size_charts.curves(line, metric, against), f"{name} at {held}")
-    if len(points := sizes.with_pareto_front(frame.filter(**at))):
-        with front:
-            report.chart(size_charts.pareto(points), f"Time against peak memory at {cells[size].lower()}")
+report.heading("Stored results")
+if len({(row["rank"], row["seq_len"]) for row in size.ours(stored)}) > 1:
+    maps.draw_ranks_by_lengths(size.ours(stored))
     report.note(
-        f"The curves are at {held}, and speedup is over {implementation(chosen.baseline).title}. "
-        f"Time against memory is at {cells[size].lower()}; its ringed points are the Pareto front, which no "
-        "other DoRA beats in both. LoRA is not a DoRA: it is the price to beat. A point opens its result."
+        "Each cell is one run, with its 95% interval. Red cells lose. A + opens the form to measure it."
     )
-
-    report.heading("Speedup by model and GPU")
-    means = sizes.by_model_and_gpu(found.filter(pl.col("implementation") != chosen.baseline))
-    report.rows(means.select("source", "model", "gpu", "speedup", "matched", "total"), downloaded=False)
-    report.rows(sizes.map_figures(means, chosen.baseline), digested=False)
-    their_gpus = means.filter(pl.col("source") != "measured")["gpu"].drop_nulls().unique().sort().to_list()
-    for (source, name), part in means.partition_by("source", "implementation", as_dict=True).items():
-        report.note(f"{source.capitalize()}: {title_of(name)}, over {implementation(chosen.baseline).title}.")
-        # The GPUs on which others have published show as gaps in our first map.
-        is_first = source == "measured" and name == means["implementation"][0]
-        size_maps.draw_model_by_gpu(part, their_gpus if is_first else [], chosen.baseline)
-    report.note(
-        "Each cell is a geometric mean over n of its N configurations: those where both ran, in one run. "
-        "Cells may cover different ranks and lengths.",
-        panels.PAPERS_BASELINE,
-    )
+elif not stored:
+    st.caption("None has this job's model, GPU and settings.")
+size.draw_setups(setups)
+comparisons.record([*rows, *(row for row in stored if row[held] != settled.get(held)), *mapped])

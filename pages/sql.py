@@ -8,9 +8,10 @@ from perf.errors import InputError
 from perf.formats import readable
 from perf.store.examples import EXAMPLES, VIEWS, columns
 from perf.store.sandbox import Caps, Sandbox
+from perf.ui import sql as sql_chart
 from perf.ui.kit import link, report
 from perf.ui.kit.data import store
-from perf.ui.views import sql_chart
+from perf.ui.kit.text import counted
 
 CAPS = Caps(rows=10_000, seconds=5, memory_mib=512)
 
@@ -51,7 +52,7 @@ except (InputError, OverflowError, ValueError) as error:
 else:
     report.rows(frame)
     with answer:
-        count = f"{len(frame):,} {'row' if len(frame) == 1 else 'rows'}"
+        count = counted(len(frame), "row")
         report.answer(
             f"The first {count}; the rest is beyond the limit." if truncated else f"This query gives {count}."
         )
@@ -62,7 +63,7 @@ else:
 
 report.note(
     f"Queries are read-only, reach no file, and stop at {CAPS.rows:,} rows, {CAPS.seconds:g} s or "
-    f"{CAPS.memory_mib} MiB. The filters do not apply here."
+    f"{CAPS.memory_mib} MiB. Share downloads all of the rows. The filters do not apply here."
 )
 with st.expander("The views and their columns"):
     for view in VIEWS:

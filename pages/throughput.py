@@ -4,13 +4,11 @@ import streamlit as st
 
 from perf.store import throughput as queries
 from perf.ui import throughput
-from perf.ui.kit import charts, filters, link, report
+from perf.ui.kit import filters, link, report
+from perf.ui.kit.charts import MAX_BARS
 from perf.ui.kit.data import snapshot, store
-from perf.ui.throughput import charts as throughput_charts
-from perf.ui.throughput import fine_tunes, fine_tunes_section
-from perf.ui.views import view
-
-ORIGINS = {name: name.capitalize() for name in ("all", *view.SOURCES)}
+from perf.ui.kit.text import SOURCES
+from perf.ui.throughput import charts, fine_tunes
 
 
 def show_imports() -> None:
@@ -21,7 +19,7 @@ report.title("How fast does it train?")
 notice, top, controls = st.container(), st.container(), st.container(horizontal=True, key="controls")
 with controls:
     training_slot = st.container()
-    origin = link.select("origin", "Source", ORIGINS)
+    origin = link.select("origin", "Source", SOURCES)
     with training_slot:
         usual = queries.usual_training(snapshot(), origin, filters.chosen())
         training = link.select("training", "Training", throughput.TRAININGS, usual)
@@ -50,7 +48,7 @@ if latest and latest not in frame["import_id"]:
         st.button("Show it", type="tertiary", on_click=show_imports)
 with top:
     if own := fine_tunes.jobs(frame):
-        fine_tunes_section.draw(own)
+        fine_tunes.draw(own)
         report.heading("Every result")
     (report.paragraph if own else report.answer)(throughput.sentence(frame, rate))
 
@@ -61,15 +59,15 @@ if len(points):
     )
     left, right = st.columns([3, 2], gap="large") if has_curves else (st.container(), st.container())
     with left:
-        report.chart(throughput_charts.bars(points, rate), f"{throughput.RATES[rate]} of each result")
-        if len(points) > charts.MAX_BARS:
-            report.note(f"The first {charts.MAX_BARS} of {len(points)} are drawn. Filter to see the others.")
+        report.chart(charts.bars(points, rate), f"{throughput.RATES[rate]} of each result")
+        if len(points) > MAX_BARS:
+            report.note(f"The first {MAX_BARS} of {len(points)} are drawn. Filter to see the others.")
     with right:
         if has_curves:
             against = link.select("curve", "Curve against", throughput.CURVES)
             if len(points.drop_nulls(["value", against])):
                 title = f"{throughput.RATES[rate]} against {against}"
-                report.chart(throughput_charts.curves(points, rate, against), title)
+                report.chart(charts.curves(points, rate, against), title)
         report.note(
             "Tools count FLOPs in different ways, so each result is recomputed from its tokens per second: "
             "causal attention counts half, recomputation not at all, and a frozen weight 4 FLOPs a token "
@@ -81,7 +79,11 @@ if unplotted := len(frame.filter(status="ok")) - len(points):
     report.note(f"Not drawn, for lack of this figure: {unplotted} of the results. Choose another under Show.")
 if len(frame):
     table = throughput.table(frame, [group, *labels], rate)
-    report.table(table.cells, table.formats, urls=link.result_urls(frame.to_dicts()))
+    report.table(
+        table.cells,
+        table.formats,
+        link.urls(("result", link.of_result(row)) for row in frame[throughput.KEY].to_dicts()),
+    )
     if frame["matches"][0] > len(frame):
         report.note(f"These are the newest {len(frame)} of {frame['matches'][0]:,}.")
     for note in table.notes:

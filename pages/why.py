@@ -1,21 +1,21 @@
 """Why is it faster?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
 
 import polars as pl
 import streamlit as st
 
-from perf.estimate import wording
-from perf.store import estimated, traces
-from perf.store import runs as stored_runs
-from perf.ui.kit import filters, link, report
+from perf.estimate import accuracy, wording
+from perf.store import runs, traces
+from perf.ui import comparisons, job, result, why
+from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import described
-from perf.ui.views import explanation, panels, runs
+from perf.ui.kit.text import described, refusal, title_of
 from perf.workload.implementations import PARTS
 from perf.workload.setting import Row
 
-SUBJECTS = {"run": "A stored run", "estimate": "An estimate for a GPU"}
+SOURCES = {"run": "A stored run", "estimate": "An estimate for a GPU"}
 PROFILED = (
     "The parts are operators' times from torch.profiler, in an untimed pass, and each bar is as long as the "
     "timed median. The rest is attention, the head, the loss and Python."
@@ -26,52 +26,44 @@ UNPROFILED = (
 )
 
 
-def draw_steps_and_operators(rows: Sequence[Row], speedups: Sequence[Row], operators: Sequence[Row]) -> None:
-    if len(steps := explanation.steps(rows, speedups)):
-        report.heading("What each idea adds")
-        figure = "{:.2f}×" if speedups else "≈{:.1f}×"
-        report.table(steps, {"Speedup": figure, "95% interval": "{}", "So far": figure})
-    if operators:
-        report.heading("The costliest operators")
-        table = explanation.operators(explanation.ends(rows) or (rows[0], rows[0]), operators)
-        report.table(
-            table, {name: "{:,.1f}" if name.endswith("(ms)") else "{:,}" for name in table.columns[2:]}
-        )
-
-
-def explain_run(options: dict[str, str]) -> None:
-    best = stored_runs.most_telling(snapshot(), filters.chosen(), list(options), list(explanation.STEPS))
-    run = link.select("run", "Run", options, best, resets=["workload", "hardware"])
-    result = runs.choose_result(stored_runs.with_rates(snapshot(), run))
-    first, rows = result[0], explanation.in_order(result)
-    frame = explanation.frame_of(rows)
-    report.rows(frame)
+def draw_breakdown(
+    rows: dict[str, Row], compared: Row | None, between: Callable[[str, str], Row], *notes: str | None
+) -> None:
     with answer:
-        report.answer(
-            explanation.sentence(rows, estimated=False) if rows else "Nothing in this result has a time."
-        )
-    picked = {"run": run, "workload": first["workload_id"], "hardware": first["gpu"]}
+        alone = "Fewer than two implementations have a time here, so nothing is compared."
+        report.answer(f"{comparisons.sentence(compared)} {why.cause(rows, compared)}" if compared else alone)
     if rows:
-        report.chart(explanation.parts_chart(rows), "Where each implementation's time goes")
-        report.note(
-            f"{first['source'].capitalize()}: {described(first)}.",
-            PROFILED if any(row["profile_ms"] for row in rows) else UNPROFILED,
-            *[panels.WIDENED] * any("widened" in (row["backend"] or "") for row in rows),
+        report.chart(why.parts_chart(rows), "Where each implementation's time goes")
+        report.note(*notes)
+    job.draw_links(link.subject())
+    if compared and len(steps := why.steps(rows, compared, between)):
+        report.heading("What each idea adds")
+        report.table(steps, dict.fromkeys(("Speedup", "95% interval", "So far"), "{}"))
+    sides = [compared["baseline"], compared["implementation"]] if compared else list(rows)
+    if len(operators := why.operators([rows[name] for name in sides if name in rows])):
+        report.heading("The costliest operators")
+        report.table(
+            operators,
+            {name: "{:,.1f}" if name.endswith("(ms)") else "{:,}" for name in operators.columns[2:]},
         )
-    link.page_link(link.RESULT_PAGE, "Open this run's result", "description", **picked)
-    if not rows:
-        return
 
-    operators = [
-        entry | {"implementation": row["implementation"]} for row in rows for entry in row["operators"] or ()
-    ]
-    draw_steps_and_operators(
-        rows, stored_runs.speedups(snapshot(), run, first["workload_id"], first["gpu"]), operators
+
+def explain_run(chosen: result.Result) -> None:
+    first, rows = chosen.rows[0], why.timed(chosen.rows)
+    pairs = runs.speedups(snapshot(), first["run_id"], first["workload_id"], first["gpu"])
+    by_names = {(pair["baseline"], pair["implementation"]): pair for pair in pairs}
+    draw_breakdown(
+        rows,
+        chosen.headline,
+        lambda *names: by_names[names],
+        f"{first['source'].capitalize()}: {described(first)}.",
+        PROFILED if any(row["profile_ms"] for row in rows.values()) else UNPROFILED,
+        comparisons.WIDENED if any("widened" in (row["backend"] or "") for row in rows.values()) else None,
     )
-    if operators:
-        report.note("Each operator's own time in the profile. A blank is not among that side's 20 costliest.")
-    draw_trace(first, has_operators=bool(operators))
-    if frame["percent_of_matmul_rate"].count():
+    report.rows(frame := chosen.with_speedups(why.frame_of(rows)) if rows else pl.DataFrame())
+    if rows:
+        draw_trace(first, has_operators=any(row["operators"] for row in rows.values()))
+    if rows and frame["percent_of_matmul_rate"].count():
         draw_limit(frame)
 
 
@@ -93,7 +85,7 @@ def draw_trace(row: Row, has_operators: bool) -> None:
 
 def draw_limit(frame: pl.DataFrame) -> None:
     report.heading("How far from the machine's limit")
-    report.chart(explanation.rate_chart(frame), "Useful FLOP/s beside utilization")
+    report.chart(why.rate_chart(frame), "Useful FLOP/s beside utilization")
     figures = {
         "Useful GFLOP/s": 1000 * pl.col("tflops_per_gpu").cast(pl.Float64),
         "Matrix products (GFLOP/s)": 1000 * pl.col("matmul_tflops").cast(pl.Float64),
@@ -110,59 +102,65 @@ def draw_limit(frame: pl.DataFrame) -> None:
     )
 
 
-def explain_estimate(options: dict[str, str]) -> None:
-    workload, _, gpu = link.select("estimate", "Estimate", options).partition("@")
-    rows = explanation.in_order(estimated.of_job(snapshot(), workload, gpu))
-    figures = {
-        "Time (ms)": "time_ms",
-        "On the GPU (ms)": "device_ms",
-        "On the host (ms)": "host_ms",
-        "Operations": "operations",
-        "Peak (MiB)": "peak_mib",
-    }
-    frame = pl.DataFrame([{**row, **explanation.parts(row)} for row in rows])
-    estimates = pl.col(*figures.values(), *PARTS).name.prefix("estimated_")
-    report.rows(frame.select("workload_id", "model", "gpu", "implementation", "fits", estimates))
-    with answer:
-        report.answer(explanation.sentence(rows, estimated=True))
-    if too_large := [row["implementation"] for row in rows if not row["fits"]]:
-        st.info(
-            f"By this estimate, the GPU's memory is too small for: {', '.join(too_large)}.",
-            icon=":material/memory:",
-        )
-
-    report.chart(explanation.parts_chart(rows), "Where each implementation's time is estimated to go")
-    report.note(
-        f"Estimated, not measured: {described(rows[0])}.",
-        rows[0]["basis"],
-        wording.checked_error(rows[0]),
-        "An iteration takes the longer of the GPU's time and the host's. The rest is attention, the head, "
-        "the loss, and waiting for the host.",
+def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
+    work, estimate = linked.question.job.workload, compared["estimate"]
+    ideas = [name for name in why.STEPS if work.dropout or name != "fused_adapter_dropout"]
+    every = linked.comparisons(
+        list(dict.fromkeys([linked.baseline, *ideas, compared["implementation"], "lora"]))
     )
-    report.table(frame.select(Implementation="implementation", **figures), dict.fromkeys(figures, "{:,.0f}"))
-    if measured := next((row["measured_run_id"] for row in rows if row["measured_run_id"]), None):
-        link.page_link(
-            link.RESULT_PAGE,
-            "Open what was measured on this GPU",
-            "description",
-            run=measured,
-            workload=workload,
-            hardware=gpu,
+    comparisons.record(every)
+    profiled = [
+        {**row, "profile_ms": row["estimate"].profile_ms, "operators": row["estimate"].operators()}
+        for row in every
+    ]
+    draw_breakdown(
+        why.timed(profiled),
+        compared,
+        lambda before, after: replace(linked, baseline=before).comparisons([after])[0],
+        f"Estimated, not measured: {described(compared)}.",
+        "The rest is attention, the head, the loss, and waiting for the host.",
+        wording.HOST_BOUND if estimate.host_bound else None,
+        accuracy.error_of(estimate),
+    )
+    report.heading("The GPU and the host")
+    lines = [
+        (
+            title_of(each.job.implementation),
+            each.device_ms,
+            each.host_ms,
+            each.launches,
+            each.needed_mib / 1024,
+            "yes" if each.fits else "no",
         )
-    draw_steps_and_operators(rows, (), estimated.operators(snapshot(), workload, gpu))
+        for each in (row["estimate"] for row in every)
+    ]
+    formats = {
+        "On the GPU (ms)": "{:,.0f}",
+        "On the host (ms)": "{:,.0f}",
+        "Launches": "{:,.0f}",
+        "Memory (GiB)": "{:,.1f}",
+    }
+    report.table(pl.DataFrame(lines, ["Implementation", *formats, "Fits"], orient="row"), formats)
+    report.note(
+        "A step takes the longer of the GPU's time and the host's. This command gives the same estimate:"
+    )
+    report.command(compared["command"])
 
 
 report.title("Why is it faster?")
 answer = st.container()
-listed = {"run": runs.options(timed=True), "estimate": runs.estimate_options()}
-of_estimates = link.values("estimate") or not listed["run"]
-subject = link.tabs("explain", "Explain", SUBJECTS, "estimate" if of_estimates else "run")
-if not listed[subject]:
-    report.rows(pl.DataFrame())
-    with answer:
-        report.answer(f"No {'timed run' if subject == 'run' else 'estimate'} matches this selection.")
-    link.page_link(link.SPEEDUP_PAGE, "See how to get one", "bar_chart", job="typical")
-elif subject == "run":
-    explain_run(listed["run"])
+options = result.run_options(timed=True)
+is_estimate = not options or (job.is_named() and not link.values("run"))
+if link.tabs("explain", "Explain", SOURCES, "estimate" if is_estimate else "run") == "run":
+    if options:
+        explain_run(result.choose(options))
+    else:
+        report.rows(pl.DataFrame())
+        report.answer("No timed run matches this selection.")
+elif not (reading := job.read()).job:
+    refusal("This job cannot be estimated.", reading.problem)
+elif estimated := reading.job.comparisons():
+    explain_estimate(reading.job, estimated[0])
 else:
-    explain_estimate(listed["estimate"])
+    report.answer(reading.job.why_no_estimate())
+    job.draw_links(link.subject())

@@ -79,15 +79,6 @@ def predecessors(store: Snapshot, run: str) -> list[str]:
     return [row["run_id"] for row in store.rows(sql, run=run)]
 
 
-def outcomes(store: Snapshot, runs: Sequence[str]) -> list[dict[str, Any]]:
-    """How each implementation ended in these runs, with the columns that links to them need."""
-    sql = """
-        SELECT run_id, workload_id, model, gpu, precision, phase, rank, implementation, status, message,
-            coalesce(stored_at, created_at) AS stored_at
-        FROM visible WHERE run_id IN $runs ORDER BY run_id, row_key"""
-    return store.rows(sql, runs=list(runs))
-
-
 def find_run(store: Snapshot, text: str) -> str:
     """The run whose id is `text`, or else starts or ends with it."""
     sql = """SELECT DISTINCT run_id FROM results WHERE starts_with(run_id, $text) OR ends_with(run_id, $text)
@@ -105,6 +96,8 @@ def find_run(store: Snapshot, text: str) -> str:
 
 def changes(store: Snapshot, run_a: str, run_b: str, threshold: float = 0.0) -> list[dict[str, Any]]:
     """From A to B. A change within `threshold`, a fraction, is inconclusive even if it is certain."""
+    if run_a == run_b:
+        raise InputError(f"A and B are the same run, {run_a}.")
     rows = store.rows(PAIRS, a=run_a, b=run_b)
     if not any(row["status_a"] and row["status_b"] for row in rows):
         raise InputError(

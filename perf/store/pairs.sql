@@ -1,28 +1,14 @@
--- `pairs`: each implementation beside the baseline of its own run, failed rows included, from the newest run
--- of each kind. A query follows. Rows are narrow until the end, since there may be a million.
+-- Each implementation beside the baseline of its own run, failed rows included, from the newest run of each
+-- kind. Rows are narrow until the end, since there may be a million.
 WITH matching AS MATERIALIZED (
     SELECT
         row_key, pair_key, kind_key, hash(backend) AS backend_key, source, implementation, status, time_ms,
         relative_error, n, coalesce(epoch_us(created_at), 0) AS created_us
     FROM visible
-    WHERE ($source IS NULL OR source = $source)
-        AND phase = $phase
-        AND (implementation IN $implementations OR implementation = $baseline)
-        AND (len($model) = 0 OR model IN $model)
-        AND (len($gpu) = 0 OR gpu IN $gpu)
-        AND (len($precision) = 0 OR precision IN $precision)
-        AND ($rank IS NULL OR rank = $rank)
-        AND ($published_rank IS NULL OR source != 'published' OR rank = $published_rank)
-        AND ($run_id IS NULL OR run_id = $run_id)
-        AND (len($run_ids) = 0 OR run_id IN $run_ids)
-        AND ($dropout IS NULL OR dropout = $dropout)
-        AND ($quantization IS NULL OR quantization = $quantization)
-        AND ($extras OR NOT (shipped AND (model LIKE 'linear-%' OR backend = 'torch_widened')))
+    WHERE (implementation IN $implementations OR implementation IN $baselines) AND {conditions}
 ),
-own_rows AS (
-    FROM matching WHERE implementation != $baseline OR ($with_baseline AND implementation IN $implementations)
-),
-base_rows AS (FROM matching WHERE implementation = $baseline),
+own_rows AS (FROM matching WHERE implementation IN $implementations),
+base_rows AS (FROM matching WHERE implementation IN $baselines {first_of_each_run}),
 ranked AS (
     -- Any run with the baseline outranks those without.
     SELECT *, created_us + if(base_key IS NULL, 0, 1::BIGINT << 60) AS recency FROM paired('own_rows', 'base_rows')
@@ -39,4 +25,30 @@ pairs AS (
     UNION ALL
     SELECT source, own_key, base_key, speedup FROM (FROM newest WHERE NOT ok) AS failed
     ANTI JOIN newest AS later ON later.kind_key = failed.kind_key AND later.latest > failed.latest
+),
+-- With too many, the slowest stay as well as the fastest, so that no loss is hidden.
+kept AS MATERIALIZED (
+    SELECT count(*) AS matches, unnest(list_distinct(list_concat(
+        max_by(pairs, speedup, $most - $most // 2),
+        min_by(pairs, speedup, $most // 2),
+        min_by(pairs, own_key, $most // 2) FILTER (speedup IS NULL)
+    )), recursive := true)
+    FROM pairs GROUP BY origin
 )
+SELECT
+    own.* EXCLUDE (row_key, pair_key, kind_key, profile_ms, operators),
+    coalesce(base.implementation, if('peft' IN $baselines, 'peft', $baselines[1])) AS baseline,
+    base.status AS baseline_status,
+    base.time_ms AS baseline_time_ms,
+    base.peak_mib AS baseline_peak_mib,
+    base.message AS baseline_message,
+    valid_ms(lora.status, lora.time_ms) AS lora_time_ms,
+    speedup,
+    speedup / margin(own.relative_error, own.n, base.relative_error, base.n) AS speedup_low,
+    speedup ** 2 / speedup_low AS speedup_high,
+    matches
+FROM visible AS own JOIN kept ON own.row_key = own_key
+LEFT JOIN visible AS base ON base.row_key = base_key
+LEFT JOIN (FROM visible WHERE implementation = 'lora') AS lora ON lora.pair_key = own.pair_key
+ORDER BY speedup IS NULL, own.backend IS NOT DISTINCT FROM 'torch_widened', speedup DESC,
+    own.model, own.gpu, own.workload_id, own.implementation

@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+
+from perf.store.comparisons import AT_THE_LEADERBOARDS_RANK
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
+from perf.workload.settings import IMPLIED
 
 # For each filtered column, the values that pass. No values at all let everything pass.
 Filters = Mapping[str, Sequence[str]]
@@ -23,23 +27,41 @@ RUNS = f"""
     SELECT listed.*, {DESCRIBING} FROM listed JOIN visible ON row_key = example
     ORDER BY moment DESC NULLS LAST, listed.run_id"""
 TIMED_ADAPTERS = "status = 'ok' AND time_ms > 0 AND implementation != 'full'"
-# A person's own comes first. Then one that shows the most steps.
+IS_OWN = "NOT shipped AND source != 'published'"
+# A person's newest comes first. Then training before inference, and what has the most to show.
 MOST_TELLING = f"""
-    SELECT run_id FROM results
-    WHERE source = 'measured' AND status = 'ok' AND implementation IN $steps AND run_id IN $listed AND {MATCH}
-    GROUP BY run_id HAVING count(*) > 1
-    ORDER BY bool_or(shipped), count(operators) > 0 DESC, count(profile_ms) > 0 DESC,
-        if(bool_or(shipped), count(*), 0) DESC, max(created_at) DESC
+    SELECT run_id FROM results WHERE {TIMED_ADAPTERS} AND run_id IN $listed AND {MATCH}
+    GROUP BY run_id, workload_id, gpu, phase, rank, source, shipped
+    ORDER BY count(*) > 1 DESC, if({IS_OWN}, max(created_at), NULL) DESC NULLS LAST,
+        phase IS DISTINCT FROM 'inference' DESC, {AT_THE_LEADERBOARDS_RANK} DESC, count(operators) > 0 DESC,
+        count(profile_ms) > 0 DESC, count(*) DESC, max(created_at) DESC, run_id, workload_id, gpu
     LIMIT 1"""
-IS_OWN = "NOT shipped AND source != 'published' AND implementation IN $ours"
 OWN = f"""
-    WITH newest AS (
-        SELECT run_id FROM results
-        WHERE {IS_OWN} AND {MATCH}
-        GROUP BY run_id ORDER BY max(created_at) DESC, run_id LIMIT $most
+    SELECT run_id FROM results
+    WHERE {IS_OWN} AND (source = 'measured' OR implementation IN $ours) AND {MATCH}
+    GROUP BY run_id ORDER BY max(created_at) DESC, run_id LIMIT $most"""
+
+# A set-up is all that is left of a result without its rank and its tokens. Links hold its id, so what was
+# added later leaves the ids of older set-ups as they were.
+SETUP = (
+    *(name for name in WORKLOAD if name not in ("rank", "seq_len", "loss_tokens")),
+    *("source", "gpu", "machine_id", "implementation", "backend"),
+)
+IN_THE_ID = ", ".join(
+    f"nullif({name}, '{IMPLIED[name]}')" if name in IMPLIED else f'"{name}"' for name in SETUP
+)
+SETUPS = f"""
+    WITH sizes AS (
+        SELECT {", ".join(f'"{name}"' for name in SETUP)}, nullif(loss_tokens, seq_len) AS short_loss, rank,
+            seq_len, arg_max(row_key, created_at) AS row_key
+        FROM visible WHERE rank > 0 AND seq_len > 0 AND implementation IN $implementations GROUP BY ALL
+    ), setups AS (
+        SELECT left(md5(concat_ws('|', {IN_THE_ID}, short_loss)), 8) AS setup, count(*) AS sizes,
+            list(row_key ORDER BY rank, seq_len)[count(*) // 2 + 1] AS row_key
+        FROM sizes GROUP BY ALL
     )
-    SELECT run_id, phase, list(DISTINCT implementation) AS implementations
-    FROM results SEMI JOIN newest USING (run_id) WHERE phase IS NOT NULL GROUP BY ALL ORDER BY ALL"""
+    SELECT setup, sizes, run_id, workload_id, shape, implementation, backend, {DESCRIBING} FROM setups JOIN visible USING (row_key)
+    ORDER BY NOT ({IS_OWN}), model LIKE 'linear-%', sizes DESC, created_at DESC, setup"""
 
 
 def newest(
@@ -51,22 +73,29 @@ def newest(
     )
 
 
-def most_telling(
-    store: Snapshot, filters: Filters, listed: Sequence[str], steps: Sequence[str]
-) -> str | None:
-    rows = store.rows(MOST_TELLING, steps=list(steps), listed=list(listed), **filters)
-    return rows[0]["run_id"] if rows else None
+def most_telling(store: Snapshot, filters: Filters, listed: Sequence[str]) -> str | None:
+    """The run with which a page opens, of those `listed`."""
+    return next((row["run_id"] for row in store.rows(MOST_TELLING, listed=list(listed), **filters)), None)
 
 
-def own(store: Snapshot, filters: Filters, ours: Sequence[str], most: int) -> list[dict[str, Any]]:
-    """The newest runs that the user measured or imported with one of `ours`, and what ran in each."""
-    return store.rows(OWN, ours=list(ours), most=most, **filters)
+def own(store: Snapshot, filters: Filters, ours: Sequence[str], most: int) -> list[str]:
+    """The newest runs that the user measured, or imported with one of `ours`."""
+    return [row["run_id"] for row in store.rows(OWN, ours=list(ours), most=most, **filters)]
 
 
-def own_setups(store: Snapshot, ours: Sequence[str]) -> list[dict[str, Any]]:
-    """The filtered columns of all such runs. It takes no filter, so that the store remembers it."""
-    sql = f"SELECT DISTINCT {', '.join(FILTERED)} FROM results WHERE {IS_OWN}"
-    return store.rows(sql, ours=list(ours))
+def setups(store: Snapshot, implementations: Sequence[str]) -> pa.Table:
+    """Each as its result of middle size. It takes no filter, so that the store remembers it."""
+    return store.query(SETUPS, {"implementations": list(implementations)})
+
+
+def models(store: Snapshot) -> list[dict[str, Any]]:
+    return store.rows("SELECT DISTINCT model, shape FROM results ORDER BY ALL")
+
+
+def has_fused_on_a_gpu(store: Snapshot) -> bool:
+    sql = """FROM results WHERE starts_with(implementation, 'fused') AND backend = 'triton' AND status = 'ok'
+        AND NOT starts_with(gpu, 'CPU') LIMIT 1"""
+    return bool(store.rows(sql))
 
 
 def with_rates(store: Snapshot, run: str) -> list[dict[str, Any]]:
@@ -78,8 +107,26 @@ def speedups(store: Snapshot, run: str, workload: str, gpu: str | None) -> list[
     return store.rows(sql, run=run, workload=workload, gpu=gpu)
 
 
+def own_estimates(store: Snapshot, filters: Filters, most: int) -> list[dict[str, Any]]:
+    """A row of each job that the user has estimated, the newest first."""
+    sql = f"""SELECT DISTINCT ON (workload_id, gpu) * FROM stored_estimates WHERE {MATCH}
+        ORDER BY created_at DESC, workload_id, gpu, implementation = 'lora' LIMIT $most"""
+    return store.rows(sql, most=most, **filters)
+
+
+def estimate(store: Snapshot, workload: str, gpu: str) -> dict[str, Any] | None:
+    """The view `estimates` takes seconds at its first use, so it is asked last."""
+    sql = "FROM {} WHERE workload_id = $workload AND gpu = $gpu ORDER BY implementation = 'lora' LIMIT 1"
+    views = ("stored_estimates", "estimates")
+    return next(
+        (row for view in views for row in store.rows(sql.format(view), workload=workload, gpu=gpu)), None
+    )
+
+
 def last_stored(store: Snapshot) -> Any:
-    return store.rows("SELECT max(coalesce(stored_at, created_at)) AS moment FROM visible")[0]["moment"]
+    sql = """SELECT greatest(max(coalesce(stored_at, created_at)), (SELECT max(created_at) FROM stored_estimates))
+        AS moment FROM visible"""
+    return store.rows(sql)[0]["moment"]
 
 
 def shipped(store: Snapshot) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

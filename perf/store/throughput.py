@@ -1,7 +1,5 @@
 """What the Throughput page asks of the store."""
 
-from typing import Any
-
 import pyarrow as pa
 
 from perf.store import runs
@@ -22,9 +20,6 @@ WIDE = "SELECT * EXCLUDE (profile_ms, operators) FROM throughput WHERE run_id IN
 KINDS = f"""
     SELECT import_id, source, {", ".join(runs.FILTERED)}, {TRAINING} AS training FROM results GROUP BY ALL
     ORDER BY max(stored_at) DESC NULLS LAST, import_id"""
-ESTIMATES = """
-    SELECT * EXCLUDE (profile_ms) FROM estimates WHERE list_contains($models, model) AND gpu = $gpu
-        AND phase != 'inference' ORDER BY shipped, workload_id, implementation"""
 
 
 def picked(store: Snapshot, training: str, origin: str, filters: runs.Filters) -> pa.Table:
@@ -52,7 +47,3 @@ def usual_training(store: Snapshot, origin: str, filters: runs.Filters) -> str:
         training, *others = {row["training"] for row in imported if row["import_id"] == latest}
         return "all" if others else str(training)
     return "full" if any(row["training"] == "full" for row in kinds) else "adapters"
-
-
-def estimates(store: Snapshot, models: list[str], gpu: str) -> list[dict[str, Any]]:
-    return store.rows(ESTIMATES, models=models, gpu=gpu)

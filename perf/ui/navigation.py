@@ -1,60 +1,55 @@
-"""The pages, and the link parameters that they know."""
+"""The pages, the menu, and the link parameters that they know."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from perf.ui import throughput
-from perf.ui.kit import filters, link
-from perf.ui.views import (
-    compare,
-    explanation,
-    home,
-    imports,
-    plan_form,
-    run_form,
-    runs,
-    sizes,
-    sweep_form,
-    view,
-)
+import streamlit as st
+
+from perf.ui import compare, job, result, size, throughput
+from perf.ui.kit import link
+from perf.ui.kit.text import small_print
+from perf.ui.run import form, sweep_form
+from perf.ui.speedup import all_results
+from perf.ui.views import imports
 
 
 class Page(NamedTuple):
     script: str
     title: str
     icon: str
+    takes_the_job: bool = False  # that the open page shows
 
 
 GROUPS = {
     "What you gain": (
-        Page(link.SPEEDUP_PAGE, "Speedup", "bar_chart"),
-        Page("pages/size.py", "At my size", "grid_on"),
-        Page(link.WHY_PAGE, "Why faster", "query_stats"),
+        Page("pages/speedup.py", "Speedup", "bar_chart"),
+        Page("pages/size.py", "At my size", "tune", True),
+        Page("pages/why.py", "Why faster", "query_stats", True),
     ),
     "Your own job": (
-        Page(link.RUN_PAGE, "Run", "play_circle"),
-        Page("pages/plan.py", "Plan", "calculate"),
+        Page("pages/plan.py", "Plan", "calculate", True),
+        Page("pages/run.py", "Run", "play_circle", True),
         Page("pages/import.py", "Import", "upload_file"),
     ),
     "Look closer": (
-        Page(link.RESULT_PAGE, "Result", "description"),
+        Page("pages/result.py", "Result", "description", True),
         Page("pages/compare.py", "Compare", "compare_arrows"),
         Page("pages/throughput.py", "Throughput", "speed"),
         Page("pages/sql.py", "SQL", "database"),
     ),
 }
 PAGES = tuple(page for group in GROUPS.values() for page in group)
+_DECLARING: tuple[Any, ...] = (all_results, size, job, form, sweep_form, imports, result, compare, throughput)
 PARAMETERS = (
-    *filters.LABELS,
-    *view.PARAMETERS,
-    *run_form.PARAMETERS,
-    *sweep_form.PARAMETERS,
-    *plan_form.PARAMETERS,
-    *compare.PARAMETERS,
-    *throughput.PARAMETERS,
-    *imports.PARAMETERS,
-    *runs.PARAMETERS,
-    *sizes.PARAMETERS,
-    *(link.CUT_OFF, link.DIGEST, "sql"),
-    *home.PARAMETERS,
-    *explanation.PARAMETERS,
+    *(*link.SHARED, link.DIGEST, "job", "explain", "sql"),
+    *(name for module in _DECLARING for name in module.PARAMETERS),
 )
+
+
+def draw_menu(pages: Mapping[str, Any]) -> None:
+    """`pages` has Streamlit's page for each script. Its own menu would drop the query string."""
+    shared, with_job = link.carrying(), link.carrying(**link.subject())
+    for group, members in GROUPS.items():
+        small_print(group)
+        for page in members:
+            st.page_link(pages[page.script], query_params=with_job if page.takes_the_job else shared)

@@ -2,13 +2,14 @@
 
 import json
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
+from typing import Any, Literal
 
 import altair as alt
 import polars as pl
 
-from perf.ui.kit.plot import slot
+from perf.ui.kit.plot import Plot, slot
 from perf.workload.implementations import IMPLEMENTATIONS, implementation
 
 MAX_BARS = 36
@@ -28,11 +29,11 @@ def titled(value: str) -> str:
     return f"{json.dumps(titles)}[indexof({json.dumps(names)}, {value})] || {value}"
 
 
-def wrapping_legend(entry_pixels: int = 200) -> alt.Legend:
+def wrapping_legend(entry_pixels: int = 200, orient: Literal["top", "bottom"] = "bottom") -> alt.Legend:
     """Vega's own keeps to one line, and is cut."""
     return alt.Legend(
         title=None,
-        orient="bottom",
+        orient=orient,
         labelExpr=titled("datum.label"),
         labelLimit=entry_pixels,
         columns=alt.ExprRef(f"max(1, floor({WIDTH} / {entry_pixels + 25}))"),
@@ -52,12 +53,9 @@ def palette(names: Iterable[str], colors: Mapping[str, str] | None = None) -> di
     return {"names": distinct, "colors": [colors.get(name, OTHER_COLOR) for name in distinct]}
 
 
-def implementation_palette(frame: pl.DataFrame, source: str) -> dict[str, list[str]]:
-    entries = map(implementation, frame["implementation"].unique())
-    colors = {
-        entry.name: (source != "measured" and entry.published_color) or entry.color for entry in entries
-    }
-    return palette(frame["implementation"], colors)
+def implementation_palette(names: Iterable[str]) -> dict[str, list[str]]:
+    colors = {name: implementation(name).color for name in names}
+    return palette(colors, colors)
 
 
 def reference_line(channel: str, value: float) -> alt.Chart:
@@ -65,11 +63,11 @@ def reference_line(channel: str, value: float) -> alt.Chart:
     return rule.encode(**{channel: alt.datum(value)})
 
 
-def row_axis() -> alt.Axis:
-    """For labels made by `row_label`. They stand beside their rows, or above them where space is short."""
+def by_row() -> alt.Chart:
+    """For `rows_plot`. The rows' `row_label`s stand beside them, or above them where space is short."""
     lines = "(length(split(datum.value, '\\n')) - 1)"
     above, beside = f"-2 - {lines} * {LINE_PIXELS}", f"(1 - {lines}) * {LINE_PIXELS / 2}"
-    return alt.Axis(
+    axis = alt.Axis(
         labelExpr="slice(split(datum.value, '\\n'), 1)",
         labelAlign=alt.ExprRef(f"{NARROW} ? 'left' : 'right'"),
         labelOffset=alt.ExprRef(f"{NARROW} ? {above} : {beside}"),
@@ -83,6 +81,7 @@ def row_axis() -> alt.Axis:
         maxExtent=400,
         zindex=1,
     )
+    return alt.Chart().encode(y=alt.Y("label:N", scale=alt.Scale(domain=slot("rows")), title=None, axis=axis))
 
 
 def row_label(index: int, *lines: str) -> str:
@@ -92,5 +91,8 @@ def row_label(index: int, *lines: str) -> str:
     )
 
 
-def row_pixels(labels: Iterable[str]) -> int:
-    return GAP_PIXELS + LINE_PIXELS * max(label.count("\n") for label in labels)
+def rows_plot(design: str, data: pl.DataFrame, **lists: Sequence[Any]) -> Plot:
+    """Of a design that is `by_row`, with the rows in the order of `data`'s labels."""
+    labels = data["label"].unique(maintain_order=True).to_list()
+    step = GAP_PIXELS + LINE_PIXELS * max(label.count("\n") for label in labels)
+    return Plot(design, data, {"rows": labels, **lists}, row_pixels=step)

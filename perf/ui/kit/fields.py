@@ -1,7 +1,8 @@
 """A command's flags as a grid of fields, each a link parameter. An empty one shows what it comes to."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from perf.estimate.wording import count
 from perf.formats import escape_markdown
 from perf.ui.kit import link
 from perf.workload import numbers
+from perf.workload.request import inapplicable
 from perf.workload.setting import Setting, as_text, flag
 
 FIELDS_IN_A_ROW = 4
@@ -26,9 +28,13 @@ class Form:
         return [self.prefix + name for name in self.settings]
 
     def read(self) -> dict[str, Any]:
-        """The flags that the link gives."""
+        """The flags that the link gives. A preset or a config may have filled in some that do not apply."""
         values = {name: self._read(self.prefix + name, setting) for name, setting in self.settings.items()}
-        return {name: value for name, value in values.items() if value is not None}
+        given = {name: value for name, value in values.items() if value is not None}
+        if given.get("loss_tokens", 0) > given.get("seq_len", math.inf):
+            given["loss_tokens"] = given["seq_len"]
+        unused = inapplicable({"phase": "step"} | given)
+        return {name: value for name, value in given.items() if name not in unused}
 
     def _read(self, parameter: str, setting: Setting) -> Any:
         if setting.several:
@@ -55,21 +61,14 @@ class Form:
             for name, value in known.items()
         }
 
-    def spell_out(self, flags: Mapping[str, Any]) -> None:
-        for parameter, texts in self.as_parameters(flags).items():
-            link.spell_out(parameter, texts)
-
     def names(self, *, prominent: bool, without: Sequence[str]) -> list[str]:
         return [
             n for n, setting in self.settings.items() if setting.prominent == prominent and n not in without
         ]
 
     def draw(self, names: Sequence[str], given: Mapping[str, Any], settled: Mapping[str, Any]) -> None:
-        for index, name in enumerate(names):
-            if index % FIELDS_IN_A_ROW == 0:
-                columns = st.columns(FIELDS_IN_A_ROW)
-            with columns[index % FIELDS_IN_A_ROW]:
-                self.draw_one(name, given, settled)
+        for name in in_a_grid(names):
+            self.draw_one(name, given, settled)
 
     def draw_one(
         self,
@@ -87,26 +86,42 @@ class Form:
             "label": setting.title,
             "help": escape_markdown(setting.help),
             "placeholder": _placeholder(name, settled),
+            "disabled": name in inapplicable({"phase": settled.get("phase", "step"), **given}),
         }
-        if setting.kind in numbers.READERS:
-            link.number_field(parameter, resets, **shared | options)
+        if is_typed(setting):
+            link.text_field(parameter, resets, **shared | options)
             return
         chosen = self.as_parameters({name: value}).get(parameter, [])
-        shared |= {"options": list(dict.fromkeys([*offered(setting), *chosen]))}
+        shared |= choosing(setting, chosen)
         shared |= link.bound(parameter, chosen if setting.several else next(iter(chosen), None), resets)
         if setting.several:
             st.multiselect(select_all=False, **shared | options)
         else:
-            st.selectbox(index=None, accept_new_options=is_open(setting), **shared | options)
+            st.selectbox(index=None, **shared | options)
 
 
-def offered(setting: Setting) -> list[str]:
-    return list(map(str, SWITCH if setting.kind is bool else setting.choices or setting.suggestions))
+def in_a_grid(names: Sequence[str]) -> Iterator[str]:
+    """What is drawn for each name goes into its own cell."""
+    for index, name in enumerate(names):
+        if index % FIELDS_IN_A_ROW == 0:
+            columns = st.columns(FIELDS_IN_A_ROW)
+        with columns[index % FIELDS_IN_A_ROW]:
+            yield name
 
 
-def is_open(setting: Setting) -> bool:
-    """Whether it takes other values than those offered."""
-    return not setting.choices and setting.kind is not bool
+def is_typed(setting: Setting) -> bool:
+    """In a list, Enter takes the first entry that resembles the text, as 64 does 4. That suits only names."""
+    return not (setting.choices or setting.kind is bool or setting.name == "model")
+
+
+def choosing(setting: Setting, chosen: Sequence[str]) -> dict[str, Any]:
+    """The options of a widget that lists the setting's values."""
+    offered = SWITCH if setting.kind is bool else setting.choices or setting.suggestions
+    return {
+        "options": list(dict.fromkeys([*offered, *chosen])),
+        "accept_new_options": setting.name == "model",
+        "filter_mode": "contains",
+    }
 
 
 def _placeholder(name: str, settled: Mapping[str, Any]) -> str:

@@ -11,16 +11,17 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from perf.errors import InputError, close_names
+from perf.store.runs import FILTERED
 from perf.ui.kit.text import caution, code
 
-SPEEDUP_PAGE, RUN_PAGE = "pages/speedup.py", "pages/run.py"
-RESULT_PAGE, WHY_PAGE = "pages/result.py", "pages/why.py"
-CUT_OFF, DIGEST = "until", "rows"
+CUT_OFF, DIGEST, FORMULA = "until", "rows", "formula"
+# These hold across pages. Any other parameter belongs to one page, and a link carries it only if it names it.
+SHARED = (*FILTERED, CUT_OFF, FORMULA)
 STREAMLITS_OWN = ("embed", "embed_options")
 
 
 def begin(url_path: str) -> None:
-    st.session_state.update(_page=url_path, _shown={}, _opening={})
+    st.session_state.update(_page=url_path, _shown={}, _opening={}, _subject={}, _warnings={})
     # A rerun brings the browser's URL, which may not have heard of the latest changes yet.
     for name, (texts, resets) in list(st.session_state.get("_undrawn", {}).items()):
         if values(name) != texts:
@@ -35,33 +36,36 @@ def page() -> str:
     return str(st.session_state.get("_page", ""))
 
 
-def url(url_path: str | None, query: Mapping[str, Any]) -> str:
-    """Of a page, or with None of this one, under the address by which the visitor came."""
-    root = (st.context.url or "").rstrip("/").removesuffix(f"/{page()}")
-    return f"{root}/{page() if url_path is None else url_path}?{urlencode(query, doseq=True)}".rstrip("?")
+def urls(targets: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """For each page's path and parameters, with the shared ones, under the address by which the visitor came."""
+    root, shared = (st.context.url or "").rstrip("/").removesuffix(f"/{page()}"), carrying()
+    return [
+        f"{root}/{path}?{urlencode(_as_texts({**shared, **query}), doseq=True)}".rstrip("?")
+        for path, query in targets
+    ]
 
 
 def carrying(**changes: Any) -> dict[str, list[str]]:
-    """For a link that keeps the visitor's place: this one's parameters, changed. None removes one."""
-    changed = parameters() | {name: _texts(value) for name, value in changes.items()}
-    return {name: texts for name, texts in changed.items() if texts}
-
-
-def to(url_path: str, /, **changes: Any) -> str:
-    return url(url_path, carrying(**changes))
+    """The shared parameters, and these. None removes one."""
+    return _as_texts({name: values(name) for name in SHARED} | changes)
 
 
 def page_link(script: str, label: str, icon: str, /, **changes: Any) -> None:
     st.page_link(script, label=label, icon=f":material/{icon}:", query_params=carrying(**changes))
 
 
-def result_urls(results: Iterable[Mapping[str, Any]]) -> list[str]:
-    """For rows with a run_id and a workload_id, and a gpu if it is known."""
-    start, kept = url("result", {}), carrying(run=None, workload=None, hardware=None)
-    picks = (
-        {"run": r["run_id"], "workload": r["workload_id"], "hardware": r.get("gpu") or []} for r in results
-    )
-    return [f"{start}?{urlencode(kept | pick, doseq=True)}" for pick in picks]
+def of_result(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that name a stored result."""
+    return {"run": row["run_id"], "workload": row["workload_id"], "hardware": row.get("gpu")}
+
+
+def about(query: Mapping[str, Any]) -> None:
+    """Names the job or the result that this page shows, which the menu and a shared link then carry."""
+    st.session_state["_subject"] = _as_texts(query)
+
+
+def subject() -> dict[str, list[str]]:
+    return dict(st.session_state["_subject"])
 
 
 def shown_values() -> dict[str, list[str]]:
@@ -106,14 +110,24 @@ def open_on(opening: Mapping[str, list[str]]) -> None:
 
 
 def parameters() -> dict[str, list[str]]:
-    """To carry to another page. The digest is of this page's rows, and stays behind."""
+    """All of the link's but the digest, which is of the rows that were shared."""
     return {name: values(name) for name in st.query_params if values(name) and name != DIGEST}
 
 
 def warn_of_unknown(name: str, value: str, known: Iterable[str], consequence: str) -> None:
     close = " or ".join(map(code, close_names(value, known)))
     hint = f" Did you mean {close}?" if close else ""
-    st.warning(f"Unknown {name} {code(value)} in this link: {consequence}.{hint}", icon=":material/link_off:")
+    _warn(f"Unknown {name} {code(value)} in this link: {consequence}.{hint}")
+
+
+def _warn(text: str) -> None:
+    """Once, however often the parameter is read, and above the page, so that no row of controls is torn."""
+    st.session_state["_warnings"][text] = None
+
+
+def draw_warnings() -> None:
+    for text in st.session_state["_warnings"]:
+        st.warning(text, icon=":material/link_off:")
 
 
 def warn_of_unknown_parameters(known: Sequence[str]) -> None:
@@ -126,7 +140,7 @@ def one(name: str, parse: Callable[[str], Any], known: Iterable[str] = ()) -> An
     """The parameter's value, or None. `parse` raises ValueError or KeyError at what it cannot use."""
     *surplus, last = values(name) or [""]
     if surplus:
-        st.warning(f"This link gives {name} more than once: {code(last)} is used, not {code(surplus[0])}.")
+        _warn(f"This link gives {name} more than once: {code(last)} is used, not {code(surplus[0])}.")
     try:
         return parse(last) if last else None
     except (ValueError, KeyError):
@@ -154,8 +168,8 @@ def number(name: str, title: str, read: Callable[[str], Any]) -> Any:
         return None
 
 
-def number_field(name: str, resets: Sequence[str] = (), **options: Any) -> None:
-    """A text field, since a browser's number field drops what it does not expect, and makes 250 of 2,50."""
+def text_field(name: str, resets: Sequence[str] = (), **options: Any) -> None:
+    """For numbers too: a browser's number field drops what it does not expect, and makes 250 of 2,50."""
     st.text_input(autocomplete="off", **bound(name, next(reversed(values(name)), ""), resets) | options)
 
 
@@ -189,11 +203,7 @@ def bound(name: str, value: Any, resets: Sequence[str] = ()) -> dict[str, Any]:
     """
     st.session_state[name] = value
     spell_out(name, value)
-    return {"key": name, "on_change": _write, "args": (name, resets)}
-
-
-def _write(name: str, resets: Sequence[str]) -> None:
-    change({name: _texts(st.session_state[name])}, resets)
+    return {"key": name, "on_change": lambda: change({name: _texts(st.session_state[name])}, resets)}
 
 
 def change(changes: Mapping[str, list[str]], resets: Sequence[str] = ()) -> None:
@@ -211,6 +221,10 @@ def _set(name: str, texts: list[str], resets: Sequence[str]) -> None:
         st.query_params[name] = texts
     else:
         st.query_params.pop(name, None)
+
+
+def _as_texts(query: Mapping[str, Any]) -> dict[str, list[str]]:
+    return {name: texts for name, value in query.items() if (texts := _texts(value))}
 
 
 def _texts(value: Any) -> list[str]:

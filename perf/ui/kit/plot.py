@@ -39,6 +39,7 @@ class Plot:
     design: str
     data: pl.DataFrame
     lists: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    row_pixels: int | None = None
 
     def spec(self) -> dict[str, Any]:
         """Vega-Lite, without the data."""
@@ -49,7 +50,8 @@ class Plot:
                     node[key] = list(self.lists[value[1]])
             return node
 
-        return dict(json.loads(self.design, object_hook=filled))
+        height = {"height": {"step": self.row_pixels}} if self.row_pixels else {}
+        return dict(json.loads(self.design, object_hook=filled) | height)
 
     def figures(self) -> pl.DataFrame:
         """What the marks and their tooltips say, for where a chart cannot be drawn."""

@@ -45,10 +45,10 @@ def title(text: str) -> None:
     st.title(text, anchor=False)
 
 
-def heading(text: str, markdown: str | None = None) -> None:
+def heading(text: str) -> None:
     """For the project's own words only."""
     current().blocks.append(("heading", text))
-    st.subheader(markdown or text, anchor=False)
+    st.subheader(text, anchor=False)
 
 
 def answer(text: str) -> None:
@@ -64,14 +64,15 @@ def paragraph(text: str) -> None:
 
 
 def figures(entries: Sequence[Figure]) -> None:
-    plain = pl.DataFrame([entry[:3] for entry in entries], ["Figure", "Meaning", "Source"], orient="row")
-    html(markup.templates.figures(entries), plain)
+    if entries:
+        plain = pl.DataFrame([entry[:3] for entry in entries], ["Figure", "Meaning", "Source"], orient="row")
+        html(markup.templates.figures(entries), plain)
 
 
-def note(*sentences: str) -> None:
-    if sentences:
-        current().blocks.append(("note", " ".join(sentences)))
-        small_print(*sentences)
+def note(*sentences: str | None) -> None:
+    if text := " ".join(filter(None, sentences)):
+        current().blocks.append(("note", text))
+        small_print(text)
 
 
 def command(text: str, *, drawn: bool = True, language: str | None = None) -> None:

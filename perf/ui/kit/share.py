@@ -32,11 +32,11 @@ def digest(shown: report.Report) -> str | None:
 
 
 def lasting_url(shown: report.Report) -> str:
-    values = link.parameters() | link.shown_values()
+    values = link.parameters() | link.shown_values() | link.subject()
     if rows_digest := digest(shown):
         cut_off = link.cut_off() or runs.last_stored(snapshot())
         values |= {link.CUT_OFF: [f"{cut_off.isoformat()}Z"], link.DIGEST: [rows_digest]}
-    return link.url(None, values)
+    return link.urls([(link.page(), values)])[0]
 
 
 def draw() -> None:

@@ -11,8 +11,9 @@ from perf.workload.setting import Row
 from perf.workload.settings import model_label, settings_labels
 
 PHASE_TITLES = {"gradient": "Forward and backward", "inference": "Inference", "step": "Training step"}
-# One stalled sample of a short workload can spread the ends by many powers of ten.
-WIDEST_INTERVAL = 100
+SOURCES = {name: name.capitalize() for name in ("all", "measured", "published", "imported")}
+# With the ends of its interval further apart than this factor, a ratio says next to nothing.
+WIDEST_INTERVAL, TOO_NOISY = 3, "too noisy"
 
 
 def title_of(name: str) -> str:
@@ -29,19 +30,23 @@ def described(row: Row) -> str:
     """A workload and its hardware in words."""
     phase = PHASE_TITLES.get(row["phase"], "").lower()
     facts = ", ".join(filter(None, [phase, *settings_labels(row)]))
-    return f"{model_label(row)} on {row['gpu'] or 'unknown hardware'}{': ' * bool(facts)}{facts}"
+    return f"{model_label(row)} on {row['gpu'] or 'unknown hardware'}: {facts}".removesuffix(": ")
 
 
 def interval(low: float | None, high: float) -> str | None:
     if low is None:
         return None
-    return "too noisy" if high > WIDEST_INTERVAL * low else f"{low:.2f}–{high:.2f}"
+    return TOO_NOISY if high > WIDEST_INTERVAL * low else f"{low:.2f}–{high:.2f}"
 
 
 def span(values: Iterable[float], form: str = "{:.2f}") -> str:
     """From the least to the greatest, or one figure where they read the same."""
     ordered = sorted(values)
     return "–".join(dict.fromkeys(map(form.format, (ordered[0], ordered[-1]))))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def sentence_case(text: str) -> str:
@@ -67,6 +72,12 @@ def caution(text: str) -> None:
     with st.container(border=True, horizontal=True, wrap=False):
         st.markdown(":orange[:material/warning:]", width="content")
         st.text(text, width="stretch")
+
+
+def refusal(heading: str, cause: object) -> None:
+    """`cause` may hold a visitor's text, so it is not Markdown."""
+    st.error(heading, icon=":material/error:")
+    st.text(str(cause))
 
 
 def listed(words: Iterable[str]) -> str:

@@ -36,18 +36,10 @@ COLUMNS = (
     *("global_batch", "grad_accum", "rank", "checkpointing", "source", "run_id"),
     *("dropout", "threads", *IMPLIED),
 )
-SERIES: tuple[str, ...] = (
-    "model",
-    "layers",
-    "gpu",
-    "precision",
-    "implementation",
-    "backend",
-    "phase",
-    "rank",
-    "source",
+SERIES = (
+    *("model", "layers", "gpu", "precision", "implementation", "backend", "phase", "rank", "source"),
+    *("dropout", "threads", *IMPLIED),
 )
-SERIES += ("dropout", "threads", *IMPLIED)
 KEY = ["run_id", "workload_id", "implementation", "gpu"]
 TITLES = {
     "model": "Model",
@@ -152,7 +144,7 @@ def plotted(frame: pl.DataFrame, rate: str, group: str, labels: Sequence[str]) -
     named = list(dict.fromkeys([group, *labels]))
     needed = dict.fromkeys([*named, *SERIES, *CURVES, *RATES, "mfu", "peak_tflops"])
     rows = frame.filter(status="ok")
-    source = " ({source})" * (rows["source"].n_unique() > 1)
+    source = " ({source})" if rows["source"].n_unique() > 1 else ""
     lines = [
         {
             "text": f"{', '.join(_fact(row, name) for name in named if row[name] is not None)}"
@@ -217,11 +209,12 @@ def table(frame: pl.DataFrame, named: Sequence[str], rate: str) -> Table:
     formats |= {_title(name): "{}" for name in settings if _holds_numbers(rows[name])}
 
     facts = ", ".join(_fact(frame.row(0, named=True), name) for name in shared if rows[name].count())
-    notes = [" ".join([f"Every row: {facts}." * bool(facts), "Token rates and TFLOP/s are per GPU."]).strip()]
+    notes = [f"Every row: {facts}." if facts else "", "Token rates and TFLOP/s are per GPU."]
     conventions = set(rows["flops_convention"])
     notes += [text for name, text in CONVENTIONS.items() if name in conventions]
     notes += [f"Note {number}: {text}" for text, number in numbers.items()][:MAX_NOTES]
-    notes += ["Open a result for its own note."] * (len(numbers) > MAX_NOTES)
+    if len(numbers) > MAX_NOTES:
+        notes.append("Open a result for its own note.")
     return Table(pl.DataFrame(columns), formats, notes)
 
 
@@ -237,4 +230,4 @@ def _holds_numbers(column: pl.Series) -> bool:
 def _remark(row: Row) -> str:
     blank = f"Blank, as {row['why_blank']}." if row["why_blank"] else ""
     is_telling = row["source"] == "imported" or row["status"] != "ok"
-    return f"{blank} {WARM_UP.sub('', row['message'] or '').strip() * is_telling}".strip()
+    return f"{blank} {WARM_UP.sub('', row['message'] or '').strip() if is_telling else ''}".strip()

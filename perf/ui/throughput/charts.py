@@ -3,27 +3,33 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.kit.charts import INK, MAX_BARS, colored, palette, row_axis, row_label, row_pixels
+from perf.ui.comparisons import ESTIMATED
+from perf.ui.kit.charts import (
+    INK,
+    MAX_BARS,
+    by_row,
+    colored,
+    implementation_palette,
+    palette,
+    row_label,
+    rows_plot,
+)
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.throughput import CURVES, FIGURES, RATES
-from perf.ui.throughput.fine_tunes import ESTIMATED
-from perf.workload.implementations import implementation
 
 
 def bars(points: pl.DataFrame, rate: str) -> Plot:
     """Of `throughput.plotted`. One a result: nothing is averaged."""
     shown = points.head(MAX_BARS)
     labels = [row_label(index, text) for index, text in enumerate(shown["text"])]
-    built = _bars_design(rate, shown["reported"].count() > 0, row_pixels(labels))
-    return Plot(
-        built, shown.with_columns(label=pl.Series(labels)), palette(points["group"]) | {"rows": labels}
-    )
+    built = _bars_design(rate, shown["reported"].count() > 0)
+    return rows_plot(built, shown.with_columns(label=pl.Series(labels)), **palette(points["group"]))
 
 
 @design
-def _bars_design(rate: str, with_reported: bool, step: int) -> alt.TopLevelMixin:
-    base = alt.Chart().encode(
-        y=alt.Y("label:N", scale=alt.Scale(domain=slot("rows")), title=None, axis=row_axis()),
+def _bars_design(rate: str, with_reported: bool) -> alt.TopLevelMixin:
+    base = by_row().encode(
+        color=colored("group", legend=False),
         tooltip=[
             alt.Tooltip("text:N", title="Result"),
             alt.Tooltip("group:N", title="Group"),
@@ -33,33 +39,26 @@ def _bars_design(rate: str, with_reported: bool, step: int) -> alt.TopLevelMixin
             alt.Tooltip("peak_tflops:Q", title="Of a peak of", format=",.4~r"),
         ],
     )
-    title = [RATES[rate], *["solid: recomputed; pale: reported"] * with_reported]
-    base = base.encode(color=colored("group", legend=False))
+    title = [RATES[rate], "solid: recomputed; pale: reported"] if with_reported else RATES[rate]
     bar = base.mark_bar(size=10 if with_reported else 14)
     bar = bar.encode(x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)))
     reported = base.mark_bar(size=18, opacity=0.3).encode(x="reported:Q")
-    return alt.layer(*[reported] * with_reported, bar).properties(height=alt.Step(step))
+    return alt.layer(reported, bar) if with_reported else bar
 
 
 def side_by_side(lines: pl.DataFrame, rate: str) -> Plot:
     """Of `fine_tunes.lines`. An estimate's bar is hollow."""
     shown = lines.drop_nulls("value")
     labels = [row_label(index, text) for index, text in enumerate(shown["text"])]
-    colors = {name: implementation(name).color for name in shown["implementation"]}
     texts = [f"{FIGURES[rate][1]}".format(value) for value in shown["value"]]
-    return Plot(
-        _side_by_side_design(rate, row_pixels(labels)),
-        shown.select(
-            "text", "implementation", "kind", "value", label=pl.Series(labels), figure=pl.Series(texts)
-        ),
-        palette(colors, colors) | {"rows": labels, "values": [0, 1.15 * max(shown["value"])]},
-    )
+    shown = shown.with_columns(label=pl.Series(labels), figure=pl.Series(texts))
+    colors = implementation_palette(shown["implementation"])
+    return rows_plot(_side_by_side_design(rate), shown, **colors, values=[0, 1.15 * max(shown["value"])])
 
 
 @design
-def _side_by_side_design(rate: str, step: int) -> alt.TopLevelMixin:
-    base = alt.Chart().encode(
-        y=alt.Y("label:N", scale=alt.Scale(domain=slot("rows")), title=None, axis=row_axis()),
+def _side_by_side_design(rate: str) -> alt.TopLevelMixin:
+    base = by_row().encode(
         x=alt.X(
             "value:Q", title=RATES[rate], scale=alt.Scale(domain=slot("values")), axis=alt.Axis(tickCount=5)
         ),
@@ -75,7 +74,7 @@ def _side_by_side_design(rate: str, step: int) -> alt.TopLevelMixin:
         size=14, filled=False, strokeDash=[4, 2], strokeWidth=1.5
     )
     figures = base.mark_text(align="left", dx=6, color=INK).encode(text="figure:N")
-    return alt.layer(solid, hollow.encode(color=color), figures).properties(height=alt.Step(step + 4))
+    return alt.layer(solid, hollow.encode(color=color), figures)
 
 
 def curves(points: pl.DataFrame, rate: str, against: str) -> Plot:

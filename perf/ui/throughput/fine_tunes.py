@@ -6,24 +6,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
+import streamlit as st
 
 from perf import catalog
-from perf.estimate import wording
-from perf.estimate.jobs import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
+from perf.errors import InputError
+from perf.estimate import accuracy
+from perf.estimate.job import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
+from perf.importers import gpus
 from perf.importers.completion import ANY_DORA
-from perf.ui.kit.text import listed, title_of
+from perf.ui.comparisons import ESTIMATED
+from perf.ui.job import draw_links, of_row, resolve
+from perf.ui.kit import link, report
+from perf.ui.kit.text import described, listed, title_of
+from perf.ui.throughput import FIGURES, RATES, charts
 from perf.workload.implementations import FULL_TRAINING
-from perf.workload.setting import Row, as_text
+from perf.workload.setting import Row
 from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, settings_labels
 
-IMPORTED, ESTIMATED = "imported", "estimated"
-RATES = ("tokens_per_s_per_gpu", "samples_per_s", "time_ms")
+IMPORTED = "imported"
+SPEEDS = ("tokens_per_s_per_gpu", "samples_per_s", "time_ms")
 MAX_RUNS = 8
-# The estimate is of forward and backward passes or of whole steps: an adapter's optimizer costs little.
-FLAGS = {
-    s.column: name for name, s in WORKLOAD_SETTINGS.items() if name not in ("model", "phase", "optimizer")
-}
-COMPARED = (*FLAGS, "num_gpus", "global_batch")
+SETTINGS = (s.column for name, s in WORKLOAD_SETTINGS.items() if name not in ("model", "phase", "optimizer"))
+COMPARED = (*SETTINGS, "num_gpus", "global_batch")
 # A length that was worked out from a count of tokens is a mean, and varies with the order of the data.
 LENGTH_TOLERANCE = 0.03
 
@@ -36,7 +40,7 @@ class Job:
 
     @property
     def rate(self) -> str:
-        return max(RATES, key=lambda name: sum(bool(run[name]) for run in self.runs))
+        return max(SPEEDS, key=lambda name: sum(bool(run[name]) for run in self.runs))
 
     @property
     def pair(self) -> tuple[Row | None, Row | None]:
@@ -79,7 +83,7 @@ def _with_accumulation(run: dict[str, Any]) -> dict[str, Any]:
     return run
 
 
-def differences(one: Row, other: Row, columns: Sequence[str] = COMPARED) -> list[str]:
+def differences(one: Row, other: Row) -> list[str]:
     """Of the settings that both give. A base that is not said to be quantized is not."""
 
     def differ(column: str) -> bool:
@@ -89,29 +93,18 @@ def differences(one: Row, other: Row, columns: Sequence[str] = COMPARED) -> list
             return not math.isclose(first, second, rel_tol=LENGTH_TOLERANCE)
         return None not in (first, second) and first != second
 
-    return list(filter(differ, columns))
+    return list(filter(differ, COMPARED))
 
 
-def estimate_flags(run: Row) -> dict[str, Any]:
-    """Of `dorabench estimate`. What the run does not give is as in the typical fine-tune."""
-    known = {
-        name: run[column] for column, name in FLAGS.items() if run[column] not in (None, IMPLIED.get(column))
-    }
-    return {"model": model_of(run), "preset": "typical", **known}
-
-
-def closest(estimates: Sequence[Row], run: Row) -> dict[str, Row]:
-    """The dry runs of the workload that is most like the run's, by implementation."""
-    workloads: dict[str, dict[str, Row]] = {}
-    for row in estimates:
-        if not differences(row, run, ["quantization", "layers"]) and row["preset"] != "paper":
-            workloads.setdefault(row["workload_id"], {})[row["implementation"]] = row
-    whole = [rows for rows in workloads.values() if rows.keys() >= {BASELINE, LORA, OURS}]
-    return min(
-        whole,
-        key=lambda rows: (len(differences(rows[OURS], run, list(FLAGS))), not rows[OURS]["preset"]),
-        default={},
-    )
+def estimated(run: Row) -> dict[str, Row]:
+    """The run's job by implementation. What the run does not give is as in the typical fine-tune."""
+    flags, pasted = of_row({**run, "model": model_of(run), "implementation": BASELINE})
+    linked = resolve(flags, "adapter", pasted)
+    if not (rows := linked.comparisons([each.implementation for each in linked.question.job.side_by_side()])):
+        choices = gpus.choices(run["gpu"] or "")
+        raise InputError(f"The GPU may be {' or '.join(choices)}." if choices else linked.why_no_estimate())
+    # The run itself shows that the job fits.
+    return {row["implementation"]: {**row, "time_ms": row["estimate"].step_ms} for row in rows}
 
 
 def _spans_both(job: Job, estimate: Mapping[str, Row]) -> bool:
@@ -121,7 +114,7 @@ def _spans_both(job: Job, estimate: Mapping[str, Row]) -> bool:
 
 
 def projected(job: Job, estimate: Mapping[str, Row]) -> dict[str, float]:
-    """A cost for each implementation that has not been run: the dry run's proportions, on the user's figures.
+    """A cost for each implementation that has not been run: the estimate's proportions, on the user's figures.
 
     With both runs, only the gap between them is scaled, so that what they share, such as loading data, stays.
     """
@@ -132,14 +125,11 @@ def projected(job: Job, estimate: Mapping[str, Row]) -> dict[str, float]:
     ran = {
         run["implementation"] for run in job.runs if run["status"] == "ok" and not differences(run, anchor)
     }
-    wanted = [
-        name for name in (*[BASELINE] * (not dora), OURS, OURS_WITH_DROPOUT) if name in times.keys() - ran
-    ]
-    if anchor["dropout"] == 0:  # both formulas are then the same code
-        wanted = [name for name in wanted if name != OURS_WITH_DROPOUT]
+    unknown = (OURS, OURS_WITH_DROPOUT) if dora else (BASELINE, OURS, OURS_WITH_DROPOUT)
+    wanted = [name for name in unknown if name in times.keys() - ran]
     if dora and lora and _spans_both(job, estimate):
         gap = (job.cost(dora) - job.cost(lora)) / (times[BASELINE] - times[LORA])
-        # Never a larger lead over LoRA than the dry run's own, however wide the user's gap.
+        # Never a larger lead over LoRA than the estimate's own, however wide the user's gap.
         floors = {name: job.cost(lora) * min(1, times[name] / times[LORA]) for name in wanted}
         return {
             name: max(floors[name], job.cost(lora) + gap * (times[name] - times[LORA])) for name in wanted
@@ -161,11 +151,11 @@ def lines(job: Job, estimate: Mapping[str, Row]) -> pl.DataFrame:
         job.runs, key=lambda run: (bool(differences(run, reference)), run["implementation"] != LORA)
     ):
         facts = settings_labels({column: run[column] if column in varying else None for column in run})
-        own_name = [run.get("tag:name") or run.get("tag:file")] * named
+        own_name = (run.get("tag:name") or run.get("tag:file")) if named else None
         value = run[job.rate] if run["status"] == "ok" else None
         rows.append(
             {
-                "text": ", ".join(filter(None, [_method(run), *facts, *own_name])),
+                "text": ", ".join(filter(None, [_method(run), *facts, own_name])),
                 "implementation": run["implementation"],
                 "kind": {"ok": IMPORTED, "oom": "out of memory"}.get(run["status"], "failed"),
                 "value": value,
@@ -219,25 +209,46 @@ def sentence(title: str, job: Job, estimate: Mapping[str, Row]) -> str:
     )
 
 
-def notes(job: Job, estimate: Mapping[str, Row]) -> list[str]:
-    """How the estimate came about."""
-    run, row = job.anchor, estimate[OURS]
-    assert run
-    ratios = [
-        f"{title_of(name)} {estimate[name]['time_ms'] / estimate[LORA]['time_ms']:.2f}×"
-        for name in (BASELINE, OURS, OURS_WITH_DROPOUT)
-        if name in estimate
-    ]
-    applied = "the gap between your two runs" if _spans_both(job, estimate) else f"your {_method(run)} run"
-    said = [
-        f"The estimate is of {row['model']} on one {row['gpu']}: {', '.join(settings_labels(row))}.",
-        row["basis"],
-        f"Its times, against LoRA's: {'; '.join(ratios)}. These proportions are applied to {applied}.",
-    ]
-    if differing := differences(run, row, list(FLAGS)):
-        said.append(f"Your run differs from it in {listed(f'{c} ({as_text(run[c])})' for c in differing)}.")
-    else:
-        said += wording.memory_saved({name: one["peak_mib"] for name, one in estimate.items()}, row)
-    said += ["Your DoRA is taken to be PEFT's."] * (run["implementation"] == ANY_DORA)
-    said += ["Communication between GPUs is not modelled."] * ((run["num_gpus"] or 1) > 1)
-    return [*said, wording.checked_error(row)]
+def draw(found: Mapping[str, Job]) -> None:
+    answer = st.container()
+    title = (
+        link.select("tune", "Your runs of", {title: title for title in found})
+        if len(found) > 1
+        else min(found)
+    )
+    job, estimate, problem = found[title], {}, None
+    try:
+        estimate = estimated(job.anchor) if job.anchor else {}
+    except InputError as error:
+        problem = f"There is no estimate. {error} You can correct an import on the Import page."
+    with answer:
+        report.answer(sentence(title, job, estimate))
+
+    frame = lines(job, estimate)
+    if frame["value"].count():
+        report.chart(charts.side_by_side(frame, job.rate), "Your runs, and the estimate for fusing")
+    columns = {
+        "text": ("Run", None),
+        "kind": ("Source", None),
+        "value": (RATES[job.rate], FIGURES[job.rate][1]),
+        "time_ms": (RATES["time_ms"], FIGURES["time_ms"][1]),
+        "vs_lora": ("Against LoRA's time", "{:.2f}×"),
+        "peak_gib": ("Peak memory (GiB)", "{:.1f}"),
+    }
+    cells = pl.DataFrame(
+        {name: frame[column] for column, (name, _) in columns.items() if frame[column].count()}
+    )
+    report.table(cells, {name: form for name, form in columns.values() if form})
+    report.note(problem)
+    if (run := job.anchor) and (row := estimate.get(OURS_WITH_DROPOUT) or estimate.get(OURS)):
+        applied = (
+            "the gap between your two runs" if _spans_both(job, estimate) else f"your {_method(run)} run"
+        )
+        report.note(
+            f"The estimate is of {described(row)}. Its proportions are applied to {applied}, so the gain here "
+            "differs from the estimate's own, which the links below open.",
+            "Your DoRA is taken to be PEFT's." if run["implementation"] == ANY_DORA else None,
+            "Communication between GPUs is not modelled." if (run["num_gpus"] or 1) > 1 else None,
+            accuracy.error_of(row["estimate"]),
+        )
+        draw_links(row["target"][1])

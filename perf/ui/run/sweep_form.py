@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from perf.estimate.admission import admit
 from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
 from perf.ui.kit import config_upload, fields, link, report
-from perf.ui.kit.text import caution, title_of
+from perf.ui.kit.text import caution, counted, refusal, title_of
 from perf.workload import numbers
 from perf.workload.request import SETTINGS, Device, plan_for
 from perf.workload.setting import Setting
@@ -49,15 +50,14 @@ def draw(devices: Sequence[Device]) -> Sweep | None:
     toml = _own_grid() if file == OWN else grid.shipped()[file].read_text(encoding="utf-8")
     try:
         cells = grid.parse(toml, name, name)
-        refusal = _first_refusal(cells, devices[0])
+        warnings = _warnings(cells, devices[0])
     except InputError as error:
-        st.error("This sweep cannot run.", icon=":material/error:")
-        st.text(str(error))
+        refusal("This sweep cannot run.", error)
         return None
     lines = sweep.listing(cells)
     report.answer(sweep.size(lines))
-    if refusal:
-        caution(f"Not every cell can run here, and the others will go on. {refusal}")
+    for warning in warnings:
+        caution(warning)
     with st.expander("The cells, and the same sweep as a file"):
         report.table(pl.DataFrame(lines).select(Outcome="outcome", Cell="cell"))
         st.code(toml, language="toml")
@@ -68,24 +68,28 @@ def draw(devices: Sequence[Device]) -> Sweep | None:
     return Sweep(name, toml, cells)
 
 
-def _first_refusal(cells: Sequence[grid.Cell], device: Device) -> str | None:
-    """Raises it if no cell can run."""
-
-    def refusal(cell: grid.Cell) -> str | None:
+def _warnings(cells: Sequence[grid.Cell], device: Device) -> list[str]:
+    """Of the first cell that cannot run, and the first that is large. Raises InputError if none can run."""
+    refusals, notes = [], []
+    for cell in cells:
         try:
-            admit(plan_for(cell.request, device))
+            plan = admit(plan_for(cell.request, device))
         except InputError as error:
-            return str(error)
-        return None
-
-    first = next(filter(None, map(refusal, cells)), None)
-    if first and all(map(refusal, cells)):
-        raise InputError(first)
-    return first
+            refusals.append(str(error))
+        else:
+            notes += [" ".join(plan.notes)] if plan.notes else []
+    if len(refusals) == len(cells):
+        raise InputError(refusals[0])
+    return [
+        *(f"Not every cell can run here, and the others will go on. {text}" for text in refusals[:1]),
+        *(f"For {counted(len(notes), 'cell')}, such as the first: {text}" for text in notes[:1]),
+    ]
 
 
 def _own_grid() -> str:
-    config_upload.draw(FORM)
+    with st.popover("Drop your config", icon=":material/upload_file:"):
+        config_upload.ask(FORM, FORM.parameters())
+    config_upload.show()
     defaults = {"model": SMALL_GRID["model"]} if link.values("sweep_preset") else SMALL_GRID
     axes = _draw_axes(FORM.names(prominent=True, without=()), defaults)
     more = FORM.names(prominent=False, without=())
@@ -99,23 +103,37 @@ def _own_grid() -> str:
 
 def _draw_axes(names: list[str], defaults: dict[str, list[Any]]) -> dict[str, list[Any]]:
     axes = {}
-    for index, name in enumerate(names):
-        if index % fields.FIELDS_IN_A_ROW == 0:
-            columns = st.columns(fields.FIELDS_IN_A_ROW)
-        setting, chosen, default = SETTINGS[name], link.values(f"sweep_{name}"), defaults.get(name, [])
-        columns[index % fields.FIELDS_IN_A_ROW].multiselect(
-            setting.title,
-            list(dict.fromkeys([*fields.offered(setting), *chosen])),
-            format_func=title_of if setting.several else str,
-            placeholder=", ".join(map(str, default)) or "Default",
-            help=escape_markdown(setting.help),
-            accept_new_options=fields.is_open(setting),
-            select_all=False,  # or Enter would take every match of what was typed
-            **link.bound(f"sweep_{name}", chosen),
-        )
+    for name in fields.in_a_grid(names):
+        setting, parameter = SETTINGS[name], f"sweep_{name}"
+        chosen, default = link.values(parameter), defaults.get(name, [])
+        shared: dict[str, Any] = {
+            "help": escape_markdown(setting.help),
+            "placeholder": ", ".join(map(str, default)) or "Default",
+        }
+        if fields.is_typed(setting):
+            st.session_state[parameter] = ("; " if setting.kind is str else ", ").join(chosen)
+            st.text_input(setting.title, key=parameter, on_change=_write_axis, args=(setting,), **shared)
+        else:
+            st.multiselect(
+                setting.title,
+                format_func=title_of if setting.several else str,
+                select_all=False,  # or Enter would take every match of what was typed
+                **shared | fields.choosing(setting, chosen) | link.bound(parameter, chosen),
+            )
         axes[name] = [_typed(setting, text) for text in chosen] or default
-        link.spell_out(f"sweep_{name}", chosen or default)
+        link.spell_out(parameter, chosen or default)
     return axes
+
+
+def values_in(text: str, kind: type) -> list[str]:
+    """As in "8 16" or "8,16". A comma before a leading zero is part of a number, as in 4,096 and 0,05."""
+    separator = ";" if kind is str else r"[;\s]|,(?!0\d)"
+    return [value.strip() for value in re.split(separator, text) if value.strip()]
+
+
+def _write_axis(setting: Setting) -> None:
+    parameter = f"sweep_{setting.name}"
+    link.change({parameter: values_in(st.session_state[parameter], setting.kind)})
 
 
 def _typed(setting: Setting, text: str) -> Any:
@@ -135,7 +153,7 @@ def _outline(cells: Sequence[grid.Cell]) -> str:
         if values := list(dict.fromkeys(str(cell.request[name]) for cell in cells if name in cell.request)):
             shown = values if len(values) <= 4 else [*values[:3], f"and {len(values) - 3} more"]
             parts.append(f"{SETTINGS[name].title.lower()} {', '.join(shown)}")
-    return f"{len(cells)} cell{'s' * (len(cells) > 1)}: {'; '.join(parts)}".removesuffix(": ")
+    return f"{counted(len(cells), 'cell')}: {'; '.join(parts)}".removesuffix(": ")
 
 
 def submit(chosen: Sweep) -> queue.Job:

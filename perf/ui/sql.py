@@ -3,7 +3,7 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.kit.charts import MAX_BARS, SERIES_COLORS, row_axis, row_label, row_pixels
+from perf.ui.kit.charts import MAX_BARS, SERIES_COLORS, by_row, row_label, rows_plot
 from perf.ui.kit.plot import Plot, design, slot
 
 LABEL_CHARACTERS = 130
@@ -21,17 +21,10 @@ def bars(frame: pl.DataFrame) -> Plot | None:
     labels = [row_label(index, text[:LABEL_CHARACTERS]) for index, text in enumerate(texts)]
     values = [value if abs(value or 0) < float("inf") else None for value in frame[shown].cast(pl.Float64)]
     data = pl.DataFrame({"label": labels, "value": values}, {"label": pl.String, "value": pl.Float64})
-    return Plot(_design(row_pixels(labels)), data, {"title": [shown]})
+    return rows_plot(_design(), data, title=[shown])
 
 
 @design
-def _design(step: int) -> alt.TopLevelMixin:
-    return (
-        alt.Chart(height=alt.Step(step))
-        .mark_bar(size=10, color=SERIES_COLORS[0])
-        .encode(
-            x=alt.X("value:Q", title=slot("title")),
-            y=alt.Y("label:N", sort=None, title=None, axis=row_axis()),
-            tooltip="value:Q",
-        )
-    )
+def _design() -> alt.TopLevelMixin:
+    bars = by_row().mark_bar(size=10, color=SERIES_COLORS[0])
+    return bars.encode(x=alt.X("value:Q", title=slot("title")), tooltip="value:Q")

@@ -2,15 +2,20 @@
 
 from datetime import datetime
 
+import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
 from perf.jobs import queue
 from perf.jobs.queue import Job, State
-from perf.ui.kit import access, link
+from perf.store.comparisons import Selection, pairs
+from perf.ui import comparisons
+from perf.ui.comparisons import chart
+from perf.ui.job import draw_links
+from perf.ui.kit import access, link, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import small_print
-from perf.ui.views import job_results
+from perf.ui.kit.text import counted, refusal, small_print
+from perf.workload.implementations import ADAPTERS
 
 # Every poll takes a little CPU from the benchmark.
 POLL_SECONDS = 2
@@ -54,9 +59,8 @@ def draw_all() -> None:
         return
     st.header("Jobs", anchor=False)
     with st.container():  # so that what comes and goes here does not move the cards below
-        if refusal := st.session_state.pop(REFUSAL, None):
-            st.error("No job can start now.", icon=":material/error:")
-            st.text(refusal)
+        if cause := st.session_state.pop(REFUSAL, None):
+            refusal("No job can start now.", cause)
         if active := [job for job in jobs if job.process()]:
             _watch(active[::-1], detailed=True)
         if started := st.session_state.pop(JUST_STARTED, None):
@@ -99,7 +103,7 @@ def _watch(jobs: list[Job], detailed: bool) -> None:
 
 def _waiting(job: Job, active: list[Job]) -> str:
     ahead = len(queue.ahead_of(job, active))
-    return f"Waiting for {ahead} earlier job{'s' * (ahead > 1)}" if ahead else "Starting"
+    return f"Waiting for {counted(ahead, 'earlier job')}" if ahead else "Starting"
 
 
 def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
@@ -107,12 +111,14 @@ def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
     with st.container(border=True, key=f"job-{job.id}"):
         partly = f":orange-badge[:material/warning: {failures} of {len(rows)} failed]"
         _draw_title(job, partly if state == "finished" and failures else BADGES[state])
-        run = [f"Run {rows[0]['run_id']}."] if rows and job.command == "run" else []
+        run = [f"Run {run_id}." for run_id in job.run_ids() if job.command == "run"]
         small_print(f"Submitted {_moment(job.submitted_at())}, and ended {_duration(job)} later.", *run)
         if error := job.error():
             st.text(error if access.can_change() else "It was refused, or could not be stored.")
-        elif rows:
-            job_results.draw(job, with_chart)
+        elif rows or run:
+            if not rows:
+                st.text("It ended while it was being profiled. Its times were complete, and are stored.")
+            _draw_results(job, with_chart)
         elif state == "failed":
             st.text("The process crashed or was killed before it finished. Its log may say why.")
         elif job.command == "sweep" and (progress := job.progress()):
@@ -121,6 +127,51 @@ def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
             label = "Resume" if job.command == "sweep" else "Run again"
             st.button(label, key=f"again-{job.id}", icon=":material/replay:", on_click=_again, args=(job,))
         _draw_log(job)
+
+
+def _draw_results(job: Job, with_chart: bool) -> None:
+    """Of this job's own runs, whatever the filters and the cut-off."""
+    if job.command == "sweep":
+        _draw_cells(job)
+    if not (run_ids := job.run_ids()):
+        return
+    frame = pairs(store().at(None), Selection(ADAPTERS, where={"run_id": run_ids}), comparisons.MAX_ROWS)
+    rows, cut_off = comparisons.of_frame(pl.DataFrame(frame)), link.cut_off()
+    if not rows:
+        small_print("Its results are no longer in the store.")
+        return
+    for row in rows:
+        if cut_off and (row["stored_at"] or row["created_at"]) > cut_off:
+            row["target"][1][link.CUT_OFF] = None
+    compared = [row for row in rows if row["implementation"] != row["baseline"]] or rows
+    best = comparisons.preferred({row["implementation"] for row in compared}, comparisons.formula())[0]
+    headline = next(row for row in compared if row["implementation"] == best)
+    if job.command == "run":
+        st.text(
+            comparisons.sentence(headline)
+            if len(rows) > 1
+            else "A speedup needs two implementations in one run."
+        )
+        for failure in dict.fromkeys(
+            comparisons.why_none(row) for row in compared if row["status"] != "ok" and row is not headline
+        ):
+            st.text(failure)
+    if with_chart:
+        chart.draw([row for row in compared if row["implementation"] not in ("lora", row["baseline"])])
+    draw_links(headline["target"][1])
+
+
+def _draw_cells(job: Job) -> None:
+    for line in [line for line in job.rows() if line["message"]][:1]:
+        st.text(f"The first failure: {line['message']}")
+    with st.expander("The cells", type="compact"):
+        cells = [(line["outcome"], line["cell"], line["message"]) for line in job.rows()]
+        urls = link.urls(("result", {"run": line["run_id"]}) for line in job.rows())
+        urls = [url if line["run_id"] else "" for url, line in zip(urls, job.rows(), strict=True)]
+        report.table(
+            pl.DataFrame(cells, dict.fromkeys(("Outcome", "Cell", "Message"), pl.String), orient="row"),
+            urls=urls,
+        )
 
 
 def _has_work_left(job: Job) -> bool:

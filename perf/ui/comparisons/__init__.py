@@ -1,0 +1,208 @@
+"""A comparison is a row: an implementation against its baseline, on one job. It reads alike on every page.
+
+Stored ones come from `stored`, and estimated ones from `job.LinkedJob.comparisons`. Beside the columns of
+store/pairs.sql each has `name`, `facts`, `origin`, `widened`, and in `target` the page that it opens.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from perf.store.comparisons import Selection, pairs
+from perf.ui.kit import link, report
+from perf.ui.kit.data import snapshot
+from perf.ui.kit.text import PHASE_TITLES, TOO_NOISY, counted, interval, title_of
+from perf.workload.implementations import implementation
+from perf.workload.setting import Row
+from perf.workload.settings import model_label, settings_labels
+
+ESTIMATED, MAX_ROWS = "estimated", 200
+FORMULAS = {"adapter": "Adapter-only dropout", "peft": "PEFT's own dropout"}
+# What stands for fusing under each formula, the first choice first. Without dropout the two are the same code.
+_EXACT = ("fused_reuse", "fused", "paper_fused")
+FUSED = {
+    "adapter": ("fused_adapter_dropout", *_EXACT, "fused_lora"),
+    "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
+}
+FAILURES = {
+    "oom": "ran out of memory",
+    "mismatch": "failed its check",
+    "error": "crashed",
+    None: "did not run",
+}
+WIDENED = (
+    "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
+    "instead. That gain is real, but not from fusing DoRA."
+)
+# No column is called as a result's time is, so that an import cannot take an estimate for a measurement.
+RENAMED = {"time_ms": "implementation_ms", "baseline_time_ms": "baseline_ms", "lora_time_ms": "lora_ms"}
+DOWNLOADED = (
+    *(
+        "source",
+        "model",
+        "layers",
+        "gpu",
+        "precision",
+        "phase",
+        "rank",
+        "seq_len",
+        "implementation",
+        "baseline",
+    ),
+    *("speedup", "speedup_low", "speedup_high", *RENAMED, "peak_mib", "baseline_peak_mib"),
+    *("status", "run_id", "workload_id", "command"),
+)
+
+
+def formula() -> str:
+    return str(link.choice(link.FORMULA, FORMULAS) or "adapter")
+
+
+def preferred(names: Iterable[str], dropout_formula: str) -> list[str]:
+    """What stands for fusing comes first, then other DoRAs."""
+    order = FUSED[dropout_formula]
+    return sorted(
+        names,
+        key=lambda n: ([*order, n].index(n), not implementation(n).fused, not implementation(n).is_dora),
+    )
+
+
+def stored(selection: Selection, most: int = MAX_ROWS) -> list[Row]:
+    return of_frame(pl.DataFrame(pairs(snapshot(), selection, most)))
+
+
+def of_frame(frame: pl.DataFrame) -> list[Row]:
+    """Of `store.comparisons.pairs`. `name` and `facts` together tell the rows apart."""
+    varying = [name for name in ("machine_id", "threads") if _varies_on_one_gpu(frame, name)]
+    rows = frame.drop("samples_ms").to_dicts()
+    for row in rows:
+        pair = {name: row[name] for name in ("implementation", "baseline")}
+        row |= {
+            "name": model_label(row),
+            "facts": _facts(row, varying),
+            "origin": "yours" if row["source"] == "measured" and not row["shipped"] else row["source"],
+            "widened": "widened" in (row["backend"] or ""),
+            "target": ("result", link.of_result(row) | pair),
+        }
+    return list(rows)
+
+
+def _varies_on_one_gpu(frame: pl.DataFrame, column: str) -> bool:
+    known = frame.select("gpu", column).drop_nulls(column)
+    return known.n_unique() > known["gpu"].n_unique()
+
+
+def _facts(row: Row, varying: Sequence[str]) -> list[str]:
+    facts = settings_labels(row)
+    if implementation(row["implementation"]).own_backend and row["backend"]:
+        facts.append(f"{row['backend']} back end")
+    # Only a hub id or a folder can have real ones.
+    if (weights := (row["tags"] or {}).get("weights")) and (weights != "random" or "/" in row["model"]):
+        facts.append(f"{weights} weights")
+    if "threads" in varying and row["threads"]:
+        facts.append(counted(row["threads"], "thread"))
+    if "machine_id" in varying and row["machine_id"]:
+        facts.append(f"machine {row['machine_id'][:6]}")
+    return facts
+
+
+def is_noisy(row: Row) -> bool:
+    return interval(row["speedup_low"], row["speedup_high"]) == TOO_NOISY
+
+
+def number(row: Row) -> str:
+    """An estimate does not claim a second decimal."""
+    return f"≈{row['speedup']:.1f}×" if row["source"] == ESTIMATED else f"{row['speedup']:.2f}×"
+
+
+def figure(row: Row) -> str:
+    """For where a speedup stands without its interval."""
+    if not row["speedup"]:
+        return (
+            "does not fit"
+            if row["source"] == ESTIMATED and "oom" in (row["status"], row["baseline_status"])
+            else "no speedup"
+        )
+    return TOO_NOISY if is_noisy(row) else number(row)
+
+
+def titles(row: Row) -> tuple[str, str]:
+    """Of the implementation and its baseline. The paper's `peft` is not an installed PEFT."""
+    ours, baseline = (implementation(row[side]).title for side in ("implementation", "baseline"))
+    is_papers = (row["source"], row["baseline"]) == ("published", "peft")
+    return ours, "the paper's copy of PEFT 0.18" if is_papers else baseline
+
+
+def sentence(row: Row) -> str:
+    ours, baseline = titles(row)
+    timed = PHASE_TITLES.get(row["phase"], "phase unknown").lower()
+    opening = (
+        f"{row['source'].capitalize()} for {row['name']} on {row['gpu'] or 'unknown hardware'} ({timed})"
+    )
+    if not row["speedup"]:
+        return f"{opening}: there is no speedup. {why_none(row)}"
+    ends = f"{row['speedup_low']:.2f}–{row['speedup_high']:.2f}" if row["speedup_low"] else None
+    if is_noisy(row):
+        return f"{opening}: too noisy to tell {ours} from {baseline}. The 95% interval is {ends}."
+    within = f" (95% interval {ends})" if ends else ""
+    return f"{opening}: {figure(row)} the speed of {baseline}{within}, for {ours}."
+
+
+def why_none(row: Row) -> str:
+    """What went wrong on either side."""
+    failures = FAILURES | ({"oom": "does not fit"} if row["source"] == ESTIMATED else {})
+    notes = []
+    for side, name in (("", row["implementation"]), ("baseline_", row["baseline"])):
+        status, message = row[f"{side}status"], row[f"{side}message"]
+        if status in failures:
+            notes.append(f"{title_of(name)} {failures[status]}.")
+        if message and status != "oom":
+            notes.append(message)
+    return " ".join(dict.fromkeys(notes))
+
+
+def shared_facts(rows: Sequence[Row]) -> list[str]:
+    """What holds for every row, and can be said once."""
+    return [fact for fact in rows[0]["facts"] if all(fact in row["facts"] for row in rows)]
+
+
+def record(rows: Sequence[Row]) -> None:
+    """As the page's download. A shared link notices when a result goes or an estimate is revised."""
+    lines = [{name: row[name] for name in DOWNLOADED} | {"settings": ", ".join(row["facts"])} for row in rows]
+    frame = pl.DataFrame(lines, [*DOWNLOADED, "settings"], infer_schema_length=None).rename(RENAMED)
+    report.rows(frame, digested=False)
+    is_estimate = pl.col("source").cast(pl.String) == ESTIMATED
+    report.rows(frame.filter(~is_estimate), downloaded=False)
+    report.rows(frame.filter(is_estimate).select("implementation_ms", "peak_mib"), downloaded=False)
+
+
+def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
+    shared = shared_facts(rows)
+    figures: Mapping[str, Sequence[Any]] = {
+        "Speedup": [row["speedup"] and number(row) for row in rows],
+        "95% interval": [interval(row["speedup_low"], row["speedup_high"]) for row in rows],
+        "Time (ms)": [amount(row["time_ms"]) for row in rows],
+        "Baseline (ms)": [amount(row["baseline_time_ms"]) for row in rows],
+        "Peak (MiB)": [amount(row["peak_mib"]) for row in rows],
+        "Baseline (MiB)": [amount(row["baseline_peak_mib"]) for row in rows],
+    }
+    columns = {
+        "Job": [f"{row['name']} on {row['gpu']}" for row in rows],
+        "Source": [row["origin"] for row in rows],
+        "Implementation": [f"{title_of(row['implementation'])}, over {titles(row)[1]}" for row in rows],
+        **figures,
+        **more_columns,
+        "Settings": [", ".join(fact for fact in row["facts"] if fact not in shared) for row in rows],
+        "Note": [why_none(row) for row in rows],
+    }
+    frame = pl.DataFrame({name: cells for name, cells in columns.items() if any(cells)})
+    report.table(frame, dict.fromkeys(figures, "{}"), link.urls(row["target"] for row in rows))
+    if shared:
+        report.note(f"Every row: {', '.join(shared)}.")
+
+
+def amount(value: float | None) -> str | None:
+    if value is None:
+        return None
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

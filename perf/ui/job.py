@@ -1,0 +1,310 @@
+"""The job that travels from page to page. Each flag of `plan` is a link parameter, plan_<flag>.
+
+Every estimate on every page is made here, from the flags that its link carries, so that it opens on itself.
+"""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import streamlit as st
+
+from perf import catalog
+from perf.errors import InputError
+from perf.estimate import pricing
+from perf.estimate.estimator import Estimate, estimate_on
+from perf.estimate.job import BASELINE, LORA, Job
+from perf.estimate.question import BUDGET_FLAGS, PLAN_SETTINGS, Question, ask
+from perf.store import runs
+from perf.ui import comparisons, result
+from perf.ui.kit import access, config_upload, fields, filters, link
+from perf.ui.kit.data import store
+from perf.ui.kit.text import refusal
+from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, RUNNABLE, implementation
+from perf.workload.request import inapplicable
+from perf.workload.setting import Row, flags_of
+from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, model_label, settings_labels
+from perf.workload.shape import known_shape
+
+OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical"}
+# What a map, or a filter for one GPU or one model, goes through.
+POPULAR_MODELS = ("Qwen2.5-1.5B", "Llama-3.2-3B", "Qwen2.5-7B", "Llama-3.1-8B", "Qwen3-8B")
+POPULAR_GPUS = ("T4", "L4", "RTX 3090", "RTX 4090", "L40S", "A100 80GB", "H100")
+# A stored result's hardware need not be in the catalog.
+FORM = fields.Form("plan_", PLAN_SETTINGS | {"gpu": replace(PLAN_SETTINGS["gpu"], choices=(), several=True)})
+PASTED = "plan_config"
+BUDGET = [FORM.prefix + name for name in BUDGET_FLAGS]
+SETTINGS = [PASTED, *(name for name in FORM.parameters() if name not in BUDGET)]
+PARAMETERS = (*SETTINGS, *BUDGET, "estimate")
+
+
+@dataclass(frozen=True)
+class LinkedJob:
+    flags: Mapping[str, Any]
+    pasted: str | None  # a config.json, in place of the model
+    question: Question
+    ours: str | None  # None where nothing fuses
+    baseline: str
+
+    @property
+    def hardware(self) -> str:
+        return catalog.gpu_name(self.flags.get("gpu", self.question.gpu.name).partition(",")[0])
+
+    @property
+    def gpus(self) -> list[catalog.Gpu]:
+        """Its own, if a time can be estimated on that."""
+        return [gpu for gpu in pricing.priced_gpus() if gpu.name == self.hardware]
+
+    def why_no_estimate(self) -> str:
+        if not self.ours:
+            return "Nothing in this job can be fused, so there is no speedup to estimate."
+        return f"No time can be estimated for {self.hardware}. Choose a GPU to see an estimate."
+
+    def query(self, **changes: Any) -> dict[str, Any]:
+        """Of a link to this job, with some flags changed."""
+        pair = {"implementation": self.ours, "baseline": self.baseline}
+        return {**FORM.as_parameters({**self.flags, **changes}), PASTED: self.pasted, **pair}
+
+    def comparisons(
+        self, names: Sequence[str] = (), gpus: Sequence[catalog.Gpu] = (), **settings: Any
+    ) -> list[Row]:
+        """Of these implementations on these GPUs, by default its own, with some settings changed."""
+        if not (self.ours and (gpus := gpus or self.gpus)):
+            return []
+        job = self.question.job.with_settings(**settings)
+        baselines, loras = (_estimates(job, name, gpus) for name in (self.baseline, LORA))
+        return [
+            self._compared(*sides, settings)
+            for name in names or [self.ours]
+            for sides in zip(_estimates(job, name, gpus), baselines, loras, strict=True)
+        ]
+
+    def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate, settings: Row) -> Row:
+        work, name = own.job.workload, own.job.implementation
+        changed = {
+            flag: value for flag, value in work.flags().items() if flag in self.flags or flag in settings
+        }
+        if work.precision != own.gpu.half_precision:
+            changed["precision"] = work.precision
+        flags = {**self.flags, **changed, "gpu": own.gpu.name}
+        asked = flags | dict.fromkeys(BUDGET_FLAGS) | {"impl": name}
+        if self.pasted:
+            asked["model"] = "config.json"
+        row = dict.fromkeys(("run_id", "workload_id", "speedup_low", "speedup_high")) | vars(work)
+        for side, estimate in (("", own), ("baseline_", baseline)):
+            row |= {f"{side}status": "ok" if estimate.fits else "oom", f"{side}message": None}
+            row |= {f"{side}time_ms": _time(estimate), f"{side}peak_mib": estimate.peak_mib}
+        return row | {
+            **dict.fromkeys(("source", "origin"), comparisons.ESTIMATED),
+            **{
+                "name": model_label(row),
+                "facts": settings_labels(row),
+                "widened": False,
+                "gpu": own.gpu.name,
+            },
+            **{"implementation": name, "baseline": self.baseline, "estimate": own},
+            "speedup": row["time_ms"]
+            and row["baseline_time_ms"]
+            and row["baseline_time_ms"] / row["time_ms"],
+            "lora_time_ms": _time(lora),
+            "command": shlex.join(["dorabench", "plan", *flags_of(asked)]),
+            "target": ("why", self.query(**flags) | {"implementation": name}),
+        }
+
+
+def _time(estimate: Estimate) -> float | None:
+    return estimate.step_ms if estimate.fits else None
+
+
+def _estimates(job: Job, name: str, gpus: Sequence[catalog.Gpu]) -> list[Estimate]:
+    return _remembered(replace(job, implementation=name), tuple(gpu.name for gpu in gpus))
+
+
+@lru_cache(maxsize=512)
+def _remembered(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
+    """Most of a click's estimates are those of the click before."""
+    return estimate_on(job, [catalog.gpus()[name] for name in gpus])
+
+
+def resolve(
+    flags: Mapping[str, Any],
+    formula: str,
+    pasted: str | None = None,
+    ours: Sequence[str] = (),
+    baseline: str | None = None,
+) -> LinkedJob:
+    """`ours` and `baseline` hold if they can be estimated. Raises InputError."""
+    asked = dict(flags)
+    if "gpu" in flags:
+        known = [name for name in flags["gpu"].split(",") if catalog.gpu_name(name) in catalog.gpus()]
+        asked["gpu"] = ",".join(known) or OPENING["gpu"]
+    question = ask(asked, pasted, may_read=access.can_change())
+    job = question.job
+    if pasted and "model" in flags:
+        job = job.with_settings(model=flags["model"])
+    names = [each.implementation for each in job.side_by_side()]
+    possible = [
+        name for name in PLANNABLE if name in RUNNABLE and job.workload.phase in IMPLEMENTATIONS[name].phases
+    ]
+    fused = [name for name in names if IMPLEMENTATIONS[name].fused]
+    wanted = [name for name in ours if name in possible] or [
+        name for name in fused if name == flags.get("impl")
+    ]
+    chosen = comparisons.preferred(wanted or fused, formula)[0] if fused else None
+    if chosen and "impl" not in flags:
+        job = replace(job, implementation=chosen)
+    if baseline not in possible:
+        is_cached = job.workload.phase == "inference" and BASELINE in names
+        baseline = "peft_cached" if is_cached else job.side_by_side()[0].implementation
+    return LinkedJob(flags, pasted, replace(question, job=job), chosen, str(baseline))
+
+
+def of_row(row: Row) -> tuple[dict[str, Any], str | None]:
+    """The flags of a stored row's job, and its model's config where the name does not give that."""
+    known = IMPLIED | {column: value for column, value in row.items() if value is not None}
+    flags = {name: known[s.column] for name, s in WORKLOAD_SETTINGS.items() if s.column in known}
+    unused = list(inapplicable(flags))
+    if flags.get("loss_tokens") == flags.get("seq_len"):
+        unused.append("loss_tokens")
+    if row["implementation"] == FULL_TRAINING:
+        flags["impl"] = FULL_TRAINING
+        unused += ["rank", "adapter_precision", "dropout", "quantization", "targets"]
+    elif not implementation(row["implementation"]).is_dora:
+        flags["impl"] = "fused_lora"
+    shape = row.get("shape")
+    pasted = shape if shape and known_shape(row["model"], shape) != known_shape(row["model"]) else None
+    flags = {name: value for name, value in flags.items() if name not in unused}
+    return flags | {"gpu": row["gpu"] or "unknown", "preset": OPENING["preset"]}, pasted
+
+
+def is_named() -> bool:
+    """Whether the link says which job, by its settings or by something stored."""
+    return any(map(link.values, (*SETTINGS, "run", "estimate")))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the link says. `job` is None if there is a `problem`."""
+
+    given: Mapping[str, Any]
+    flags: Mapping[str, Any]
+    job: LinkedJob | None
+    problem: str | None = None
+
+    @property
+    def settled(self) -> dict[str, Any]:
+        """What the empty fields come to."""
+        if not self.job:
+            return dict(self.flags)
+        job = self.job.question.job
+        values = (
+            job.workload.flags() | vars(job.layout) | {"impl": job.implementation, "objective": job.objective}
+        )
+        return {**self.flags, **values, "gpu": self.flags.get("gpu", self.job.hardware)}
+
+
+def read(row: Row | None = None, **defaults: Any) -> Reading:
+    """The link's settings, or else the job of the stored `row` or of what the link names. Pages are `about` it."""
+    baseline = link.choice("baseline", IMPLEMENTATIONS)
+    if not any(map(link.values, SETTINGS)) and (row := row or _named_row()):
+        flags, pasted = of_row(row)
+        naming = dict.fromkeys(filters.DEPENDENT, [])
+        link.open_on(naming | FORM.as_parameters(flags | defaults) | {PASTED: [pasted] if pasted else []})
+        if row.get("source") == "published" and baseline in (None, BASELINE):
+            baseline = "peft_paper"
+    given, pasted = FORM.read(), link.one(PASTED, str)
+    opening = {} if "recipe" in given else OPENING | _filtered() | defaults
+    flags = {name: value for name, value in opening.items() if not (pasted and name == "model")} | given
+    try:
+        job = resolve(flags, comparisons.formula(), pasted, link.values("implementation"), baseline)
+    except InputError as error:
+        return Reading(given, flags, None, FORM.with_titles(str(error)))
+    # What follows from other settings stays out of links, so that it still follows them there.
+    link.about(job.query())
+    return Reading(given, flags, job)
+
+
+def _named_row() -> Row | None:
+    if named := link.one("estimate", str):
+        if not (row := runs.estimate(store().at(None), *named.partition("@")[::2])):
+            link.warn_of_unknown("estimate", named, (), "the default is used instead")
+        return row
+    rows = result.named_rows()
+    names = comparisons.preferred(
+        [*link.values("implementation"), *(r["implementation"] for r in rows)], "adapter"
+    )
+    return next((row for name in names for row in rows if row["implementation"] == name), None)
+
+
+def _filtered() -> dict[str, str]:
+    known: dict[str, Any] = {
+        "model": catalog.configs(),
+        "gpu": catalog.gpus(),
+        "precision": catalog.PEAK_COLUMNS,
+    }
+    return {
+        name: value for name, values in filters.chosen().items() for value in values if value in known[name]
+    }
+
+
+def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] = ()) -> None:
+    """The model, the GPU and the fields `first` in a row, and the others behind a switch."""
+    given, settled = reading.given, reading.settled
+    with st.container(horizontal=True, key="job"):
+        hint = "Pick one, type a Hugging Face id or a folder, or paste a config.json under More settings."
+        FORM.draw_one("model", reading.flags, settled, [PASTED], label="Model to train", help=hint)
+        gpus = [gpu for gpu in settled.get("gpu", "").split(",") if gpu]
+        offered = list(dict.fromkeys([*sorted(catalog.gpus()), *gpus]))
+        if link.page() == "plan":
+            st.multiselect("GPUs to compare", offered, select_all=False, **link.bound("plan_gpu", gpus))
+        else:
+            st.selectbox("GPU to train on", offered, **link.bound("plan_gpu", next(iter(gpus), None)))
+        for name in first:
+            FORM.draw_one(name, given, settled, help=None)
+    more = [name for name in FORM.settings if name not in ("model", "gpu", "recipe", *first, *elsewhere)]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        link.tabs(
+            link.FORMULA,
+            "Dropout formula",
+            comparisons.FORMULAS,
+            _formula_of(reading.job),
+            ["implementation"],
+        )
+        with st.popover("Drop your config", icon=":material/upload_file:"):
+            config_upload.ask(
+                FORM,
+                [*(name for name in SETTINGS if name != "plan_gpu"), "implementation", "baseline"],
+                for_plan=True,
+            )
+        is_open = st.toggle("More settings", key="_more_settings")
+    config_upload.show()
+    if is_open:
+        with st.container(border=True):
+            FORM.draw(more, given, settled)
+            pasting = link.bound(PASTED, link.one(PASTED, str) or "", ["plan_model"])
+            st.text_area("A model's config.json, in place of the model", **pasting)
+    if reading.problem:
+        refusal("This job cannot be estimated.", reading.problem)
+
+
+def _formula_of(job: LinkedJob | None) -> str:
+    if job and job.ours and job.question.job.workload.dropout:
+        return IMPLEMENTATIONS[job.ours].dropout
+    return "adapter"
+
+
+def draw_links(query: Mapping[str, Any]) -> None:
+    """To the same job or result on the other pages."""
+    pages = {
+        "size": ("Explore its size", "tune"),
+        "why": ("Where its time goes", "query_stats"),
+        "plan": ("Plan it", "calculate"),
+        "run": ("Measure it", "play_circle"),
+        **({"result": ("All its figures", "description")} if "run" in query else {}),
+    }
+    with st.container(horizontal=True):
+        for path, (label, icon) in pages.items():
+            if path != link.page():
+                link.page_link(f"pages/{path}.py", label, icon, **query)

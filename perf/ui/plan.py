@@ -1,0 +1,86 @@
+"""The parts of the Plan page: a card for each implementation, the ways to run the job, and its memory."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+from perf.estimate import wording
+from perf.estimate.answer import Row, Way
+from perf.estimate.estimator import Estimate
+from perf.ui.job import LinkedJob
+from perf.ui.kit import charts, link, report
+from perf.ui.kit.plot import Plot, design, slot
+from perf.ui.kit.text import title_of
+from perf.workload.request import SETTINGS
+
+
+def card(row: Row) -> report.Figure:
+    facts = [f"It needs {row.needed_mib / 1024:,.1f} of {row.capacity_mib / 1024:,.1f} GiB."]
+    value = "No time is known" if row.fits else "Does not fit"
+    if row.fits and row.step_ms:
+        step = wording.duration(row.step_ms / 1000)
+        value = wording.duration(3600 * row.hours) if row.hours else step
+        facts.append(f"{step} a step, {row.time_source}.")
+        if row.cost is not None:
+            facts.append(f"It costs {row.cost:,.2f}.")
+    return report.Figure(value, title_of(row.implementation), " ".join(facts), row.time_source or "estimated")
+
+
+def draw_ways(ways: Sequence[Way], linked: LinkedJob) -> None:
+    """Each opens At my size on the job as it would then be."""
+    columns = {
+        "GPU": [way.row.gpu for way in ways],
+        "In your config": ["; ".join(way.lines) or "no change" for way in ways],
+        "Memory (GiB)": [way.row.needed_mib / 1024 for way in ways],
+        "Hours": [way.row.hours for way in ways],
+        "Cost": [way.row.cost for way in ways],
+        "The time is": [way.row.time_source for way in ways],
+    }
+    frame = pl.DataFrame({name: cells for name, cells in columns.items() if any(cells)})
+    urls = link.urls(("size", linked.query(**{**way.changes, "gpu": way.row.gpu})) for way in ways)
+    report.table(frame, {"Memory (GiB)": "{:,.1f}", "Hours": "{:,.1f}", "Cost": "{:,.2f}"}, urls)
+
+
+def limits(fields: Mapping[str, Any]) -> pl.DataFrame:
+    """Of `Answer.fields`."""
+
+    def most(name: str, setting: str) -> str | None:
+        return fields[name] and f"{fields[name]:,}{'+' if fields[name] == SETTINGS[setting].maximum else ''}"
+
+    edges = {
+        "Fewest GPUs": fields["fewest_gpus_layout"],
+        "Largest rank": most("largest_rank", "rank"),
+        "Longest sequence": most("longest_seq_len", "seq_len"),
+    }
+    return pl.DataFrame({f"{name}, estimated": [value or "none"] for name, value in edges.items()})
+
+
+def memory_chart(estimate: Estimate) -> Plot:
+    parts = {**estimate.memory_mib, "CUDA context and slack": estimate.needed_mib - estimate.peak_mib}
+    frame = pl.DataFrame({"part": list(parts), "gib": [mib / 1024 for mib in parts.values()]}).filter(
+        pl.col("gib") > 0
+    )
+    frame = frame.with_row_index("place").with_columns(capacity=estimate.gpu.memory_mib / 1024)
+    reach = 1.05 * max(estimate.gpu.memory_mib, estimate.needed_mib) / 1024
+    return Plot(_memory_design(), frame, {**charts.palette(frame["part"]), "domain": [0, reach]})
+
+
+@design
+def _memory_design() -> alt.TopLevelMixin:
+    title = ["Estimated memory per GPU (GiB)", "The dashed line is its capacity"]
+    bar = alt.Chart().mark_bar(size=34)
+    bar = bar.encode(
+        x=alt.X(
+            "gib:Q",
+            title=title,
+            scale=alt.Scale(domain=slot("domain"), nice=False),
+            axis=alt.Axis(tickCount=8),
+        ),
+        color=charts.colored("part", entry_pixels=150),
+        order="place:Q",
+        tooltip=[alt.Tooltip("part:N", title="Part"), alt.Tooltip("gib:Q", title="GiB", format=",.2f")],
+    )
+    capacity = alt.Chart().mark_rule(color=charts.INK, strokeDash=[4, 3], strokeWidth=2)
+    return alt.layer(bar, capacity.encode(x="max(capacity):Q")).properties(height=200)

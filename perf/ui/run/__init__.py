@@ -1,0 +1,1 @@
+"""The Run page: its two forms, and the cards of its jobs."""

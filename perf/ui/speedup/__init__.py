@@ -1,0 +1,1 @@
+"""The home page: one kind of job at a time, or all results."""
