@@ -67,11 +67,7 @@ if not reading.given.keys() & {"tokens", "examples"}:
 job.draw_form(reading, ("quantization", "seq_len", "tokens", "price"), elsewhere=SHARDING)
 if reading.job:
     draw(reading.job)
-with st.expander(
-    "Another method, several GPUs, or a pretraining recipe",
-    bool(reading.given.keys() & {"recipe", *SHARDING}),
-):
-    job.FORM.draw_one(
-        "recipe", reading.given, {"recipe": None}, resets=[*job.SETTINGS, "implementation", "baseline"]
-    )
+is_spread = bool(reading.given.keys() & {"recipe", *SHARDING})
+with st.expander("Another method, several GPUs, or a pretraining recipe", is_spread):
+    job.FORM.draw_one("recipe", reading.given, {"recipe": None}, [*job.SETTINGS, "implementation"])
     job.FORM.draw(SHARDING, reading.given, reading.settled)

@@ -101,10 +101,8 @@ else:
         report.chart(result.samples_chart(series), "Each implementation's raw samples")
     else:
         report.note("This result has no raw samples.")
-    intervals = [interval(*ends) for ends in frame.select("speedup_low", "speedup_high").rows()]
-    shown = frame.with_columns(interval=pl.Series(intervals, dtype=pl.String))
     report.table(
-        shown.select(**{name: column for name, column in OUTCOME.items() if shown[column].count()}), FORMATS
+        frame.select(**{name: column for name, column in OUTCOME.items() if frame[column].count()}), FORMATS
     )
     report.note(
         chosen.headline and f"Speedups are over {comparisons.titles(chosen.headline)[1]}.",

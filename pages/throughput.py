@@ -47,7 +47,7 @@ if latest and latest not in frame["import_id"]:
         st.caption(":material/visibility_off: This view leaves out the latest import.", width="content")
         st.button("Show it", type="tertiary", on_click=show_imports)
 with top:
-    if own := fine_tunes.jobs(frame):
+    if own := fine_tunes.by_job(frame):
         fine_tunes.draw(own)
         report.heading("Every result")
     (report.paragraph if own else report.answer)(throughput.sentence(frame, rate))

@@ -42,10 +42,7 @@ def draw_breakdown(
     sides = [compared["baseline"], compared["implementation"]] if compared else list(rows)
     if len(operators := why.operators([rows[name] for name in sides if name in rows])):
         report.heading("The costliest operators")
-        report.table(
-            operators,
-            {name: "{:,.1f}" if name.endswith("(ms)") else "{:,}" for name in operators.columns[2:]},
-        )
+        report.table(operators, dict.fromkeys(operators.columns[2::2], "{:,.1f}"))
 
 
 def explain_run(chosen: result.Result) -> None:
@@ -85,7 +82,6 @@ def draw_trace(row: Row, has_operators: bool) -> None:
 
 def draw_limit(frame: pl.DataFrame) -> None:
     report.heading("How far from the machine's limit")
-    report.chart(why.rate_chart(frame), "Useful FLOP/s beside utilization")
     figures = {
         "Useful GFLOP/s": 1000 * pl.col("tflops_per_gpu").cast(pl.Float64),
         "Matrix products (GFLOP/s)": 1000 * pl.col("matmul_tflops").cast(pl.Float64),
@@ -103,18 +99,13 @@ def draw_limit(frame: pl.DataFrame) -> None:
 
 
 def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
-    work, estimate = linked.question.job.workload, compared["estimate"]
-    ideas = [name for name in why.STEPS if work.dropout or name != "fused_adapter_dropout"]
-    every = linked.comparisons(
-        list(dict.fromkeys([linked.baseline, *ideas, compared["implementation"], "lora"]))
-    )
+    ideas = [name for name in why.STEPS if compared["dropout"] or name != "fused_adapter_dropout"]
+    every = linked.comparisons(list(dict.fromkeys([linked.baseline, *ideas, linked.ours, "lora"])))
     comparisons.record(every)
-    profiled = [
-        {**row, "profile_ms": row["estimate"].profile_ms, "operators": row["estimate"].operators()}
-        for row in every
-    ]
+    estimates, estimate = [row["estimate"] for row in every], compared["estimate"]
+    profiles = ({"profile_ms": each.profile_ms, "operators": each.operators()} for each in estimates)
     draw_breakdown(
-        why.timed(profiled),
+        why.timed([{**row, **profile} for row, profile in zip(every, profiles, strict=True)]),
         compared,
         lambda before, after: replace(linked, baseline=before).comparisons([after])[0],
         f"Estimated, not measured: {described(compared)}.",
@@ -123,27 +114,15 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
         accuracy.error_of(estimate),
     )
     report.heading("The GPU and the host")
-    lines = [
-        (
-            title_of(each.job.implementation),
-            each.device_ms,
-            each.host_ms,
-            each.launches,
-            each.needed_mib / 1024,
-            "yes" if each.fits else "no",
-        )
-        for each in (row["estimate"] for row in every)
-    ]
-    formats = {
-        "On the GPU (ms)": "{:,.0f}",
-        "On the host (ms)": "{:,.0f}",
-        "Launches": "{:,.0f}",
-        "Memory (GiB)": "{:,.1f}",
+    columns = {
+        "Implementation": [title_of(each.job.implementation) for each in estimates],
+        "On the GPU (ms)": [f"{each.device_ms:,.0f}" for each in estimates],
+        "On the host (ms)": [f"{each.host_ms:,.0f}" for each in estimates],
+        "Launches": [f"{each.launches:,.0f}" for each in estimates],
+        "Memory (GiB)": [f"{each.needed_mib / 1024:,.1f}{'' if each.fits else ', too much'}" for each in estimates],
     }
-    report.table(pl.DataFrame(lines, ["Implementation", *formats, "Fits"], orient="row"), formats)
-    report.note(
-        "A step takes the longer of the GPU's time and the host's. This command gives the same estimate:"
-    )
+    report.table(pl.DataFrame(columns), dict.fromkeys(list(columns)[1:], "{}"))
+    report.note("A step takes the longer of the GPU's time and the host's. This command gives the estimate:")
     report.command(compared["command"])
 
 

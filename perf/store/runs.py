@@ -60,7 +60,10 @@ SETUPS = f"""
             list(row_key ORDER BY rank, seq_len)[count(*) // 2 + 1] AS row_key
         FROM sizes GROUP BY ALL
     )
-    SELECT setup, sizes, run_id, workload_id, shape, implementation, backend, {DESCRIBING} FROM setups JOIN visible USING (row_key)
+    SELECT setup, sizes, run_id, workload_id, shape, implementation, backend, {DESCRIBING},
+        row_number() OVER (PARTITION BY pair_key ORDER BY list_position($implementations, implementation)) = 1
+            AS is_first
+    FROM setups JOIN visible USING (row_key)
     ORDER BY NOT ({IS_OWN}), model LIKE 'linear-%', sizes DESC, created_at DESC, setup"""
 
 
@@ -84,7 +87,10 @@ def own(store: Snapshot, filters: Filters, ours: Sequence[str], most: int) -> li
 
 
 def setups(store: Snapshot, implementations: Sequence[str]) -> pa.Table:
-    """Each as its result of middle size. It takes no filter, so that the store remembers it."""
+    """Each as its result of middle size, which `is_first` of `implementations` in its run, or not.
+
+    It takes no filter, so that the store remembers it.
+    """
     return store.query(SETUPS, {"implementations": list(implementations)})
 
 
@@ -114,18 +120,18 @@ def own_estimates(store: Snapshot, filters: Filters, most: int) -> list[dict[str
     return store.rows(sql, most=most, **filters)
 
 
-def estimate(store: Snapshot, workload: str, gpu: str) -> dict[str, Any] | None:
-    """The view `estimates` takes seconds at its first use, so it is asked last."""
-    sql = "FROM {} WHERE workload_id = $workload AND gpu = $gpu ORDER BY implementation = 'lora' LIMIT 1"
-    views = ("stored_estimates", "estimates")
-    return next(
-        (row for view in views for row in store.rows(sql.format(view), workload=workload, gpu=gpu)), None
-    )
+def estimate(store: Snapshot, name: str) -> dict[str, Any]:
+    """Of <workload id>@<GPU>. The view `estimates` takes seconds at its first use, so it is asked last."""
+    sql = "FROM {} WHERE concat(workload_id, '@', gpu) = $name ORDER BY implementation = 'lora' LIMIT 1"
+    for view in ("stored_estimates", "estimates"):
+        for row in store.rows(sql.format(view), name=name):
+            return row
+    raise KeyError(name)
 
 
 def last_stored(store: Snapshot) -> Any:
-    sql = """SELECT greatest(max(coalesce(stored_at, created_at)), (SELECT max(created_at) FROM stored_estimates))
-        AS moment FROM visible"""
+    estimated = "SELECT max(created_at) FROM stored_estimates"
+    sql = f"SELECT greatest(max(coalesce(stored_at, created_at)), ({estimated})) AS moment FROM visible"
     return store.rows(sql)[0]["moment"]
 
 

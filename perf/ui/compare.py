@@ -9,6 +9,7 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.store import changes, runs
+from perf.ui import result
 from perf.ui.kit import charts, filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.plot import Plot, design, slot
@@ -39,8 +40,7 @@ def choose_runs() -> tuple[str, str]:
     """With no choice made, the newest run that repeats another, and the one before it."""
     later = link.values("after")[-1:] or changes.newest_repeats(snapshot(), filters.chosen())
     earlier = link.values("before")[-1:] or changes.predecessors(snapshot(), next(iter(later), ""))
-    listed = runs.newest(snapshot(), filters.chosen(), [*earlier, *later])
-    by_id, options = {row["run_id"]: row for row in listed}, labels(listed)
+    options = result.run_options(also=[*earlier, *later])
     if len(options) < 2:
         raise InputError("Fewer than two runs match these filters.")
     b = next(filter(options.get, later), next(iter(options)))
@@ -49,46 +49,8 @@ def choose_runs() -> tuple[str, str]:
     link.open_on({"before": [a], "after": [b], "threshold": link.values("threshold")})
     for name, label, run in (("before", "Run A, before", a), ("after", "Run B, after", b)):
         with st.container(gap="xsmall"):
-            link.select(name, label, options, run, resets=["workload"])
-            small_print(_in_full(by_id[run]))
+            small_print(options[link.select(name, label, options, run, resets=["workload"])])
     return a, b
-
-
-def labels(listed: Sequence[Row]) -> dict[str, str]:
-    """A narrow box cuts a label's end, so other settings follow only where they tell two runs apart."""
-    outlines, details = [_outline(row) for row in listed], [_details(row) for row in listed]
-    shared: dict[str, set[str]] = {}
-    for outline, own in zip(outlines, details, strict=True):
-        shared[outline] = shared.get(outline, set(own)) & set(own)
-    return {
-        row["run_id"]: " · ".join(
-            [_moment(row), outline, *(text for text in own if text not in shared[outline]), row["run_id"]]
-        )
-        for row, outline, own in zip(listed, outlines, details, strict=True)
-    }
-
-
-def _moment(row: Row) -> str:
-    return f"{row['moment']:%b %d %H:%M}" if row["moment"] else "Undated"
-
-
-def _outline(row: Row) -> str:
-    if row["mixed"]:
-        return f"{row['size']} {row['source']} results on {row['gpu']}"
-    sizes = [row["rank"] and f"rank {row['rank']}", row["seq_len"] and tokens_label(row["seq_len"])]
-    return " · ".join([row["model"].rpartition("/")[2], *filter(None, sizes)])
-
-
-def _details(row: Row) -> list[str]:
-    layers = row["layers"] and counted(row["layers"], "layer")
-    texts = [row["gpu"], layers, *settings_labels(row), PHASE_TITLES.get(row["phase"]), row["source"]]
-    return [] if row["mixed"] else list(filter(None, texts))
-
-
-def _in_full(row: Row) -> str:
-    what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else described(row)
-    moment = f" {row['moment']:%Y-%m-%d %H:%M} UTC" if row["moment"] else ""
-    return f"{what}. {row['source'].capitalize()}{moment}, run {row['run_id']}."
 
 
 def offer_predecessor(a: str, b: str) -> None:
@@ -158,7 +120,7 @@ def _ratio_design() -> alt.TopLevelMixin:
             title="B's time over A's, with its 95% interval",
             scale=alt.Scale(domain=slot("domain"), nice=False, clamp=True),
         ),
-        tooltip=[alt.Tooltip(f"{name}:Q", title=title, format=".3f") for name, title in RATIOS.items()],
+        tooltip=charts.number_tooltips(".3f", **RATIOS),
     )
     whiskers = base.mark_rule(strokeWidth=2).encode(x="ratio_low:Q", x2="ratio_high:Q")
     return alt.layer(dots, whiskers, charts.reference_line("x", 1.0))

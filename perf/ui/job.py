@@ -22,7 +22,7 @@ from perf.ui import comparisons, result
 from perf.ui.kit import access, config_upload, fields, filters, link
 from perf.ui.kit.data import store
 from perf.ui.kit.text import refusal
-from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, RUNNABLE, implementation
+from perf.workload.implementations import BASELINES, FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, implementation
 from perf.workload.request import inapplicable
 from perf.workload.setting import Row, flags_of
 from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, model_label, settings_labels
@@ -45,7 +45,7 @@ class LinkedJob:
     flags: Mapping[str, Any]
     pasted: str | None  # a config.json, in place of the model
     question: Question
-    ours: str | None  # None where nothing fuses
+    ours: str  # empty where nothing fuses
     baseline: str
 
     @property
@@ -83,31 +83,22 @@ class LinkedJob:
 
     def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate, settings: Row) -> Row:
         work, name = own.job.workload, own.job.implementation
-        changed = {
-            flag: value for flag, value in work.flags().items() if flag in self.flags or flag in settings
-        }
-        if work.precision != own.gpu.half_precision:
-            changed["precision"] = work.precision
-        flags = {**self.flags, **changed, "gpu": own.gpu.name}
+        spelt = {*self.flags, *settings, *(["precision"] if work.precision != own.gpu.half_precision else [])}
+        flags = {**self.flags, **{flag: value for flag, value in work.flags().items() if flag in spelt}}
+        flags["gpu"] = own.gpu.name
         asked = flags | dict.fromkeys(BUDGET_FLAGS) | {"impl": name}
         if self.pasted:
             asked["model"] = "config.json"
-        row = dict.fromkeys(("run_id", "workload_id", "speedup_low", "speedup_high")) | vars(work)
+        row = dict.fromkeys(("run_id", "workload_id", "speedup_low", "speedup_high", "interval")) | vars(work)
         for side, estimate in (("", own), ("baseline_", baseline)):
             row |= {f"{side}status": "ok" if estimate.fits else "oom", f"{side}message": None}
             row |= {f"{side}time_ms": _time(estimate), f"{side}peak_mib": estimate.peak_mib}
+        ours_ms, baseline_ms = _time(own), _time(baseline)
         return row | {
             **dict.fromkeys(("source", "origin"), comparisons.ESTIMATED),
-            **{
-                "name": model_label(row),
-                "facts": settings_labels(row),
-                "widened": False,
-                "gpu": own.gpu.name,
-            },
-            **{"implementation": name, "baseline": self.baseline, "estimate": own},
-            "speedup": row["time_ms"]
-            and row["baseline_time_ms"]
-            and row["baseline_time_ms"] / row["time_ms"],
+            **{"name": model_label(row), "facts": settings_labels(row), "gpu": own.gpu.name},
+            **{"implementation": name, "baseline": self.baseline, "estimate": own, "widened": False},
+            "speedup": baseline_ms / ours_ms if ours_ms and baseline_ms else None,
             "lora_time_ms": _time(lora),
             "command": shlex.join(["dorabench", "plan", *flags_of(asked)]),
             "target": ("why", self.query(**flags) | {"implementation": name}),
@@ -128,37 +119,23 @@ def _remembered(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
     return estimate_on(job, [catalog.gpus()[name] for name in gpus])
 
 
-def resolve(
-    flags: Mapping[str, Any],
-    formula: str,
-    pasted: str | None = None,
-    ours: Sequence[str] = (),
-    baseline: str | None = None,
-) -> LinkedJob:
+def resolve(flags: Row, pasted: str | None = None, ours: str = "", baseline: str = "") -> LinkedJob:
     """`ours` and `baseline` hold if they can be estimated. Raises InputError."""
     asked = dict(flags)
     if "gpu" in flags:
         known = [name for name in flags["gpu"].split(",") if catalog.gpu_name(name) in catalog.gpus()]
         asked["gpu"] = ",".join(known) or OPENING["gpu"]
     question = ask(asked, pasted, may_read=access.can_change())
-    job = question.job
-    if pasted and "model" in flags:
-        job = job.with_settings(model=flags["model"])
-    names = [each.implementation for each in job.side_by_side()]
-    possible = [
-        name for name in PLANNABLE if name in RUNNABLE and job.workload.phase in IMPLEMENTATIONS[name].phases
-    ]
-    fused = [name for name in names if IMPLEMENTATIONS[name].fused]
-    wanted = [name for name in ours if name in possible] or [
-        name for name in fused if name == flags.get("impl")
-    ]
-    chosen = comparisons.preferred(wanted or fused, formula)[0] if fused else None
-    if chosen and "impl" not in flags:
-        job = replace(job, implementation=chosen)
+    job = question.job.with_settings(model=flags["model"]) if pasted and "model" in flags else question.job
+    possible = [name for name in PLANNABLE if job.workload.phase in IMPLEMENTATIONS[name].phases]
+    fused = [each.implementation for each in job.side_by_side() if each.method.fused]
+    if not fused or ours not in possible:
+        ours = min(fused, key=comparisons.preference, default="")
+    if ours and job.method.fused:
+        job = replace(job, implementation=ours)
     if baseline not in possible:
-        is_cached = job.workload.phase == "inference" and BASELINE in names
-        baseline = "peft_cached" if is_cached else job.side_by_side()[0].implementation
-    return LinkedJob(flags, pasted, replace(question, job=job), chosen, str(baseline))
+        baseline = next(name for name in BASELINES if name in possible) if job.method.is_dora else LORA
+    return LinkedJob(flags, pasted, replace(question, job=job), ours, baseline)
 
 
 def of_row(row: Row) -> tuple[dict[str, Any], str | None]:
@@ -199,54 +176,38 @@ class Reading:
         if not self.job:
             return dict(self.flags)
         job = self.job.question.job
-        values = (
-            job.workload.flags() | vars(job.layout) | {"impl": job.implementation, "objective": job.objective}
-        )
-        return {**self.flags, **values, "gpu": self.flags.get("gpu", self.job.hardware)}
+        values = job.workload.flags() | vars(job.layout) | {"objective": job.objective}
+        return {"gpu": self.job.hardware, **self.flags, **values, "impl": job.implementation}
 
 
 def read(row: Row | None = None, **defaults: Any) -> Reading:
-    """The link's settings, or else the job of the stored `row` or of what the link names. Pages are `about` it."""
+    """The link's settings, or else the job of the stored `row` or of what the link names."""
     baseline = link.choice("baseline", IMPLEMENTATIONS)
     if not any(map(link.values, SETTINGS)) and (row := row or _named_row()):
         flags, pasted = of_row(row)
-        naming = dict.fromkeys(filters.DEPENDENT, [])
-        link.open_on(naming | FORM.as_parameters(flags | defaults) | {PASTED: [pasted] if pasted else []})
+        link.open_on({**dict.fromkeys(filters.DEPENDENT), **FORM.as_parameters(flags | defaults), PASTED: pasted})
         if row.get("source") == "published" and baseline in (None, BASELINE):
             baseline = "peft_paper"
     given, pasted = FORM.read(), link.one(PASTED, str)
-    opening = {} if "recipe" in given else OPENING | _filtered() | defaults
+    known: Row = {"model": catalog.configs(), "gpu": catalog.gpus(), "precision": catalog.PEAK_COLUMNS}
+    filtered = {name: v for name, values in filters.chosen().items() for v in values if v in known[name]}
+    opening = {} if "recipe" in given else OPENING | filtered | defaults
     flags = {name: value for name, value in opening.items() if not (pasted and name == "model")} | given
+    # Plan's own choice of method counts until the formula is chosen.
+    method = [flags["impl"]] if flags.get("impl") in comparisons.FUSED["peft"] and not link.values(link.FORMULA) else []
+    ours = min(link.values("implementation") or method, key=comparisons.preference, default="")
     try:
-        job = resolve(flags, comparisons.formula(), pasted, link.values("implementation"), baseline)
+        job = resolve(flags, pasted, ours, baseline or ("peft_paper" if flags.get("preset") == "paper" else ""))
     except InputError as error:
         return Reading(given, flags, None, FORM.with_titles(str(error)))
-    # What follows from other settings stays out of links, so that it still follows them there.
-    link.about(job.query())
+    link.about(job.query())  # what follows from other settings stays out, so that it still follows them
     return Reading(given, flags, job)
 
 
 def _named_row() -> Row | None:
-    if named := link.one("estimate", str):
-        if not (row := runs.estimate(store().at(None), *named.partition("@")[::2])):
-            link.warn_of_unknown("estimate", named, (), "the default is used instead")
-        return row
-    rows = result.named_rows()
-    names = comparisons.preferred(
-        [*link.values("implementation"), *(r["implementation"] for r in rows)], "adapter"
-    )
-    return next((row for name in names for row in rows if row["implementation"] == name), None)
-
-
-def _filtered() -> dict[str, str]:
-    known: dict[str, Any] = {
-        "model": catalog.configs(),
-        "gpu": catalog.gpus(),
-        "precision": catalog.PEAK_COLUMNS,
-    }
-    return {
-        name: value for name, values in filters.chosen().items() for value in values if value in known[name]
-    }
+    if estimate := link.one("estimate", lambda text: runs.estimate(store().at(None), text)):
+        return dict(estimate)
+    return min(result.named_rows(), key=lambda row: comparisons.preference(row["implementation"]), default=None)
 
 
 def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] = ()) -> None:
@@ -265,19 +226,11 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
             FORM.draw_one(name, given, settled, help=None)
     more = [name for name in FORM.settings if name not in ("model", "gpu", "recipe", *first, *elsewhere)]
     with st.container(horizontal=True, vertical_alignment="center"):
-        link.tabs(
-            link.FORMULA,
-            "Dropout formula",
-            comparisons.FORMULAS,
-            _formula_of(reading.job),
-            ["implementation"],
-        )
-        with st.popover("Drop your config", icon=":material/upload_file:"):
-            config_upload.ask(
-                FORM,
-                [*(name for name in SETTINGS if name != "plan_gpu"), "implementation", "baseline"],
-                for_plan=True,
-            )
+        is_exact = reading.job and reading.job.ours == "fused_reuse" and settled["dropout"]
+        usual = "peft" if is_exact else "adapter"
+        link.tabs(link.FORMULA, "Dropout formula", comparisons.FORMULAS, usual, ["implementation"])
+        replaced = [*(name for name in SETTINGS if name != "plan_gpu"), "implementation", "baseline"]
+        config_upload.ask(FORM, replaced, for_plan=True)
         is_open = st.toggle("More settings", key="_more_settings")
     config_upload.show()
     if is_open:
@@ -287,12 +240,6 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
             st.text_area("A model's config.json, in place of the model", **pasting)
     if reading.problem:
         refusal("This job cannot be estimated.", reading.problem)
-
-
-def _formula_of(job: LinkedJob | None) -> str:
-    if job and job.ours and job.question.job.workload.dropout:
-        return IMPLEMENTATIONS[job.ours].dropout
-    return "adapter"
 
 
 def draw_links(query: Mapping[str, Any]) -> None:

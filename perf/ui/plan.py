@@ -59,28 +59,19 @@ def limits(fields: Mapping[str, Any]) -> pl.DataFrame:
 
 def memory_chart(estimate: Estimate) -> Plot:
     parts = {**estimate.memory_mib, "CUDA context and slack": estimate.needed_mib - estimate.peak_mib}
-    frame = pl.DataFrame({"part": list(parts), "gib": [mib / 1024 for mib in parts.values()]}).filter(
-        pl.col("gib") > 0
-    )
+    frame = pl.DataFrame([{"part": part, "gib": mib / 1024} for part, mib in parts.items() if mib])
     frame = frame.with_row_index("place").with_columns(capacity=estimate.gpu.memory_mib / 1024)
-    reach = 1.05 * max(estimate.gpu.memory_mib, estimate.needed_mib) / 1024
-    return Plot(_memory_design(), frame, {**charts.palette(frame["part"]), "domain": [0, reach]})
+    return Plot(_memory_design(), frame, charts.palette(frame["part"]))
 
 
 @design
 def _memory_design() -> alt.TopLevelMixin:
-    title = ["Estimated memory per GPU (GiB)", "The dashed line is its capacity"]
     bar = alt.Chart().mark_bar(size=34)
     bar = bar.encode(
-        x=alt.X(
-            "gib:Q",
-            title=title,
-            scale=alt.Scale(domain=slot("domain"), nice=False),
-            axis=alt.Axis(tickCount=8),
-        ),
+        x=alt.X("gib:Q", title=["Estimated memory per GPU (GiB)", "The dashed line is its capacity"]),
         color=charts.colored("part", entry_pixels=150),
         order="place:Q",
-        tooltip=[alt.Tooltip("part:N", title="Part"), alt.Tooltip("gib:Q", title="GiB", format=",.2f")],
+        tooltip=charts.tooltips(part="Part") + charts.number_tooltips(",.2f", gib="GiB"),
     )
     capacity = alt.Chart().mark_rule(color=charts.INK, strokeDash=[4, 3], strokeWidth=2)
     return alt.layer(bar, capacity.encode(x="max(capacity):Q")).properties(height=200)

@@ -18,7 +18,8 @@ from perf.workload.setting import Row
 
 PARAMETERS = ("run", "workload", "hardware")
 MAX_DOTS = 150
-SPEEDUP_COLUMNS = ("baseline", "speedup", "speedup_low", "speedup_high")
+SPEEDUP_COLUMNS = pl.Schema(dict.fromkeys(("implementation", "baseline", "interval"), pl.String))
+SPEEDUP_COLUMNS |= dict.fromkeys(("speedup", "speedup_low", "speedup_high"), pl.Float64())
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Result:
     """The implementations of one run that belong side by side."""
 
     rows: Sequence[Row]  # of the view `throughput`
-    compared: dict[str, Row]  # each other implementation against the baseline
+    compared: Sequence[Row]  # each other implementation against the baseline
     headline: Row | None  # the one of those that the link is about
 
     @property
@@ -34,24 +35,18 @@ class Result:
         return self.headline["target"][1] if self.headline else link.of_result(self.rows[0])
 
     def with_speedups(self, frame: pl.DataFrame) -> pl.DataFrame:
-        pairs = [self.compared.get(name, {}) for name in frame["implementation"]]
-        return frame.with_columns(
-            pl.Series(
-                column,
-                [pair.get(column) for pair in pairs],
-                pl.String if column == "baseline" else pl.Float64,
-            )
-            for column in SPEEDUP_COLUMNS
-        )
+        lines = [[row[column] for column in SPEEDUP_COLUMNS] for row in self.compared]
+        speedups = pl.DataFrame(lines, SPEEDUP_COLUMNS, orient="row")
+        return frame.join(speedups, on="implementation", how="left", maintain_order="left")
 
 
-def run_options(timed: bool = False) -> dict[str, str]:
-    """Labels for the newest runs that pass the filters, and for the link's."""
+def run_options(timed: bool = False, also: Sequence[str] = ()) -> dict[str, str]:
+    """Labels for the newest runs that pass the filters, and for the link's. A narrow box cuts their ends."""
     labels = {}
-    for row in runs.newest(snapshot(), filters.chosen(), link.values("run"), timed):
+    for row in runs.newest(snapshot(), filters.chosen(), [*link.values("run"), *also], timed):
+        moment = f"{row['moment']:%b %d %H:%M}" if row["moment"] else "Undated"
         what = f"{row['size']} results on {row['gpu']}" if row["mixed"] else described(row)
-        whose = "yours" if row["source"] == "measured" and not row["shipped"] else row["source"]
-        labels[row["run_id"]] = f"{what} · {whose} · {row['run_id']}"
+        labels[row["run_id"]] = f"{moment} · {what} · {comparisons.origin(row)} · {row['run_id']}"
     return labels
 
 
@@ -68,16 +63,11 @@ def choose(options: dict[str, str]) -> Result:
     name = link.select("hardware", "Hardware", {g: g for g in gpus}) if len(gpus) > 1 else next(iter(gpus))
     rows = [row for row in rows if row["gpu"] == gpus[name]]
 
-    formula, names = comparisons.formula(), [row["implementation"] for row in rows]
-    least_preferred = comparisons.preferred(names, formula)[-1]
-    baseline = next(n for n in (*link.values("baseline"), *BASELINES, least_preferred) if n in names)
-    others = [name for name in names if name != baseline]
+    names = sorted((row["implementation"] for row in rows), key=comparisons.preference)
+    baseline = next(name for name in (*link.values("baseline"), *BASELINES, names[-1]) if name in names)
     where = {"run_id": [run], "workload_id": [workload], "gpu": [gpus[name]]}
-    compared = {
-        row["implementation"]: row for row in comparisons.stored(Selection(others, [baseline], where))
-    }
-    wanted = [name for name in link.values("implementation") if name in compared] or list(compared)
-    result = Result(rows, compared, compared[comparisons.preferred(wanted, formula)[0]] if wanted else None)
+    compared = comparisons.stored(Selection([name for name in names if name != baseline], [baseline], where))
+    result = Result(rows, compared, next(iter(comparisons.of_ours(compared)), None))
     link.about(result.query)
     return result
 
@@ -124,10 +114,7 @@ def _samples_design() -> alt.TopLevelMixin:
     points = points.encode(
         x=alt.X("ms:Q", title="Samples and their median (ms)", scale=scale, axis=axis),
         color=charts.colored("group", legend=False),
-        tooltip=[
-            alt.Tooltip("sample:Q", title="Sample"),
-            alt.Tooltip("ms:Q", title="Time (ms)", format=".5~r"),
-        ],
+        tooltip=charts.number_tooltips(",.5~r", sample="Sample", ms="Time (ms)"),
     )
     return alt.layer(
         points, charts.by_row().mark_tick(color=charts.INK, thickness=2, size=14).encode(x="median:Q")

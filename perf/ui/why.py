@@ -8,7 +8,7 @@ import polars as pl
 
 from perf.ui import comparisons
 from perf.ui.kit import charts
-from perf.ui.kit.charts import INK, SERIES_COLORS, row_label
+from perf.ui.kit.charts import SERIES_COLORS, row_label
 from perf.ui.kit.plot import Plot, design
 from perf.ui.kit.text import interval, title_of
 from perf.workload.implementations import ELEMENTWISE, IMPLEMENTATIONS, NORM, PARTS, REST, implementation
@@ -42,16 +42,20 @@ def parts(row: Row) -> dict[str, float]:
 
 def cause(rows: dict[str, Row], compared: Row) -> str:
     """What the two sides of a comparison differ in."""
-    fast, slow = (rows.get(compared[side]) for side in ("implementation", "baseline"))
-    if fast and slow and slow["profile_ms"] and fast["profile_ms"]:
+    if not compared["speedup"]:
+        return ""
+    fast, slow = rows[compared["implementation"]], rows[compared["baseline"]]
+    if slow["profile_ms"] and fast["profile_ms"]:
         before, after = parts(slow), parts(fast)
         saving = max(PARTS, key=lambda part: before[part] - after[part])
-        text = f"The norm takes {after[NORM] / fast['time_ms']:.0%} of its time, against {before[NORM] / slow['time_ms']:.0%}."
+        own_share, their_share = after[NORM] / fast["time_ms"], before[NORM] / slow["time_ms"]
+        text = f"The norm takes {own_share:.0%} of its time, against {their_share:.0%}."
         if saving != NORM and compared["speedup"] > 1:
             text += f" The largest saving is in {PART_WORDS.get(saving, f'the {saving}')}."
         return text
-    if fast and slow and (lora := compared["lora_time_ms"]):
-        return f"It takes {fast['time_ms'] / lora:.2f} times as long as plain LoRA, against {slow['time_ms'] / lora:.2f}."
+    if lora := compared["lora_time_ms"]:
+        own_share, their_share = fast["time_ms"] / lora, slow["time_ms"] / lora
+        return f"It takes {own_share:.2f} times as long as plain LoRA, against {their_share:.2f}."
     return ""
 
 
@@ -140,38 +144,10 @@ def parts_chart(rows: dict[str, Row]) -> Plot:
 
 @design
 def _parts_design() -> alt.TopLevelMixin:
-    bars = charts.by_row().mark_bar(size=16)
+    bars, time = charts.by_row().mark_bar(size=16), charts.number_tooltips(",.3~r", ms="Time (ms)")
     return bars.encode(
         x=alt.X("ms:Q", title="Time of one iteration (ms)", axis=alt.Axis(tickCount=4)),
         color=charts.colored("part", entry_pixels=125),
         order="place:Q",
-        tooltip=[
-            alt.Tooltip("implementation:N", title="Implementation"),
-            alt.Tooltip("part:N", title="Part"),
-            alt.Tooltip("ms:Q", title="Time (ms)", format=",.3~r"),
-        ],
+        tooltip=[*charts.tooltips(implementation="Implementation", part="Part"), *time],
     )
-
-
-def rate_chart(frame: pl.DataFrame) -> Plot:
-    labels = [row_label(index, title_of(name)) for index, name in enumerate(frame["implementation"])]
-    shares = pl.col("utilization_percent", "percent_of_matmul_rate").cast(float)
-    shown = frame.select("implementation", shares, label=pl.Series(labels))
-    return charts.rows_plot(_rate_design(), shown, **charts.implementation_palette(frame["implementation"]))
-
-
-@design
-def _rate_design() -> alt.TopLevelMixin:
-    title = ["Bars: useful FLOP/s, in % of the matrix-product rate", "Diamonds: utilization, in %"]
-    base = charts.by_row().encode(
-        tooltip=[
-            alt.Tooltip("percent_of_matmul_rate:Q", title="Of the matrix-product rate (%)", format=".1f"),
-            alt.Tooltip("utilization_percent:Q", title="Utilization (%)", format=".1f"),
-        ]
-    )
-    useful = base.mark_bar(size=14).encode(
-        x=alt.X("percent_of_matmul_rate:Q", title=title, axis=alt.Axis(tickCount=5)),
-        color=charts.colored("implementation", legend=False),
-    )
-    busy = base.mark_point(shape="diamond", filled=True, size=90, color=INK).encode(x="utilization_percent:Q")
-    return alt.layer(useful, busy)

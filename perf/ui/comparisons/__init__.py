@@ -1,10 +1,10 @@
 """A comparison is a row: an implementation against its baseline, on one job. It reads alike on every page.
 
 Stored ones come from `stored`, and estimated ones from `job.LinkedJob.comparisons`. Beside the columns of
-store/pairs.sql each has `name`, `facts`, `origin`, `widened`, and in `target` the page that it opens.
+store/pairs.sql each has `name`, `facts`, `origin`, `interval`, `widened`, and the `target` that it opens.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -19,18 +19,13 @@ from perf.workload.settings import model_label, settings_labels
 
 ESTIMATED, MAX_ROWS = "estimated", 200
 FORMULAS = {"adapter": "Adapter-only dropout", "peft": "PEFT's own dropout"}
-# What stands for fusing under each formula, the first choice first. Without dropout the two are the same code.
+# What stands for fusing under each formula, the first choice first.
 _EXACT = ("fused_reuse", "fused", "paper_fused")
 FUSED = {
     "adapter": ("fused_adapter_dropout", *_EXACT, "fused_lora"),
     "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
 }
-FAILURES = {
-    "oom": "ran out of memory",
-    "mismatch": "failed its check",
-    "error": "crashed",
-    None: "did not run",
-}
+FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "did not run"}
 WIDENED = (
     "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
     "instead. That gain is real, but not from fusing DoRA."
@@ -38,34 +33,31 @@ WIDENED = (
 # No column is called as a result's time is, so that an import cannot take an estimate for a measurement.
 RENAMED = {"time_ms": "implementation_ms", "baseline_time_ms": "baseline_ms", "lora_time_ms": "lora_ms"}
 DOWNLOADED = (
-    *(
-        "source",
-        "model",
-        "layers",
-        "gpu",
-        "precision",
-        "phase",
-        "rank",
-        "seq_len",
-        "implementation",
-        "baseline",
-    ),
-    *("speedup", "speedup_low", "speedup_high", *RENAMED, "peak_mib", "baseline_peak_mib"),
+    *("source", "model", "layers", "gpu", "precision", "phase", "rank", "seq_len", "implementation"),
+    *("baseline", "speedup", "speedup_low", "speedup_high", *RENAMED, "peak_mib", "baseline_peak_mib"),
     *("status", "run_id", "workload_id", "command"),
 )
+AMOUNTS = {"time_ms": "Time (ms)", "baseline_time_ms": "Baseline (ms)"}
+AMOUNTS |= {"peak_mib": "Peak (MiB)", "baseline_peak_mib": "Baseline (MiB)"}
 
 
 def formula() -> str:
     return str(link.choice(link.FORMULA, FORMULAS) or "adapter")
 
 
-def preferred(names: Iterable[str], dropout_formula: str) -> list[str]:
-    """What stands for fusing comes first, then other DoRAs."""
-    order = FUSED[dropout_formula]
-    return sorted(
-        names,
-        key=lambda n: ([*order, n].index(n), not implementation(n).fused, not implementation(n).is_dora),
-    )
+def preference(name: str, dropout_formula: str | None = None) -> tuple[int, ...]:
+    """A sorting key. What the link names comes first, then what stands for fusing, then other DoRAs."""
+    order, method = FUSED[dropout_formula or formula()], implementation(name)
+    is_named = not dropout_formula and name in link.values("implementation")
+    return not is_named, [*order, name].index(name), not method.fused, not method.is_dora
+
+
+def of_ours(rows: Sequence[Row]) -> list[Row]:
+    """Those of the one implementation that stands for fusing. The link's run comes first, then the newest."""
+    names = [row["implementation"] for row in rows if row["implementation"] != row["baseline"]]
+    ours, named = min(dict.fromkeys(names), key=preference, default=None), link.values("run")
+    found = [row for row in rows if row["implementation"] == ours]
+    return sorted(found, key=lambda r: (r["run_id"] in named, not r["widened"], r["created_at"]), reverse=True)
 
 
 def stored(selection: Selection, most: int = MAX_ROWS) -> list[Row]:
@@ -81,11 +73,16 @@ def of_frame(frame: pl.DataFrame) -> list[Row]:
         row |= {
             "name": model_label(row),
             "facts": _facts(row, varying),
-            "origin": "yours" if row["source"] == "measured" and not row["shipped"] else row["source"],
+            "origin": origin(row),
+            "interval": interval(row["speedup_low"], row["speedup_high"]),
             "widened": "widened" in (row["backend"] or ""),
             "target": ("result", link.of_result(row) | pair),
         }
     return list(rows)
+
+
+def origin(row: Row) -> str:
+    return "yours" if row["source"] == "measured" and not row["shipped"] else str(row["source"])
 
 
 def _varies_on_one_gpu(frame: pl.DataFrame, column: str) -> bool:
@@ -107,10 +104,6 @@ def _facts(row: Row, varying: Sequence[str]) -> list[str]:
     return facts
 
 
-def is_noisy(row: Row) -> bool:
-    return interval(row["speedup_low"], row["speedup_high"]) == TOO_NOISY
-
-
 def number(row: Row) -> str:
     """An estimate does not claim a second decimal."""
     return f"≈{row['speedup']:.1f}×" if row["source"] == ESTIMATED else f"{row['speedup']:.2f}×"
@@ -119,12 +112,8 @@ def number(row: Row) -> str:
 def figure(row: Row) -> str:
     """For where a speedup stands without its interval."""
     if not row["speedup"]:
-        return (
-            "does not fit"
-            if row["source"] == ESTIMATED and "oom" in (row["status"], row["baseline_status"])
-            else "no speedup"
-        )
-    return TOO_NOISY if is_noisy(row) else number(row)
+        return "does not fit" if "oom" in (row["status"], row["baseline_status"]) else "no speedup"
+    return TOO_NOISY if row["interval"] == TOO_NOISY else number(row)
 
 
 def titles(row: Row) -> tuple[str, str]:
@@ -137,21 +126,18 @@ def titles(row: Row) -> tuple[str, str]:
 def sentence(row: Row) -> str:
     ours, baseline = titles(row)
     timed = PHASE_TITLES.get(row["phase"], "phase unknown").lower()
-    opening = (
-        f"{row['source'].capitalize()} for {row['name']} on {row['gpu'] or 'unknown hardware'} ({timed})"
-    )
+    opening = f"{row['source'].capitalize()} for {row['name']} on {row['gpu'] or 'unknown hardware'}"
     if not row["speedup"]:
-        return f"{opening}: there is no speedup. {why_none(row)}"
-    ends = f"{row['speedup_low']:.2f}–{row['speedup_high']:.2f}" if row["speedup_low"] else None
-    if is_noisy(row):
-        return f"{opening}: too noisy to tell {ours} from {baseline}. The 95% interval is {ends}."
-    within = f" (95% interval {ends})" if ends else ""
-    return f"{opening}: {figure(row)} the speed of {baseline}{within}, for {ours}."
+        return f"{opening} ({timed}): there is no speedup. {why_none(row)}"
+    if row["interval"] == TOO_NOISY:
+        return f"{opening} ({timed}): too noisy to tell {ours} from {baseline}. More repeats would help."
+    within = f" (95% interval {row['interval']})" if row["interval"] else ""
+    return f"{opening} ({timed}): {number(row)} the speed of {baseline}{within}, for {ours}."
 
 
 def why_none(row: Row) -> str:
     """What went wrong on either side."""
-    failures = FAILURES | ({"oom": "does not fit"} if row["source"] == ESTIMATED else {})
+    failures = FAILURES | {"oom": "does not fit" if row["source"] == ESTIMATED else "ran out of memory"}
     notes = []
     for side, name in (("", row["implementation"]), ("baseline_", row["baseline"])):
         status, message = row[f"{side}status"], row[f"{side}message"]
@@ -181,11 +167,8 @@ def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
     shared = shared_facts(rows)
     figures: Mapping[str, Sequence[Any]] = {
         "Speedup": [row["speedup"] and number(row) for row in rows],
-        "95% interval": [interval(row["speedup_low"], row["speedup_high"]) for row in rows],
-        "Time (ms)": [amount(row["time_ms"]) for row in rows],
-        "Baseline (ms)": [amount(row["baseline_time_ms"]) for row in rows],
-        "Peak (MiB)": [amount(row["peak_mib"]) for row in rows],
-        "Baseline (MiB)": [amount(row["baseline_peak_mib"]) for row in rows],
+        "95% interval": [row["interval"] for row in rows],
+        **{title: [_amount(row[column]) for row in rows] for column, title in AMOUNTS.items()},
     }
     columns = {
         "Job": [f"{row['name']} on {row['gpu']}" for row in rows],
@@ -202,7 +185,7 @@ def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
         report.note(f"Every row: {', '.join(shared)}.")
 
 
-def amount(value: float | None) -> str | None:
+def _amount(value: float | None) -> str | None:
     if value is None:
         return None
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

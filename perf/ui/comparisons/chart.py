@@ -11,7 +11,7 @@ from perf.ui.comparisons import ESTIMATED, WIDENED, figure, number, shared_facts
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.charts import INK, LINE_PIXELS
 from perf.ui.kit.plot import Plot, design, slot
-from perf.ui.kit.text import PHASE_TITLES, interval, title_of
+from perf.ui.kit.text import PHASE_TITLES, title_of
 from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.setting import Row
 
@@ -47,7 +47,7 @@ def by_origin(rows: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def draw(rows: Sequence[Row]) -> None:
-    """Those with a speedup, and their small print. An estimate shares the line of the result that it is `of`."""
+    """Those with a speedup, and their small print. An estimate shares the line of the result it is `of`."""
     parts = by_origin(row for row in rows if row["speedup"])
     timed = [row for part in parts.values() for row in part[: charts.MAX_BARS]]
     if not timed:
@@ -81,15 +81,13 @@ def labelled(rows: Sequence[Row]) -> list[list[str]]:
     namesakes = defaultdict(list)
     for row, own in zip(rows, facts, strict=True):
         namesakes[row["name"], row["gpu"]].append(set(own))
-    has_one_baseline = len({row["baseline"] for row in rows if row["source"] != "published"}) < 2
     labels = []
     for row, own in zip(rows, facts, strict=True):
-        telling = [
-            fact for fact in own if not all(fact in each for each in namesakes[row["name"], row["gpu"]])
-        ]
+        shared = set.intersection(*namesakes[row["name"], row["gpu"]])
+        telling = [fact for fact in own if fact not in shared]
         if row["phase"] == "inference":
             telling.insert(0, "inference")
-        if not has_one_baseline and row["baseline"] != "peft":
+        if row["baseline"] != rows[-1]["baseline"]:
             telling.append(f"over {titles(row)[1]}")
         labels.append([f"{row['name']} · {row['gpu']}", ", ".join(telling)])
     return labels
@@ -132,7 +130,7 @@ def _point(row: Row, least: float, most: float) -> dict[str, Any]:
         "settings": ", ".join([PHASE_TITLES.get(row["phase"], "Phase unknown"), *row["facts"]]),
         "speedup": row["speedup"],
         "figure": figure(row),
-        "interval": interval(row["speedup_low"], row["speedup_high"]) or "none",
+        "interval": row["interval"] or "none",
         "low": max(least, row["speedup_low"] or row["speedup"]),
         "high": min(most, row["speedup_high"] or row["speedup"]),
         "value": value,
@@ -163,39 +161,27 @@ def _design(against: str) -> alt.TopLevelMixin:
         scale = alt.Scale(domain=slot("marks"), range=slot(values))
         return channel("mark:N", scale=scale, legend=charts.wrapping_legend(110, "top"))
 
-    x = alt.X(
-        "speedup:Q",
-        title=f"Times the speed of {against}",
-        scale=alt.Scale(domain=slot("domain"), nice=False, range=[0, alt.ExprRef(f"width - {VALUE_PIXELS}")]),
-        axis=alt.Axis(
-            tickCount=4,
-            labelExpr="datum.label + '×'",
-            grid=False,
-            format="~g",
-            orient="top",
-            titlePadding=4,
-            labelPadding=alt.ExprRef(f"{charts.NARROW} ? 16 : 2"),
-        ),
+    scale = alt.Scale(domain=slot("domain"), nice=False, range=[0, alt.ExprRef(f"width - {VALUE_PIXELS}")])
+    x = alt.X("speedup:Q", title=f"Times the speed of {against}", scale=scale)
+    padding = alt.ExprRef(f"{charts.NARROW} ? 16 : 2")  # on a phone, the first row's label is above it
+    x = x.axis(tickCount=4, labelExpr="datum.value + '×'", grid=False, orient="top", labelPadding=padding)
+    tooltips = charts.tooltips(what="Model", implementation="Implementation", source="Source")
+    tooltips += charts.tooltips(figure="Speedup", interval="95% interval", settings="Settings")
+    base = charts.by_row().encode(tooltip=tooltips, description="spoken:N")
+    points = base.mark_point(size=130, strokeWidth=2).encode(
+        x="speedup:Q",
+        shape=by_mark(alt.Shape, "shapes"),
+        stroke=by_mark(alt.Stroke, "strokes"),
+        fill=by_mark(alt.Fill, "fills"),
+        opacity=alt.Opacity("opacity:Q", scale=None),
     )
-    shown = {"what": "Model", "implementation": "Implementation", "source": "Source", "figure": "Speedup"}
-    shown |= {"interval": "95% interval", "settings": "Settings"}
-    base = charts.by_row().encode(
-        tooltip=[alt.Tooltip(f"{name}:N", title=title) for name, title in shown.items()]
-    )
-    drawn = {"shape": by_mark(alt.Shape, "shapes"), "stroke": by_mark(alt.Stroke, "strokes")}
-    drawn |= {"fill": by_mark(alt.Fill, "fills"), "opacity": alt.Opacity("opacity:Q", scale=None)}
-    points = base.mark_point(size=130, strokeWidth=2).encode(x="speedup:Q", description="spoken:N", **drawn)
     ours = base.transform_filter("isValid(datum.url)").encode(href="url:N")
-    beside = alt.value(alt.ExprRef(f"width - {VALUE_PIXELS - 14}"))
+    values = ours.mark_text(align="left", color=INK, fontSize=12, dy=alt.ExprRef("datum.offset"), aria=False)
     return alt.layer(
-        ours.mark_bar(size=6, opacity=0.22, color="#8a94a0").encode(
-            x=x, x2=alt.datum(1), description="spoken:N"
-        ),
+        ours.mark_bar(size=6, opacity=0.22, color="#8a94a0").encode(x=x, x2=alt.datum(1)),
         charts.reference_line("x", 1.0),
         ours.mark_rule(color=INK, strokeWidth=1.2, aria=False).encode(x="low:Q", x2="high:Q"),
         points.transform_filter("!isValid(datum.url)"),
         points.transform_filter("isValid(datum.url)").encode(href="url:N"),
-        ours.mark_text(
-            align="left", color=INK, fontSize=12, dy=alt.ExprRef("datum.offset"), aria=False
-        ).encode(x=beside, text="value:N"),
+        values.encode(x=alt.value(alt.ExprRef(f"width - {VALUE_PIXELS - 14}")), text="value:N"),
     )

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 PROXY_HEADERS = {"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
 TOKEN_VARIABLE = "DORABENCH_TOKEN"
 READ_ONLY = "This server is read-only until you give the operator's token, under Unlock in the sidebar."
-# A page sees only a connection's headers. This one's value never leaves the process, so no client can send it.
+# A page sees only a connection's headers. This value never leaves the process, so no client can send it.
 OWNER_HEADER, OWNER_PROOF = "x-dorabench-owner", secrets.token_hex()
 LINUX_SOCKETS, ESTABLISHED = Path("/proc/net/tcp"), "01"
 

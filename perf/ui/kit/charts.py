@@ -58,6 +58,15 @@ def implementation_palette(names: Iterable[str]) -> dict[str, list[str]]:
     return palette(colors, colors)
 
 
+def tooltips(**titles: str) -> list[alt.Tooltip]:
+    """Of text, by field."""
+    return [alt.Tooltip(f"{field}:N", title=title) for field, title in titles.items()]
+
+
+def number_tooltips(number_format: str = ",.4~r", /, **titles: str) -> list[alt.Tooltip]:
+    return [alt.Tooltip(f"{field}:Q", title=title, format=number_format) for field, title in titles.items()]
+
+
 def reference_line(channel: str, value: float) -> alt.Chart:
     rule = alt.Chart(alt.sequence(0, 1)).mark_rule(color=INK, strokeDash=[4, 3], opacity=0.7)
     return rule.encode(**{channel: alt.datum(value)})

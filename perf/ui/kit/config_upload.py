@@ -31,7 +31,7 @@ def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
         else:
             link.change({name: [] for name in cleared} | form.as_parameters(reading.flags))
 
-    st.file_uploader(
+    st.popover("Drop your config", icon=":material/upload_file:").file_uploader(
         f"Your training config: {configs.KNOWN}. Files that are dropped together are read together.",
         accept_multiple_files=True,
         max_upload_size=configs.MAX_BYTES >> 20,

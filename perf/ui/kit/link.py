@@ -37,7 +37,7 @@ def page() -> str:
 
 
 def urls(targets: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
-    """For each page's path and parameters, with the shared ones, under the address by which the visitor came."""
+    """For each page's path and parameters, with the shared ones, under the visitor's own address."""
     root, shared = (st.context.url or "").rstrip("/").removesuffix(f"/{page()}"), carrying()
     return [
         f"{root}/{path}?{urlencode(_as_texts({**shared, **query}), doseq=True)}".rstrip("?")
@@ -66,11 +66,6 @@ def about(query: Mapping[str, Any]) -> None:
 
 def subject() -> dict[str, list[str]]:
     return dict(st.session_state["_subject"])
-
-
-def shown_values() -> dict[str, list[str]]:
-    """What this page's controls show, defaults included."""
-    return dict(st.session_state.get("_shown", {}))
 
 
 def spell_out(name: str, value: Any) -> None:
@@ -104,14 +99,15 @@ def values(name: str) -> list[str]:
     return list(dict.fromkeys(filter(None, texts)))
 
 
-def open_on(opening: Mapping[str, list[str]]) -> None:
+def open_on(opening: Mapping[str, Any]) -> None:
     """Act as if the link had these parameters. They enter it once the visitor changes one of them."""
-    st.session_state["_opening"] = dict(opening)
+    st.session_state["_opening"] = {name: _texts(value) for name, value in opening.items()}
 
 
-def parameters() -> dict[str, list[str]]:
-    """All of the link's but the digest, which is of the rows that were shared."""
-    return {name: values(name) for name in st.query_params if values(name) and name != DIGEST}
+def spelled_out() -> dict[str, list[str]]:
+    """The link's parameters, with the defaults that the controls show and what the page is about."""
+    own = {name: values(name) for name in st.query_params if name != DIGEST}
+    return own | dict(st.session_state["_shown"]) | subject()
 
 
 def warn_of_unknown(name: str, value: str, known: Iterable[str], consequence: str) -> None:
@@ -137,13 +133,13 @@ def warn_of_unknown_parameters(known: Sequence[str]) -> None:
 
 
 def one(name: str, parse: Callable[[str], Any], known: Iterable[str] = ()) -> Any:
-    """The parameter's value, or None. `parse` raises ValueError or KeyError at what it cannot use."""
+    """The parameter's value, or None. `parse` raises ValueError or LookupError at what it cannot use."""
     *surplus, last = values(name) or [""]
     if surplus:
         _warn(f"This link gives {name} more than once: {code(last)} is used, not {code(surplus[0])}.")
     try:
         return parse(last) if last else None
-    except (ValueError, KeyError):
+    except (ValueError, LookupError):
         warn_of_unknown(name, last, known, "the default is used instead")
         return None
 

@@ -32,7 +32,7 @@ def digest(shown: report.Report) -> str | None:
 
 
 def lasting_url(shown: report.Report) -> str:
-    values = link.parameters() | link.shown_values() | link.subject()
+    values = link.spelled_out()
     if rows_digest := digest(shown):
         cut_off = link.cut_off() or runs.last_stored(snapshot())
         values |= {link.CUT_OFF: [f"{cut_off.isoformat()}Z"], link.DIGEST: [rows_digest]}

@@ -14,7 +14,7 @@ from perf.ui.comparisons import chart
 from perf.ui.job import draw_links
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import counted, refusal, small_print
+from perf.ui.kit.text import counted, refusal, small_print, title_of
 from perf.workload.implementations import ADAPTERS
 
 # Every poll takes a little CPU from the benchmark.
@@ -143,21 +143,14 @@ def _draw_results(job: Job, with_chart: bool) -> None:
     for row in rows:
         if cut_off and (row["stored_at"] or row["created_at"]) > cut_off:
             row["target"][1][link.CUT_OFF] = None
-    compared = [row for row in rows if row["implementation"] != row["baseline"]] or rows
-    best = comparisons.preferred({row["implementation"] for row in compared}, comparisons.formula())[0]
-    headline = next(row for row in compared if row["implementation"] == best)
+    headline = (comparisons.of_ours(rows) or rows)[0]
     if job.command == "run":
-        st.text(
-            comparisons.sentence(headline)
-            if len(rows) > 1
-            else "A speedup needs two implementations in one run."
-        )
-        for failure in dict.fromkeys(
-            comparisons.why_none(row) for row in compared if row["status"] != "ok" and row is not headline
-        ):
-            st.text(failure)
+        st.text(comparisons.sentence(headline) if rows[1:] else "A speedup needs two implementations in one run.")
+        for row in rows:
+            if row["status"] != "ok":
+                st.text(f"{title_of(row['implementation'])}: {row['status']}. {row['message'] or ''}")
     if with_chart:
-        chart.draw([row for row in compared if row["implementation"] not in ("lora", row["baseline"])])
+        chart.draw([row for row in rows if row["implementation"] not in ("lora", row["baseline"])])
     draw_links(headline["target"][1])
 
 

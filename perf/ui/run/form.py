@@ -30,8 +30,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
     is_quick_look = _open(devices[0])
     by_name, device = _devices(devices)
     is_here = device in devices
-    with st.popover("Drop your config", icon=":material/upload_file:"):
-        config_upload.ask(FORM, FORM.parameters())
+    config_upload.ask(FORM, FORM.parameters())
     config_upload.show()
     given = FORM.read()
     plan, problem, settled = None, None, dict[str, Any]()
@@ -85,7 +84,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
 
 
 def _open(device: Device) -> bool:
-    """With an empty form, on the job of the page before, or else on a quick look. Returns whether the latter."""
+    """An empty form opens on the link's job, or else on a quick look. Returns whether it is the latter."""
     if any(map(link.values, PARAMETERS)):
         return False
     flags, gpu = {"preset": "typical", "model": "Llama-3.1-8B", "layers": 2, "loss_tokens": 128}, []
@@ -96,10 +95,8 @@ def _open(device: Device) -> bool:
         flags, gpu = reading.settled | {"impl": None}, reading.flags.get("gpu", "").split(",")[:1]
         if reading.job and reading.job.ours:
             flags["impl"] = ",".join(dict.fromkeys([reading.job.baseline, "lora", reading.job.ours]))
-    cleared: dict[str, list[str]] = {
-        name: [] for name in (*PARAMETERS, *job.PARAMETERS, "run", "implementation", "baseline")
-    }
-    link.open_on(cleared | FORM.as_parameters(flags) | {"run_gpu": gpu})
+    cleared = dict.fromkeys((*PARAMETERS, *job.PARAMETERS, "run", "implementation", "baseline"))
+    link.open_on({**cleared, **FORM.as_parameters(flags), "run_gpu": gpu})
     return not is_named
 
 

@@ -87,8 +87,7 @@ def _warnings(cells: Sequence[grid.Cell], device: Device) -> list[str]:
 
 
 def _own_grid() -> str:
-    with st.popover("Drop your config", icon=":material/upload_file:"):
-        config_upload.ask(FORM, FORM.parameters())
+    config_upload.ask(FORM, FORM.parameters())
     config_upload.show()
     defaults = {"model": SMALL_GRID["model"]} if link.values("sweep_preset") else SMALL_GRID
     axes = _draw_axes(FORM.names(prominent=True, without=()), defaults)

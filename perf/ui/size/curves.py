@@ -1,4 +1,4 @@
-"""Speedup, step time and memory along one axis. Estimates are dashed lines, and stored results solid points."""
+"""Speedup, step time and memory along one axis. Estimates are dashed lines, and results solid points."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,33 +24,21 @@ HALF_A_STEP = 2**0.5
 
 def draw(rows: Sequence[Row], against: str, size: int, ours: str | None) -> None:
     """`size` is the job's own, on this axis."""
-    points = pl.DataFrame(
-        [
-            _point(row, against, ours) | {"url": url}
-            for row, url in zip(rows, link.urls(r["target"] for r in rows), strict=True)
-        ],
-        schema_overrides=dict.fromkeys((*METRICS, "capacity"), pl.Float64),
-        infer_schema_length=None,
-    )
+    numbers = dict.fromkeys((*METRICS, "capacity"), pl.Float64)
+    points = pl.DataFrame([_point(row, against, ours) for row in rows], schema_overrides=numbers)
+    points = points.with_columns(own_size=size, url=pl.Series(link.urls(row["target"] for row in rows)))
     sizes = sorted({*points["size"], size})
-    lists: dict[str, Sequence[Any]] = {
-        **charts.implementation_palette(points["implementation"]),
-        **{"marks": list(MARKS), "shapes": [mark.shape for mark in MARKS.values()]},
-        **{"ticks": sizes, "domain": [sizes[0] / 1.15, sizes[-1] * 1.15]},
-    }
-    for column, (metric, title) in zip(st.columns(len(METRICS), gap="medium"), METRICS.items(), strict=True):
-        limit = {"speedup": pl.lit(1.0), "gib": pl.col("capacity")}.get(metric, pl.lit(None, pl.Float64))
-        shown = points.with_columns(value=metric, limit=limit, own_size=size)
-        if shown["value"].count():
-            with column:
-                report.chart(
-                    Plot(_design(metric, against), shown, lists), f"{title} by {AXES[against].lower()}"
-                )
+    lists: dict[str, Any] = {"ticks": sizes, "domain": [sizes[0] / 1.15, sizes[-1] * 1.15]}
+    lists |= charts.implementation_palette(points["implementation"])
+    limits = {"speedup": pl.lit(1.0), "seconds": pl.lit(None, pl.Float64), "gib": pl.col("capacity")}
+    for column, (metric, title) in zip(st.columns(len(METRICS)), METRICS.items(), strict=True):
+        shown = points.with_columns(value=metric, limit=limits[metric])
+        with column:
+            if shown["value"].count():
+                report.chart(Plot(_design(metric, against), shown, lists), f"{title} by {AXES[against].lower()}")
 
     keys = [("■", implementation(name).color, title_of(name)) for name in lists["names"]]
-    keys += [
-        (SYMBOLS[origin], "inherit", MARKS[origin].title) for origin in SYMBOLS if origin in points["source"]
-    ]
+    keys += [(SYMBOLS[name], "inherit", MARKS[name].title) for name in SYMBOLS if name in points["source"]]
     if points["is_host_bound"].any():
         keys.append(("■", "#d9902f40", "The host sets the pace"))
     report.html(markup.templates.legend(keys), pl.DataFrame({"Drawn": [text for *_, text in keys]}))
@@ -81,35 +69,27 @@ def _design(metric: str, against: str) -> alt.TopLevelMixin:
     x = alt.X("size:Q", title=AXES[against], scale=along, axis=axis)
     upwards = alt.Scale(type="log", nice=False, padding=10) if metric == "seconds" else alt.Scale(zero=True)
     y = alt.Y("value:Q", title=METRICS[metric], scale=upwards, axis=alt.Axis(tickCount=4, format="~g"))
-    shown = {"title": "Implementation", "source": "Source", "figure": "Speedup", "settings": "Settings"}
-    tooltips = [alt.Tooltip(f"{name}:N", title=title) for name, title in shown.items()]
+    tooltips = charts.tooltips(title="Implementation", source="Source", figure="Speedup", settings="Settings")
     if metric != "speedup":
-        tooltips[2] = alt.Tooltip("value:Q", title=METRICS[metric], format=",.3~r")
+        tooltips[2:3] = charts.number_tooltips(",.3~r", value=METRICS[metric])
+    shapes = alt.Scale(domain=list(MARKS), range=[mark.shape for mark in MARKS.values()])
 
-    chart, is_estimate = alt.Chart(), alt.datum.source == ESTIMATED
+    chart, color = alt.Chart(), charts.colored("implementation", legend=False)
+    values = chart.transform_filter("isValid(datum.value)").encode(x, y, color=color)
+    estimated, stored = (values.transform_filter(f"datum.source {test} '{ESTIMATED}'") for test in ("==", "!="))
+    hollow = estimated.mark_point(size=36, strokeWidth=1.5, fill="transparent", opacity=1)
+    solid = stored.mark_point(size=110, filled=True, opacity=1)
     once = chart.transform_aggregate(limit="max(limit)", size="max(own_size)")
     limit = once.transform_filter("isValid(datum.limit)").encode(y="limit:Q")
-    values = chart.transform_filter("isValid(datum.value)").encode(
-        x, y, color=charts.colored("implementation", legend=False)
-    )
-    points = values.encode(href="url:N", tooltip=tooltips)
-    shape = alt.Shape("source:N", scale=alt.Scale(domain=slot("marks"), range=slot("shapes")), legend=None)
-    host_bound = chart.transform_filter(alt.datum.is_host_bound).transform_calculate(
-        start=alt.datum.size / HALF_A_STEP, end=alt.datum.size * HALF_A_STEP
-    )
     label = "The GPU's capacity" if metric == "gib" else ""
+    host = chart.transform_filter("datum.is_host_bound").transform_aggregate(low="min(size)", high="max(size)")
+    host = host.transform_calculate(size=f"datum.low / {HALF_A_STEP}", end=f"datum.high * {HALF_A_STEP}")
     return alt.layer(
-        host_bound.transform_aggregate(size="min(start)", end="max(end)")
-        .mark_rect(color="#d9902f", opacity=0.15, aria=False)
-        .encode(x=x, x2="end:Q"),
+        host.mark_rect(color="#d9902f", opacity=0.15, aria=False).encode(x=x, x2="end:Q"),
         once.mark_rule(color=INK, opacity=0.25, aria=False).encode(x=x),
         limit.mark_rule(color=INK, opacity=0.8, aria=False),
         limit.mark_text(color=INK, align="left", dx=4, dy=-7, text=label, aria=False).encode(x=alt.value(0)),
-        values.transform_filter(is_estimate).mark_line(strokeDash=[5, 3], strokeWidth=1.8, aria=False),
-        points.transform_filter(is_estimate).mark_point(
-            size=36, strokeWidth=1.5, fill="transparent", opacity=1
-        ),
-        points.transform_filter(~is_estimate)
-        .mark_point(size=110, filled=True, opacity=1)
-        .encode(shape=shape),
+        estimated.mark_line(strokeDash=[5, 3], strokeWidth=1.8, aria=False),
+        hollow.encode(href="url:N", tooltip=tooltips),
+        solid.encode(alt.Shape("source:N", scale=shapes, legend=None), href="url:N", tooltip=tooltips),
     ).properties(height=270)

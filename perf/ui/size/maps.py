@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 import polars as pl
@@ -22,9 +23,9 @@ MAX_ROWS, MAX_COLUMNS = 20, 10
 
 
 class Cell(NamedTuple):
-    url: str
+    target: tuple[str, Row]
     figure: str = ""
-    detail: str = ""  # a cell with neither is a gap
+    detail: str = ""  # a cell without one is a gap
     shade: str = "none"
     is_stored: bool = False
 
@@ -32,66 +33,47 @@ class Cell(NamedTuple):
 def draw_models_by_gpus(reading: job.Reading, linked: job.LinkedJob) -> list[Row]:
     """The job on other models and GPUs. A stored result takes its estimate's place. Returns what it drew."""
     work = linked.question.job.workload
-    stored = size.ours(size.stored_results(reading, rank=[work.rank], seq_len=[work.seq_len]))
-    rows = {
-        (catalog.find(r["model"]) or r["model"], r["gpu"]): r
-        for r in reversed(stored)
-        if r["gpu"] in catalog.gpus()
-    }
-    names = {*job.POPULAR_GPUS, linked.hardware, *(gpu for _, gpu in rows)}
+    found = comparisons.of_ours(size.stored_results(reading, rank=[work.rank], seq_len=[work.seq_len]))
+    stored = {(catalog.find(row["model"]), row["gpu"]): row for row in reversed(found)}
+    names = {*job.POPULAR_GPUS, linked.hardware, *(gpu for _, gpu in stored)}
     gpus = sorted((gpu for gpu in pricing.priced_gpus() if gpu.name in names), key=lambda gpu: gpu.memory_mib)
     jobs = {catalog.find(work.model) or work.model: linked}
-    for model in dict.fromkeys(
-        [*job.POPULAR_MODELS, *(model for model, _ in rows if model in catalog.configs())]
-    ):
+    for model in [*job.POPULAR_MODELS, *(model for model, gpu in stored if gpu in catalog.gpus())]:
         with suppress(InputError):  # it lacks the job's layers
-            if model not in jobs:
-                flags = {**linked.flags, "model": model}
-                jobs[model] = job.resolve(flags, "adapter", None, [linked.ours or ""], linked.baseline)
-    estimated = {
-        (model, row["gpu"]): row for model, each in jobs.items() for row in each.comparisons(gpus=gpus)
-    }
-    rows = {key: rows.get(key, row) for key, row in estimated.items()}
-    # An estimate's cell moves the controls to it.
-    targets = [("size", r["target"][1]) if "estimate" in r else r["target"] for r in rows.values()]
-    _draw(
-        "Model",
-        {key: _cell(row, url) for (key, row), url in zip(rows.items(), link.urls(targets), strict=True)},
-    )
+            if model and model not in jobs:
+                jobs[model] = job.resolve({**linked.flags, "model": model}, None, linked.ours, linked.baseline)
+    rows = {(model, row["gpu"]): row for model, each in jobs.items() for row in each.comparisons(gpus=gpus)}
+    rows = {key: stored.get(key, estimated) for key, estimated in rows.items()}
+    _draw("Model", {key: _cell(row) for key, row in rows.items()})
     return list(rows.values())
 
 
 def draw_ranks_by_lengths(rows: Sequence[Row]) -> None:
     """Of one implementation's stored results, the newest first."""
-    by_size = {(row["rank"], row["seq_len"]): row for row in reversed(rows)}
-    ranks, lengths = (sorted(set(side)) for side in zip(*by_size, strict=True))
+    cells = {(row["rank"], row["seq_len"]): _cell(row) for row in reversed(rows)}
+    ranks, lengths = (sorted(set(side)) for side in zip(*cells, strict=True))
     flags, pasted = job.of_row(rows[0])
-    pair = {name: rows[0][name] for name in ("implementation", "baseline")}
-    cells = {}
-    for rank in ranks[:MAX_ROWS]:
-        for seq_len in lengths[:MAX_COLUMNS]:
-            row = by_size.get((rank, seq_len))
-            gap = job.FORM.as_parameters(flags | {"rank": rank, "seq_len": seq_len}) | {job.PASTED: pasted}
-            (url,) = link.urls([row["target"] if row else ("run", gap | pair)])
-            cells[str(rank), tokens_label(seq_len)] = _cell(row, url) if row else Cell(url)
-    _draw("Rank", cells)
+
+    def gap(rank: int, seq_len: int) -> Cell:
+        query = job.FORM.as_parameters(flags | {"rank": rank, "seq_len": seq_len})
+        return Cell(("run", {**rows[0]["target"][1], **query, job.PASTED: pasted}))
+
+    sizes = product(ranks[:MAX_ROWS], lengths[:MAX_COLUMNS])
+    _draw("Rank", {(str(r), tokens_label(t)): cells.get((r, t)) or gap(r, t) for r, t in sizes})
 
 
-def _cell(row: Row, url: str) -> Cell:
+def _cell(row: Row) -> Cell:
+    """An estimate's moves the controls to it."""
     is_stored, speedup = "estimate" not in row, row["speedup"]
+    cell = Cell(row["target"] if is_stored else ("size", row["target"][1]), is_stored=is_stored)
     if not speedup:
         only_fused = (row["status"], row["baseline_status"]) == ("ok", "oom")
-        return Cell(
-            url, "", "fits only when fused" if only_fused else comparisons.figure(row), "none", is_stored
-        )
+        return cell._replace(detail="fits only when fused" if only_fused else comparisons.figure(row))
     strength = 0.12 + 0.45 * min(1, abs(math.log(speedup, FULL_COLOR_AT)))
-    detail = ", ".join(filter(None, [row["origin"], interval(row["speedup_low"], row["speedup_high"])]))
-    return Cell(
-        url,
-        comparisons.figure(row),
-        detail,
-        f"rgba({GAIN if speedup >= 1 else LOSS}, {strength:.2f})",
-        is_stored,
+    return cell._replace(
+        figure=comparisons.figure(row),
+        detail=", ".join(filter(None, [row["origin"], row["interval"]])),
+        shade=f"rgba({GAIN if speedup >= 1 else LOSS}, {strength:.2f})",
     )
 
 
@@ -99,6 +81,6 @@ def _draw(corner: str, cells: Mapping[tuple[str, str], Cell]) -> None:
     """`cells` has one for every row and column, in their order."""
     rows, columns = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
     plain = {column: [" ".join(cells[row, column][1:3]).strip() for row in rows] for column in columns}
-    report.html(
-        markup.templates.heat_map(corner, rows, columns, cells), pl.DataFrame({corner: rows, **plain})
-    )
+    urls = dict(zip(cells, link.urls(cell.target for cell in cells.values()), strict=True))
+    drawn = markup.templates.heat_map(corner, rows, columns, cells, urls)
+    report.html(drawn, pl.DataFrame({corner: rows, **plain}))

@@ -3,17 +3,8 @@
 import altair as alt
 import polars as pl
 
-from perf.ui.comparisons import ESTIMATED
-from perf.ui.kit.charts import (
-    INK,
-    MAX_BARS,
-    by_row,
-    colored,
-    implementation_palette,
-    palette,
-    row_label,
-    rows_plot,
-)
+from perf.ui.kit import charts
+from perf.ui.kit.charts import MAX_BARS, by_row, colored, palette, row_label, rows_plot
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.throughput import CURVES, FIGURES, RATES
 
@@ -28,53 +19,14 @@ def bars(points: pl.DataFrame, rate: str) -> Plot:
 
 @design
 def _bars_design(rate: str, with_reported: bool) -> alt.TopLevelMixin:
-    base = by_row().encode(
-        color=colored("group", legend=False),
-        tooltip=[
-            alt.Tooltip("text:N", title="Result"),
-            alt.Tooltip("group:N", title="Group"),
-            alt.Tooltip("value:Q", title=RATES[rate], format=",.4~r"),
-            alt.Tooltip("reported:Q", title="Reported", format=",.4~r"),
-            alt.Tooltip("mfu:Q", title="MFU", format=".1%"),
-            alt.Tooltip("peak_tflops:Q", title="Of a peak of", format=",.4~r"),
-        ],
-    )
+    tooltips = charts.tooltips(text="Result", group="Group") + charts.number_tooltips(".1%", mfu="MFU")
+    tooltips += charts.number_tooltips(value=RATES[rate], reported="Reported", peak_tflops="Of a peak of")
+    base = by_row().encode(color=colored("group", legend=False), tooltip=tooltips)
     title = [RATES[rate], "solid: recomputed; pale: reported"] if with_reported else RATES[rate]
     bar = base.mark_bar(size=10 if with_reported else 14)
     bar = bar.encode(x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)))
     reported = base.mark_bar(size=18, opacity=0.3).encode(x="reported:Q")
     return alt.layer(reported, bar) if with_reported else bar
-
-
-def side_by_side(lines: pl.DataFrame, rate: str) -> Plot:
-    """Of `fine_tunes.lines`. An estimate's bar is hollow."""
-    shown = lines.drop_nulls("value")
-    labels = [row_label(index, text) for index, text in enumerate(shown["text"])]
-    texts = [f"{FIGURES[rate][1]}".format(value) for value in shown["value"]]
-    shown = shown.with_columns(label=pl.Series(labels), figure=pl.Series(texts))
-    colors = implementation_palette(shown["implementation"])
-    return rows_plot(_side_by_side_design(rate), shown, **colors, values=[0, 1.15 * max(shown["value"])])
-
-
-@design
-def _side_by_side_design(rate: str) -> alt.TopLevelMixin:
-    base = by_row().encode(
-        x=alt.X(
-            "value:Q", title=RATES[rate], scale=alt.Scale(domain=slot("values")), axis=alt.Axis(tickCount=5)
-        ),
-        tooltip=[
-            alt.Tooltip("text:N", title="Run"),
-            alt.Tooltip("kind:N", title="Source"),
-            alt.Tooltip("value:Q", title=RATES[rate], format=",.4~r"),
-        ],
-    )
-    color, is_estimate = colored("implementation", legend=False), alt.datum.kind == ESTIMATED
-    solid = base.transform_filter(~is_estimate).mark_bar(size=14).encode(color=color)
-    hollow = base.transform_filter(is_estimate).mark_bar(
-        size=14, filled=False, strokeDash=[4, 2], strokeWidth=1.5
-    )
-    figures = base.mark_text(align="left", dx=6, color=INK).encode(text="figure:N")
-    return alt.layer(solid, hollow.encode(color=color), figures)
 
 
 def curves(points: pl.DataFrame, rate: str, against: str) -> Plot:
@@ -93,11 +45,7 @@ def _curves_design(rate: str, against: str) -> alt.TopLevelMixin:
     )
     dots = base.mark_circle(size=60, opacity=0.9).encode(
         y=alt.Y("value:Q", title=RATES[rate]),
-        tooltip=[
-            alt.Tooltip("group:N", title="Group"),
-            alt.Tooltip("text:N", title="Result"),
-            alt.Tooltip("value:Q", title=RATES[rate], format=",.4~r"),
-        ],
+        tooltip=charts.tooltips(group="Group", text="Result") + charts.number_tooltips(value=RATES[rate]),
     )
     lines = base.mark_line().encode(y="median(value):Q", detail=["series:N", f"{other}:N"])
     return alt.layer(dots, lines).properties(height=420)

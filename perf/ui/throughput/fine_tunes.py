@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 import streamlit as st
@@ -14,73 +12,32 @@ from perf.estimate import accuracy
 from perf.estimate.job import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
 from perf.importers import gpus
 from perf.importers.completion import ANY_DORA
-from perf.ui.comparisons import ESTIMATED
-from perf.ui.job import draw_links, of_row, resolve
+from perf.ui import job
 from perf.ui.kit import link, report
 from perf.ui.kit.text import described, listed, title_of
-from perf.ui.throughput import FIGURES, RATES, charts
-from perf.workload.implementations import FULL_TRAINING
+from perf.ui.throughput import FIGURES, RATES
 from perf.workload.setting import Row
-from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, settings_labels
+from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS
 
-IMPORTED = "imported"
 SPEEDS = ("tokens_per_s_per_gpu", "samples_per_s", "time_ms")
-MAX_RUNS = 8
 SETTINGS = (s.column for name, s in WORKLOAD_SETTINGS.items() if name not in ("model", "phase", "optimizer"))
 COMPARED = (*SETTINGS, "num_gpus", "global_batch")
 # A length that was worked out from a count of tokens is a mean, and varies with the order of the data.
 LENGTH_TOLERANCE = 0.03
 
 
-@dataclass(frozen=True)
-class Job:
-    """The runs of one model on one GPU, the newest first."""
-
-    runs: Sequence[Row]
-
-    @property
-    def rate(self) -> str:
-        return max(SPEEDS, key=lambda name: sum(bool(run[name]) for run in self.runs))
-
-    @property
-    def pair(self) -> tuple[Row | None, Row | None]:
-        """The DoRA run that the estimate starts from, and a LoRA run of the same workload, or only one."""
-        timed = [run for run in self.runs if run["status"] == "ok" and run[self.rate]]
-        doras = [run for run in timed if run["implementation"] in (BASELINE, ANY_DORA)]
-        loras = [run for run in timed if run["implementation"] == LORA]
-        alike = [(dora, lora) for dora in doras for lora in loras if not differences(dora, lora)]
-        return alike[0] if alike else (doras[0], None) if doras else (None, next(iter(loras), None))
-
-    @property
-    def anchor(self) -> Row | None:
-        dora, lora = self.pair
-        return dora or lora
-
-    def cost(self, run: Row) -> float:
-        """In proportion to a step's time."""
-        return float(run[self.rate] if self.rate == "time_ms" else 1 / run[self.rate])
-
-
-def model_of(run: Row) -> str:
-    """The catalog's name for a hub id, an -Instruct twin or a folder."""
-    return catalog.find(run["model"]) or catalog.resembling(run["model"]) or str(run["model"])
-
-
-def jobs(frame: pl.DataFrame) -> dict[str, Job]:
-    """By their titles, the latest import's first."""
-    own = frame.filter(pl.col("implementation") != FULL_TRAINING, pl.col("phase").fill_null("step") == "step")
-    own = own.filter(source=IMPORTED).sort("stored_at", "created_at", descending=True, maintain_order=True)
+def by_job(frame: pl.DataFrame) -> dict[str, list[Row]]:
+    """The imported runs of each model on each GPU, the latest import's first."""
+    own = frame.filter(pl.col("implementation").is_in([BASELINE, ANY_DORA, LORA]), source="imported", status="ok")
+    own = own.filter(pl.col("phase").fill_null("step") == "step", pl.any_horizontal(pl.col(SPEEDS) > 0))
     runs: dict[str, list[Row]] = {}
-    for run in own.to_dicts():
-        runs.setdefault(f"{model_of(run)} on {run['gpu']}", []).append(_with_accumulation(run))
-    return {title: Job(rows[:MAX_RUNS]) for title, rows in runs.items()}
-
-
-def _with_accumulation(run: dict[str, Any]) -> dict[str, Any]:
-    """The Trainer's files give the whole batch, and not how many micro-batches make it."""
-    if run["batch"] and run["global_batch"] and not run["grad_accum"]:
-        run["grad_accum"] = run["global_batch"] // (run["batch"] * (run["num_gpus"] or 1)) or None
-    return run
+    for run in own.sort("stored_at", "created_at", descending=True, maintain_order=True).to_dicts():
+        run["model"] = catalog.find(run["model"]) or catalog.resembling(run["model"]) or run["model"]
+        # The Trainer's files give the whole batch, and not how many micro-batches make it.
+        if run["batch"] and run["global_batch"] and not run["grad_accum"]:
+            run["grad_accum"] = run["global_batch"] // (run["batch"] * (run["num_gpus"] or 1)) or None
+        runs.setdefault(f"{run['model']} on {run['gpu']}", []).append(run)
+    return runs
 
 
 def differences(one: Row, other: Row) -> list[str]:
@@ -96,159 +53,75 @@ def differences(one: Row, other: Row) -> list[str]:
     return list(filter(differ, COMPARED))
 
 
-def estimated(run: Row) -> dict[str, Row]:
-    """The run's job by implementation. What the run does not give is as in the typical fine-tune."""
-    flags, pasted = of_row({**run, "model": model_of(run), "implementation": BASELINE})
-    linked = resolve(flags, "adapter", pasted)
-    if not (rows := linked.comparisons([each.implementation for each in linked.question.job.side_by_side()])):
-        choices = gpus.choices(run["gpu"] or "")
-        raise InputError(f"The GPU may be {' or '.join(choices)}." if choices else linked.why_no_estimate())
-    # The run itself shows that the job fits.
-    return {row["implementation"]: {**row, "time_ms": row["estimate"].step_ms} for row in rows}
+def projected(own: Mapping[str, float], estimated: Mapping[str, float]) -> dict[str, float]:
+    """The estimate's proportions, on the user's costs for PEFT's DoRA, for LoRA or for both.
 
-
-def _spans_both(job: Job, estimate: Mapping[str, Row]) -> bool:
-    dora, lora = job.pair
-    is_slower = estimate[BASELINE]["time_ms"] > estimate[LORA]["time_ms"]
-    return bool(dora and lora and is_slower and job.cost(dora) > job.cost(lora))
-
-
-def projected(job: Job, estimate: Mapping[str, Row]) -> dict[str, float]:
-    """A cost for each implementation that has not been run: the estimate's proportions, on the user's figures.
-
-    With both runs, only the gap between them is scaled, so that what they share, such as loading data, stays.
+    With both, only the gap between them is scaled, so that what they share, such as loading data, stays.
     """
-    (dora, lora), anchor = job.pair, job.anchor
-    if not (estimate and anchor):
-        return {}
-    times = {name: row["time_ms"] for name, row in estimate.items()}
-    ran = {
-        run["implementation"] for run in job.runs if run["status"] == "ok" and not differences(run, anchor)
-    }
-    unknown = (OURS, OURS_WITH_DROPOUT) if dora else (BASELINE, OURS, OURS_WITH_DROPOUT)
-    wanted = [name for name in unknown if name in times.keys() - ran]
-    if dora and lora and _spans_both(job, estimate):
-        gap = (job.cost(dora) - job.cost(lora)) / (times[BASELINE] - times[LORA])
-        # Never a larger lead over LoRA than the estimate's own, however wide the user's gap.
-        floors = {name: job.cost(lora) * min(1, times[name] / times[LORA]) for name in wanted}
-        return {
-            name: max(floors[name], job.cost(lora) + gap * (times[name] - times[LORA])) for name in wanted
-        }
-    return {name: job.cost(anchor) * times[name] / times[BASELINE if dora else LORA] for name in wanted}
+    wanted, anchor = [name for name in estimated if name not in (*own, LORA)], next(iter(own))
+    if len(own) < 2 or own[BASELINE] <= own[LORA] or estimated[BASELINE] <= estimated[LORA]:
+        return {name: own[anchor] * estimated[name] / estimated[anchor] for name in wanted}
+    gap = (own[BASELINE] - own[LORA]) / (estimated[BASELINE] - estimated[LORA])
+    # Never a larger lead over LoRA than the estimate's own, however wide the user's gap.
+    floors = {name: own[LORA] * min(1, estimated[name] / estimated[LORA]) for name in wanted}
+    return {name: max(floors[name], own[LORA] + gap * (estimated[name] - estimated[LORA])) for name in wanted}
 
 
-def _method(run: Row) -> str:
-    return "DoRA" if run["implementation"] == ANY_DORA else title_of(run["implementation"])
+def _estimated(run: Row) -> list[Row]:
+    """What the run does not give is as in the typical fine-tune."""
+    linked = job.resolve(*job.of_row({**run, "implementation": BASELINE}))
+    if rows := linked.comparisons([each.implementation for each in linked.question.job.side_by_side()]):
+        return rows
+    choices = gpus.choices(run["gpu"] or "")
+    raise InputError(f"The GPU may be {' or '.join(choices)}." if choices else linked.why_no_estimate())
 
 
-def lines(job: Job, estimate: Mapping[str, Row]) -> pl.DataFrame:
-    """A row for each run and each estimate."""
-    reference, lora = job.anchor or job.runs[0], job.pair[1]
-    varying = {column for run in job.runs for column in differences(run, reference)}
-    named = len({(_method(run), *(run[c] for c in sorted(varying))) for run in job.runs}) < len(job.runs)
-    rows: list[dict[str, Any]] = []
-    for run in sorted(
-        job.runs, key=lambda run: (bool(differences(run, reference)), run["implementation"] != LORA)
-    ):
-        facts = settings_labels({column: run[column] if column in varying else None for column in run})
-        own_name = (run.get("tag:name") or run.get("tag:file")) if named else None
-        value = run[job.rate] if run["status"] == "ok" else None
-        rows.append(
-            {
-                "text": ", ".join(filter(None, [_method(run), *facts, own_name])),
-                "implementation": run["implementation"],
-                "kind": {"ok": IMPORTED, "oom": "out of memory"}.get(run["status"], "failed"),
-                "value": value,
-                "time_ms": run["time_ms"],
-                "vs_lora": job.cost(run) / job.cost(lora)
-                if lora and value and not differences(run, lora)
-                else None,
-                "peak_gib": run["peak_mib"] and run["peak_mib"] / 1024,
-            }
-        )
-    for name, cost in projected(job, estimate).items():
-        rows.append(
-            {
-                "text": f"{title_of(name)} (estimate)",
-                "implementation": name,
-                "kind": ESTIMATED,
-                "value": cost if job.rate == "time_ms" else 1 / cost,
-                "time_ms": reference["time_ms"] and reference["time_ms"] * cost / job.cost(reference),
-                "vs_lora": lora and cost / job.cost(lora),
-            }
-        )
-    texts, numbers = ("text", "implementation", "kind"), ("value", "time_ms", "vs_lora", "peak_gib")
-    return pl.DataFrame(rows, dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64))
-
-
-def sentence(title: str, job: Job, estimate: Mapping[str, Row]) -> str:
-    (dora, lora), costs = job.pair, projected(job, estimate)
-    others = [run for run in job.runs if run["implementation"] == LORA and run["status"] == "ok"]
-    if dora and lora:
-        ratio = job.cost(dora) / job.cost(lora)
-        text = f"For {title}, your DoRA run takes {ratio:.2f}× the time of your LoRA run."
-    elif dora and others and (differing := differences(dora, others[0])):
-        text = f"For {title}, your LoRA and DoRA runs differ in {listed(differing)}, so they give no ratio."
+def _sentence(own: Mapping[str, float], costs: Mapping[str, float], unlike: Sequence[str]) -> str:
+    if len(own) == 2:
+        text = f"your DoRA run takes {own[BASELINE] / own[LORA]:.2f}× the time of your LoRA run."
+    elif unlike:
+        text = f"your LoRA and DoRA runs differ in {listed(unlike)}, so they give no ratio."
     else:
-        missing = "LoRA" if dora else "DoRA"
-        text = (
-            f"For {title}, no {missing} run is imported to compare with."
-            if job.anchor
-            else f"Your runs of {title}."
-        )
-    if OURS not in costs or not job.anchor:
-        return text
-
-    def gain(name: str) -> str:
-        speed = [f"{job.cost(dora) / costs[name]:.2f}× as fast"] if dora else []
-        return ", at ".join([*speed, *([f"{costs[name] / job.cost(lora):.2f}× LoRA's time"] if lora else [])])
-
-    text += f" Fused, DoRA would {'be' if dora else 'take'} an estimated {gain(OURS)}"
-    return text + (
-        f"; with adapter-only dropout, {gain(OURS_WITH_DROPOUT)}." if OURS_WITH_DROPOUT in costs else "."
-    )
+        text = f"no {'DoRA' if LORA in own else 'LoRA'} run is imported to compare with."
+    if OURS in costs:
+        gains = [f"{costs[BASELINE] / costs[name]:.1f}×" for name in (OURS, OURS_WITH_DROPOUT) if name in costs]
+        text += f" Fused, DoRA would be an estimated {gains[0]} as fast"
+        text += f"; with adapter-only dropout, {gains[1]}." if gains[1:] else "."
+    return text
 
 
-def draw(found: Mapping[str, Job]) -> None:
+def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
     answer = st.container()
-    title = (
-        link.select("tune", "Your runs of", {title: title for title in found})
-        if len(found) > 1
-        else min(found)
-    )
-    job, estimate, problem = found[title], {}, None
+    title = link.select("tune", "Your runs of", {name: name for name in jobs}) if len(jobs) > 1 else min(jobs)
+    rate = max(SPEEDS, key=lambda name: sum(bool(run[name]) for run in jobs[title]))
+    loras = [run for run in jobs[title] if run[rate] and run["implementation"] == LORA]
+    doras = [run for run in jobs[title] if run[rate] and run["implementation"] != LORA]
+    alike = [{BASELINE: dora, LORA: lora} for dora in doras for lora in loras if not differences(dora, lora)]
+    pair = alike[0] if alike else {BASELINE: doras[0]} if doras else {LORA: loras[0]}
+    exponent = 1 if rate == "time_ms" else -1  # a cost is in proportion to a step's time
+    own, estimates, notes = {name: run[rate] ** exponent for name, run in pair.items()}, [], []
     try:
-        estimate = estimated(job.anchor) if job.anchor else {}
+        estimates = _estimated(next(iter(pair.values())))
     except InputError as error:
-        problem = f"There is no estimate. {error} You can correct an import on the Import page."
+        notes = [f"There is no estimate. {error} You can correct an import on the Import page."]
+    # The run itself shows that the job fits.
+    times = {row["implementation"]: row["estimate"].step_ms for row in estimates}
+    costs = own | (projected(own, times) if times else {})
     with answer:
-        report.answer(sentence(title, job, estimate))
+        unlike = differences(doras[0], loras[0]) if doras and loras else []
+        report.answer(f"For {title}, {_sentence(own, costs, unlike)}")
 
-    frame = lines(job, estimate)
-    if frame["value"].count():
-        report.chart(charts.side_by_side(frame, job.rate), "Your runs, and the estimate for fusing")
-    columns = {
-        "text": ("Run", None),
-        "kind": ("Source", None),
-        "value": (RATES[job.rate], FIGURES[job.rate][1]),
-        "time_ms": (RATES["time_ms"], FIGURES["time_ms"][1]),
-        "vs_lora": ("Against LoRA's time", "{:.2f}×"),
-        "peak_gib": ("Peak memory (GiB)", "{:.1f}"),
-    }
-    cells = pl.DataFrame(
-        {name: frame[column] for column, (name, _) in columns.items() if frame[column].count()}
-    )
-    report.table(cells, {name: form for name, form in columns.values() if form})
-    report.note(problem)
-    if (run := job.anchor) and (row := estimate.get(OURS_WITH_DROPOUT) or estimate.get(OURS)):
-        applied = (
-            "the gap between your two runs" if _spans_both(job, estimate) else f"your {_method(run)} run"
-        )
+    def card(name: str) -> report.Figure:
+        source = "imported" if name in own else "estimated"
+        value = f"{FIGURES[rate][1]}".format(costs[name] ** exponent)
+        return report.Figure(value if name in own else f"≈{value}", title_of(name), f"{RATES[rate]}, {source}", source)
+
+    report.figures(list(map(card, costs)))
+    report.note(*notes)
+    for row in [row for row in estimates if row["implementation"] in (OURS, OURS_WITH_DROPOUT)][-1:]:
         report.note(
-            f"The estimate is of {described(row)}. Its proportions are applied to {applied}, so the gain here "
-            "differs from the estimate's own, which the links below open.",
-            "Your DoRA is taken to be PEFT's." if run["implementation"] == ANY_DORA else None,
-            "Communication between GPUs is not modelled." if (run["num_gpus"] or 1) > 1 else None,
+            f"The estimate is of one GPU and {described(row)}. Your DoRA is taken to be PEFT's. The estimate's",
+            "proportions are applied to your own times, so the gain here can differ from what these links open.",
             accuracy.error_of(row["estimate"]),
         )
-        draw_links(row["target"][1])
+        job.draw_links(row["target"][1])
