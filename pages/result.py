@@ -11,7 +11,7 @@ from perf.store.schema import ENVIRONMENT, WORKLOAD
 from perf.ui import comparisons, job, result
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import PHASE_TITLES, described, interval, title_of
+from perf.ui.kit.text import PHASE_TITLES, described, title_of
 from perf.workload.settings import WORKLOAD_SETTINGS
 
 ORIGINS = {

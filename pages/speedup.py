@@ -16,7 +16,9 @@ def draw(kind: kinds.Kind) -> None:
     comparisons.record(rows := kinds.rows(kind))
     report.answer(kind.meaning)
     of_this_kind = [row for row in rows if kind in (kinds.PAPER, kinds.YOURS) or "of" not in row]
-    report.figures(cards.cards(of_this_kind + (kinds.leaderboard() if kind in (kinds.TYPICAL, kinds.QLORA) else [])))
+    report.figures(
+        cards.cards(of_this_kind + (kinds.leaderboard() if kind in (kinds.TYPICAL, kinds.QLORA) else []))
+    )
     chart.draw(rows)
     untimed = [row for row in rows if not row["speedup"]]
     report.note(*(f"{row['name']} on {row['gpu']}: {comparisons.why_none(row)}" for row in untimed))

@@ -119,7 +119,9 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
         "On the GPU (ms)": [f"{each.device_ms:,.0f}" for each in estimates],
         "On the host (ms)": [f"{each.host_ms:,.0f}" for each in estimates],
         "Launches": [f"{each.launches:,.0f}" for each in estimates],
-        "Memory (GiB)": [f"{each.needed_mib / 1024:,.1f}{'' if each.fits else ', too much'}" for each in estimates],
+        "Memory (GiB)": [
+            f"{each.needed_mib / 1024:,.1f}{'' if each.fits else ', too much'}" for each in estimates
+        ],
     }
     report.table(pl.DataFrame(columns), dict.fromkeys(list(columns)[1:], "{}"))
     report.note("A step takes the longer of the GPU's time and the host's. This command gives the estimate:")

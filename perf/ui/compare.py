@@ -8,15 +8,14 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
-from perf.store import changes, runs
+from perf.store import changes
 from perf.ui import result
 from perf.ui.kit import charts, filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.plot import Plot, design, slot
-from perf.ui.kit.text import PHASE_TITLES, counted, described, interval, sentence_case, small_print, title_of
+from perf.ui.kit.text import interval, sentence_case, small_print, title_of
 from perf.workload import numbers
 from perf.workload.setting import Row
-from perf.workload.settings import settings_labels, tokens_label
 
 PARAMETERS = ("before", "after", "threshold")
 VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}

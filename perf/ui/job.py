@@ -185,7 +185,9 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
     baseline = link.choice("baseline", IMPLEMENTATIONS)
     if not any(map(link.values, SETTINGS)) and (row := row or _named_row()):
         flags, pasted = of_row(row)
-        link.open_on({**dict.fromkeys(filters.DEPENDENT), **FORM.as_parameters(flags | defaults), PASTED: pasted})
+        link.open_on(
+            {**dict.fromkeys(filters.DEPENDENT), **FORM.as_parameters(flags | defaults), PASTED: pasted}
+        )
         if row.get("source") == "published" and baseline in (None, BASELINE):
             baseline = "peft_paper"
     given, pasted = FORM.read(), link.one(PASTED, str)
@@ -194,10 +196,16 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
     opening = {} if "recipe" in given else OPENING | filtered | defaults
     flags = {name: value for name, value in opening.items() if not (pasted and name == "model")} | given
     # Plan's own choice of method counts until the formula is chosen.
-    method = [flags["impl"]] if flags.get("impl") in comparisons.FUSED["peft"] and not link.values(link.FORMULA) else []
+    method = (
+        [flags["impl"]]
+        if flags.get("impl") in comparisons.FUSED["peft"] and not link.values(link.FORMULA)
+        else []
+    )
     ours = min(link.values("implementation") or method, key=comparisons.preference, default="")
     try:
-        job = resolve(flags, pasted, ours, baseline or ("peft_paper" if flags.get("preset") == "paper" else ""))
+        job = resolve(
+            flags, pasted, ours, baseline or ("peft_paper" if flags.get("preset") == "paper" else "")
+        )
     except InputError as error:
         return Reading(given, flags, None, FORM.with_titles(str(error)))
     link.about(job.query())  # what follows from other settings stays out, so that it still follows them
@@ -207,7 +215,9 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
 def _named_row() -> Row | None:
     if estimate := link.one("estimate", lambda text: runs.estimate(store().at(None), text)):
         return dict(estimate)
-    return min(result.named_rows(), key=lambda row: comparisons.preference(row["implementation"]), default=None)
+    return min(
+        result.named_rows(), key=lambda row: comparisons.preference(row["implementation"]), default=None
+    )
 
 
 def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] = ()) -> None:

@@ -11,7 +11,7 @@ from perf.estimate.answer import Row, Way
 from perf.estimate.estimator import Estimate
 from perf.ui.job import LinkedJob
 from perf.ui.kit import charts, link, report
-from perf.ui.kit.plot import Plot, design, slot
+from perf.ui.kit.plot import Plot, design
 from perf.ui.kit.text import title_of
 from perf.workload.request import SETTINGS
 

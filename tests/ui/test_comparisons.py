@@ -2,12 +2,12 @@ from datetime import datetime
 from html import unescape
 
 import pytest
+from perf.ui.views.comparisons import Selection, comparisons
+from perf.ui.views.panels import headline, ranked_table
 
 from perf.store.database import Store
 from perf.ui.kit import markup
 from perf.ui.views import panels, view
-from perf.ui.views.comparisons import Selection, comparisons
-from perf.ui.views.panels import headline, ranked_table
 from tests.helpers import store_run
 
 LATER = datetime(2026, 7, 1)

@@ -1,9 +1,9 @@
 import polars as pl
 import pytest
+from perf.ui.views.comparisons import Selection, comparisons
 
 from perf.store.database import Store
 from perf.ui.views import explanation, sizes, sql_chart
-from perf.ui.views.comparisons import Selection, comparisons
 from tests.helpers import store_run
 
 

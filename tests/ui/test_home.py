@@ -1,10 +1,10 @@
 import polars as pl
 import pytest
+from perf.ui.views.kinds import KINDS
 
 from perf.store import runs, traces
 from perf.store.database import Store
 from perf.ui.views import explanation, headline, kinds, speedup_chart
-from perf.ui.views.kinds import KINDS
 from tests.helpers import store_run
 
 NO_FILTERS = {"model": [], "gpu": [], "precision": []}

@@ -57,7 +57,9 @@ def of_ours(rows: Sequence[Row]) -> list[Row]:
     names = [row["implementation"] for row in rows if row["implementation"] != row["baseline"]]
     ours, named = min(dict.fromkeys(names), key=preference, default=None), link.values("run")
     found = [row for row in rows if row["implementation"] == ours]
-    return sorted(found, key=lambda r: (r["run_id"] in named, not r["widened"], r["created_at"]), reverse=True)
+    return sorted(
+        found, key=lambda r: (r["run_id"] in named, not r["widened"], r["created_at"]), reverse=True
+    )
 
 
 def stored(selection: Selection, most: int = MAX_ROWS) -> list[Row]:

@@ -145,7 +145,9 @@ def _draw_results(job: Job, with_chart: bool) -> None:
             row["target"][1][link.CUT_OFF] = None
     headline = (comparisons.of_ours(rows) or rows)[0]
     if job.command == "run":
-        st.text(comparisons.sentence(headline) if rows[1:] else "A speedup needs two implementations in one run.")
+        st.text(
+            comparisons.sentence(headline) if rows[1:] else "A speedup needs two implementations in one run."
+        )
         for row in rows:
             if row["status"] != "ok":
                 st.text(f"{title_of(row['implementation'])}: {row['status']}. {row['message'] or ''}")

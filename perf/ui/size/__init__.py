@@ -30,8 +30,13 @@ ALIKE = [name for name in WORKLOAD_SETTINGS if name not in ("model", "optimizer"
 def setups() -> dict[str, Row]:
     """The stored jobs that pass the filters, and the link's, by id."""
     names = dict.fromkeys([*comparisons.FUSED["adapter"], *link.values("implementation")])
-    frame, wanted = pl.DataFrame(runs.setups(snapshot(), list(names))), filters.chosen() | {"source": _sources()}
-    passing = frame.filter("is_first", *(pl.col(name).is_in(values) for name, values in wanted.items() if values))
+    frame, wanted = (
+        pl.DataFrame(runs.setups(snapshot(), list(names))),
+        filters.chosen() | {"source": _sources()},
+    )
+    passing = frame.filter(
+        "is_first", *(pl.col(name).is_in(values) for name, values in wanted.items() if values)
+    )
     named = frame.filter(pl.col("setup").is_in([text[:8] for text in link.values("setup")]))
     return {row["setup"]: row for row in pl.concat([named, passing.head(MAX_SETUPS)]).to_dicts()}
 
@@ -44,7 +49,9 @@ def read(stored: Mapping[str, Row]) -> job.Reading:
         st.query_params.pop(link.DIGEST, None)  # Share writes the job's settings, and a digest for those
     elif not job.is_named() and (_sources() or not is_known):
         setup = next(iter(stored.values()), None)
-    defaults = link.one("cell", lambda text: dict(zip(("rank", "seq_len"), map(int, text.split("x")), strict=True)))
+    defaults = link.one(
+        "cell", lambda text: dict(zip(("rank", "seq_len"), map(int, text.split("x")), strict=True))
+    )
     if not setup and (phase := link.choice("phase", PHASES)):
         defaults = {**(defaults or {}), "phase": phase}
     return job.read(setup, **defaults or {})
@@ -68,7 +75,9 @@ def draw_setups(stored: Mapping[str, Row]) -> None:
 def estimates(linked: job.LinkedJob, against: str) -> list[Row]:
     """Of each implementation, along one axis."""
     own = linked.question.job
-    names = dict.fromkeys([linked.baseline, *(each.implementation for each in own.side_by_side()), linked.ours])
+    names = dict.fromkeys(
+        [linked.baseline, *(each.implementation for each in own.side_by_side()), linked.ours]
+    )
     sizes = sorted({*STEPS[against], getattr(own.workload, against)})
     return [row for size in sizes for row in linked.comparisons(list(names), (), **{against: size})]
 
@@ -80,7 +89,9 @@ def stored_results(reading: job.Reading, **where: Sequence[Any]) -> list[Row]:
     alike |= {"layers": [settled.get("layers")], "num_gpus": [settled.get("num_gpus", 1), None]}
     alike["phase"] = ["inference"] if settled.get("phase") == "inference" else ["gradient", "step"]
     # The paper calls its baseline peft, and a run without the cached one has no fairer.
-    baselines = dict.fromkeys([reading.job.baseline] if reading.job else link.values("baseline")) | {"peft": None}
+    baselines = dict.fromkeys([reading.job.baseline] if reading.job else link.values("baseline")) | {
+        "peft": None
+    }
     selection = Selection(ADAPTERS, list(baselines), alike | where | {"source": _sources()})
     loss_tokens = settled.get("loss_tokens")
     most = math.inf if loss_tokens in (None, settled.get("seq_len")) else loss_tokens
@@ -107,4 +118,6 @@ def is_on_the_pareto_front(row: Row, rows: Sequence[Row]) -> bool:
     doras = [r for r in rows if r["run_id"] == row["run_id"] and implementation(r["implementation"]).is_dora]
     costs = [(r["time_ms"], r["peak_mib"]) for r in doras if r["time_ms"] and r["peak_mib"]]
     own = row["time_ms"], row["peak_mib"]
-    return own in costs and not any(rival != own and rival[0] <= own[0] and rival[1] <= own[1] for rival in costs)
+    return own in costs and not any(
+        rival != own and rival[0] <= own[0] and rival[1] <= own[1] for rival in costs
+    )

@@ -35,7 +35,9 @@ def draw(rows: Sequence[Row], against: str, size: int, ours: str | None) -> None
         shown = points.with_columns(value=metric, limit=limits[metric])
         with column:
             if shown["value"].count():
-                report.chart(Plot(_design(metric, against), shown, lists), f"{title} by {AXES[against].lower()}")
+                report.chart(
+                    Plot(_design(metric, against), shown, lists), f"{title} by {AXES[against].lower()}"
+                )
 
     keys = [("■", implementation(name).color, title_of(name)) for name in lists["names"]]
     keys += [(SYMBOLS[name], "inherit", MARKS[name].title) for name in SYMBOLS if name in points["source"]]
@@ -76,13 +78,17 @@ def _design(metric: str, against: str) -> alt.TopLevelMixin:
 
     chart, color = alt.Chart(), charts.colored("implementation", legend=False)
     values = chart.transform_filter("isValid(datum.value)").encode(x, y, color=color)
-    estimated, stored = (values.transform_filter(f"datum.source {test} '{ESTIMATED}'") for test in ("==", "!="))
+    estimated, stored = (
+        values.transform_filter(f"datum.source {test} '{ESTIMATED}'") for test in ("==", "!=")
+    )
     hollow = estimated.mark_point(size=36, strokeWidth=1.5, fill="transparent", opacity=1)
     solid = stored.mark_point(size=110, filled=True, opacity=1)
     once = chart.transform_aggregate(limit="max(limit)", size="max(own_size)")
     limit = once.transform_filter("isValid(datum.limit)").encode(y="limit:Q")
     label = "The GPU's capacity" if metric == "gib" else ""
-    host = chart.transform_filter("datum.is_host_bound").transform_aggregate(low="min(size)", high="max(size)")
+    host = chart.transform_filter("datum.is_host_bound").transform_aggregate(
+        low="min(size)", high="max(size)"
+    )
     host = host.transform_calculate(size=f"datum.low / {HALF_A_STEP}", end=f"datum.high * {HALF_A_STEP}")
     return alt.layer(
         host.mark_rect(color="#d9902f", opacity=0.15, aria=False).encode(x=x, x2="end:Q"),

@@ -13,7 +13,6 @@ from perf.errors import InputError
 from perf.estimate import pricing
 from perf.ui import comparisons, job, size
 from perf.ui.kit import link, markup, report
-from perf.ui.kit.text import interval
 from perf.workload.setting import Row
 from perf.workload.settings import tokens_label
 
@@ -41,7 +40,9 @@ def draw_models_by_gpus(reading: job.Reading, linked: job.LinkedJob) -> list[Row
     for model in [*job.POPULAR_MODELS, *(model for model, gpu in stored if gpu in catalog.gpus())]:
         with suppress(InputError):  # it lacks the job's layers
             if model and model not in jobs:
-                jobs[model] = job.resolve({**linked.flags, "model": model}, None, linked.ours, linked.baseline)
+                jobs[model] = job.resolve(
+                    {**linked.flags, "model": model}, None, linked.ours, linked.baseline
+                )
     rows = {(model, row["gpu"]): row for model, each in jobs.items() for row in each.comparisons(gpus=gpus)}
     rows = {key: stored.get(key, estimated) for key, estimated in rows.items()}
     _draw("Model", {key: _cell(row) for key, row in rows.items()})

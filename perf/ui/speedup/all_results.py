@@ -69,7 +69,10 @@ def draw() -> None:
     if not frame.filter(source="measured")["speedup"].count():
         st.info("No measured result matches this selection.")
         wanted = [name for name in dict.fromkeys([baseline, *names]) if names and name in RUNNABLE]
-        sizes = {"run_rank": None if rank in RANKS else rank, "run_preset": None if _names_a_layer() else "typical"}
+        sizes = {
+            "run_rank": None if rank in RANKS else rank,
+            "run_preset": None if _names_a_layer() else "typical",
+        }
         link_to_run("Run this benchmark", run_phase=phase, run_impl=wanted, **sizes)
     if (phase, baseline) == ("inference", "peft") and "measured" in frame["source"]:
         report.note("PEFT can cache its norm for inference, so its cached DoRA is the fair baseline here.")

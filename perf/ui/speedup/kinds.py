@@ -80,7 +80,10 @@ def rows(kind: Kind) -> list[Row]:
 
 def leaderboard() -> list[Row]:
     """Filtered afterwards, so that the store's remembered answer serves every filter."""
-    selection, chosen = Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}), filters.chosen()
+    selection, chosen = (
+        Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}),
+        filters.chosen(),
+    )
     return [row for row in comparisons.stored(selection) if filters.passes(row, chosen)]
 
 
@@ -88,8 +91,12 @@ def _one_for_each_job(found: Sequence[Row]) -> list[Row]:
     """Of its newest run, the implementation that stands for fusing."""
     jobs = defaultdict(list)
     for row in sorted(found, key=lambda row: (not row["shipped"], row["created_at"]), reverse=True):
-        jobs[tuple(row[name] for name in ("workload_id", "gpu", "machine_id", "threads", "origin"))].append(row)
-    newest = [_with_other_formula([r for r in each if r["run_id"] == each[0]["run_id"]]) for each in jobs.values()]
+        jobs[tuple(row[name] for name in ("workload_id", "gpu", "machine_id", "threads", "origin"))].append(
+            row
+        )
+    newest = [
+        _with_other_formula([r for r in each if r["run_id"] == each[0]["run_id"]]) for each in jobs.values()
+    ]
     return sorted(newest, key=lambda row: (row["shipped"], row["shipped"] and -(row["speedup"] or 0)))
 
 
@@ -104,7 +111,11 @@ def _with_other_formula(of_one_job: Sequence[Row]) -> Row:
 def _estimated(flags: Row, pasted: str | None, ours: str = "", baseline: str = "") -> list[Row]:
     with suppress(InputError):  # a model that is not known here has none
         linked = job.resolve(flags, pasted, ours, baseline)
-        names = [ours] if ours else [j.implementation for j in linked.question.job.side_by_side() if j.method.fused]
+        names = (
+            [ours]
+            if ours
+            else [j.implementation for j in linked.question.job.side_by_side() if j.method.fused]
+        )
         if found := linked.comparisons(names):
             return [_with_other_formula(found)]
     return []
@@ -121,7 +132,9 @@ def _preset_rows(kind: Kind, chosen: runs.Filters) -> list[Row]:
 
     if kind is PAPER and (published := leaderboard()):
         timed = [row for row in published if row["speedup"]]
-        return published + [{**each, "of": row} for row in timed for each in estimated(row["model"], row["gpu"])]
+        return published + [
+            {**each, "of": row} for row in timed for each in estimated(row["model"], row["gpu"])
+        ]
     models = chosen["model"] or (job.POPULAR_MODELS if chosen["gpu"] else FEATURED["model"])
     gpus = chosen["gpu"] or (job.POPULAR_GPUS if chosen["model"] else FEATURED["gpu"])
     return [row for each in product(models, gpus, chosen["precision"] or [""]) for row in estimated(*each)]

@@ -5,8 +5,8 @@ import polars as pl
 
 from perf.ui.kit import charts
 from perf.ui.kit.charts import MAX_BARS, by_row, colored, palette, row_label, rows_plot
-from perf.ui.kit.plot import Plot, design, slot
-from perf.ui.throughput import CURVES, FIGURES, RATES
+from perf.ui.kit.plot import Plot, design
+from perf.ui.throughput import CURVES, RATES
 
 
 def bars(points: pl.DataFrame, rate: str) -> Plot:

@@ -28,7 +28,9 @@ LENGTH_TOLERANCE = 0.03
 
 def by_job(frame: pl.DataFrame) -> dict[str, list[Row]]:
     """The imported runs of each model on each GPU, the latest import's first."""
-    own = frame.filter(pl.col("implementation").is_in([BASELINE, ANY_DORA, LORA]), source="imported", status="ok")
+    own = frame.filter(
+        pl.col("implementation").is_in([BASELINE, ANY_DORA, LORA]), source="imported", status="ok"
+    )
     own = own.filter(pl.col("phase").fill_null("step") == "step", pl.any_horizontal(pl.col(SPEEDS) > 0))
     runs: dict[str, list[Row]] = {}
     for run in own.sort("stored_at", "created_at", descending=True, maintain_order=True).to_dicts():
@@ -84,7 +86,9 @@ def _sentence(own: Mapping[str, float], costs: Mapping[str, float], unlike: Sequ
     else:
         text = f"no {'DoRA' if LORA in own else 'LoRA'} run is imported to compare with."
     if OURS in costs:
-        gains = [f"{costs[BASELINE] / costs[name]:.1f}×" for name in (OURS, OURS_WITH_DROPOUT) if name in costs]
+        gains = [
+            f"{costs[BASELINE] / costs[name]:.1f}×" for name in (OURS, OURS_WITH_DROPOUT) if name in costs
+        ]
         text += f" Fused, DoRA would be an estimated {gains[0]} as fast"
         text += f"; with adapter-only dropout, {gains[1]}." if gains[1:] else "."
     return text
@@ -114,7 +118,9 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
     def card(name: str) -> report.Figure:
         source = "imported" if name in own else "estimated"
         value = f"{FIGURES[rate][1]}".format(costs[name] ** exponent)
-        return report.Figure(value if name in own else f"≈{value}", title_of(name), f"{RATES[rate]}, {source}", source)
+        return report.Figure(
+            value if name in own else f"≈{value}", title_of(name), f"{RATES[rate]}, {source}", source
+        )
 
     report.figures(list(map(card, costs)))
     report.note(*notes)
