@@ -108,6 +108,9 @@ class TransformerBlueprint(Blueprint):
     def build(self, workload: Workload, device: torch.device) -> nn.Module:
         config = self.config_of(range(workload.layers)) if workload.layers else copy.deepcopy(self.config)
         model = self.with_weights(config, workload, device)
+        if workload.upcast:
+            for parameter in filter(torch.is_floating_point, model.parameters()):
+                parameter.data = parameter.data.float()
         model.loss_tokens = workload.loss_tokens or workload.seq_len
         model.applies_head = workload.loss == PLAIN_LOSS
         if workload.checkpointing:

@@ -154,7 +154,9 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
             raise InputError(f"--liger brings its own loss, which is {FUSED_LOSS}, not {given['loss']}.")
         values["loss"] = FUSED_LOSS
     if values["precision"] == "fp32":  # nothing is cast either way, so it is one workload
-        values["autocast"] = True
+        values |= {"autocast": True, "upcast": False}
+    if values["upcast"] and not values["autocast"]:
+        raise InputError("--upcast needs autocast. Without it the job is in fp32: give --precision fp32.")
     if values["adapter_precision"] == SAME_AS_BASE:
         values["adapter_precision"] = values["precision"]
     if values["adapter_precision"] not in ("fp32", values["precision"]):

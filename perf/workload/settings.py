@@ -268,6 +268,18 @@ class Workload:
             added_later=True,
         ),
     ]
+    upcast: Annotated[
+        bool,
+        Setting(
+            "Upcast",
+            "Keep all that is not quantized in fp32, under autocast, as prepare_model_for_kbit_training does.",
+            default=False,
+            not_for=[SINGLE_LAYER],
+            label=_reads("upcast", "upcast to fp32"),
+            label_order=2,
+            added_later=True,
+        ),
+    ]
 
     @staticmethod
     def of(row: Row) -> "Workload":
