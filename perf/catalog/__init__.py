@@ -97,7 +97,13 @@ class Gpu:
     bandwidth_gb_s: float  # 0 where it is unknown
     peak_tflops: dict[str, float]  # dense, by precision; only those that are known
     half_precision: str  # that it trains in
+    sustained_clock: float  # as a share of the clock at which the peaks are quoted
     note: str
+
+    @property
+    def is_before_ampere(self) -> bool:
+        """Such a card has neither bf16 nor flash attention."""
+        return self.half_precision == "fp16"
 
 
 @cache
@@ -114,6 +120,7 @@ def gpus() -> dict[str, Gpu]:
                 if row[column] and precision != row["lacks"]
             },
             "fp16" if row["lacks"] == "bf16" else "bf16",
+            float(row["sustained_clock"] or 1),
             row["note"],
         )
         for row in _rows("gpus.csv")

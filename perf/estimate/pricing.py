@@ -1,10 +1,18 @@
-"""What a GPU achieves, from its data sheet. The constants are the same for every GPU, model and method.
+"""What operations cost on a GPU, by its data sheet. No constant depends on the model or on a stored result."""
 
-perf/store/estimates.sql applies them to a dry run, and docs/planning.md has the error that they lead to.
-"""
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from perf import catalog
 from perf.catalog import Gpu
-from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, STREAMING, STRIDED
+from perf.workload.implementations import REST
+
+# What limits an operation, beside its memory traffic. The work of the first three is in FLOPs, and that of
+# the fourth in elements.
+HALF_PRODUCTS, FP32_PRODUCTS, ATTENTION, STRIDED = "half products", "fp32 products", "attention", "strided"
+INSTRUCTIONS = "instructions"  # of our elementwise kernels, which draw masks and compute activations
+STREAMING = "streaming"  # nothing else does
 
 # Of the dense peak. FlashAttention-2 (arXiv:2307.08691) reports 72% for a whole model on an A100.
 PRODUCT_EFFICIENCY = 0.72
@@ -27,11 +35,14 @@ INSTRUCTIONS_PER_ELEMENT = {
 FLOPS_PER_INSTRUCTION = 4
 # Assumed: the device's time to start and drain a kernel, however small.
 KERNEL_MS = 0.004
-# The host's time for an operation, with its Python and autograd. Public runs of small models, whose time does
-# not grow with the sequence, show about this.
-HOST_MS = 0.02
-# Assumed: Triton's own launcher, which Liger's kernels go through, is Python, and takes as long again.
-TRITON_HOST_MS = 2 * HOST_MS
+
+# The host's time for an operation, with its Python and autograd. These are read off the public runs that the
+# host binds. Cards from before Ampere stand in servers of their own age.
+HOST_MS, OLD_HOST_MS = 0.02, 0.045
+# How much faster or slower a host may well be.
+HOST_SPREAD = 1.5
+# An operation that is launched from Python takes as long as this many of PyTorch's own.
+LAUNCHED_FROM_PYTHON = {"triton": 2, "bitsandbytes": 6}
 # Ours take this many times HOST_MS, over a whole iteration. Each is the share of LoRA's host time that
 # scripts/host_time.py measures, over the share of LoRA's operations that a dry run counts.
 OUR_HOST_FACTORS = {
@@ -43,21 +54,67 @@ OUR_HOST_FACTORS = {
 }
 
 
+class Call(NamedTuple):
+    part: str
+    operator: str
+    unit: str
+    work: float
+    bytes: float
+
+
+class Operations(NamedTuple):
+    """The totals of calls that are alike."""
+
+    part: str
+    operator: str
+    unit: str
+    calls: int
+    work: float
+    bytes: float
+
+
+def totals(counts: Iterable[tuple[Call, float]]) -> list[Operations]:
+    summed: dict[Call, float] = defaultdict(float)
+    for call, count in counts:
+        summed[call] += count
+    return [
+        Operations(call.part, call.operator, call.unit, round(count), count * call.work, count * call.bytes)
+        for call, count in summed.items()
+        if count
+    ]
+
+
 def can_price(gpu: Gpu, precision: str = "fp32") -> bool:
     return bool(gpu.bandwidth_gb_s and {"fp32", gpu.half_precision, precision} <= gpu.peak_tflops.keys())
 
 
-def work_per_ms(gpu: Gpu) -> dict[str, float]:
-    half, fp32 = (1e9 * gpu.peak_tflops[precision] for precision in (gpu.half_precision, "fp32"))
-    return {
-        HALF_PRODUCTS: PRODUCT_EFFICIENCY * half,
+def priced_gpus() -> list[Gpu]:
+    return list(filter(can_price, catalog.gpus().values()))
+
+
+def device_ms(operations: Iterable[Operations], gpu: Gpu, precision: str) -> list[float]:
+    """Each takes the longer of its work and its memory traffic."""
+    rates = {name: 1e9 * peak * gpu.sustained_clock for name, peak in gpu.peak_tflops.items()}
+    half, fp32 = rates[gpu.half_precision], rates["fp32"]
+    work_per_ms = {
+        HALF_PRODUCTS: PRODUCT_EFFICIENCY * max(half, rates[precision]),
         FP32_PRODUCTS: PRODUCT_EFFICIENCY * fp32,
         ATTENTION: ATTENTION_EFFICIENCY * half,
         STRIDED: fp32 / FLOPS_PER_STRIDED_ELEMENT,
         INSTRUCTIONS: fp32 / FLOPS_PER_INSTRUCTION,
         STREAMING: float("inf"),
     }
+    bytes_per_ms = BANDWIDTH_EFFICIENCY * 1e6 * gpu.bandwidth_gb_s
+    return [
+        max(work / work_per_ms[unit], traffic / bytes_per_ms) + calls * KERNEL_MS
+        for _, _, unit, calls, work, traffic in operations
+    ]
 
 
-def bytes_per_ms(gpu: Gpu) -> float:
-    return BANDWIDTH_EFFICIENCY * 1e6 * gpu.bandwidth_gb_s
+def host_ms(operations: Iterable[Operations], gpu: Gpu, implementation: str) -> float:
+    own, launches = OUR_HOST_FACTORS.get(implementation, 1), 0.0
+    for part, operator, _, calls, _, _ in operations:
+        library = operator.partition(":")[0]
+        is_our_kernel = library == "triton" and part != REST  # which the measured factor includes
+        launches += calls * (own if is_our_kernel else LAUNCHED_FROM_PYTHON.get(library, own))
+    return launches * (OLD_HOST_MS if gpu.is_before_ampere else HOST_MS)

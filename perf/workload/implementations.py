@@ -39,8 +39,8 @@ class Implementation:
     dropout: Literal["peft", "adapter"] = "peft"  # the formula, as `fuse` names it
     package: str | None = None  # an optional one that it is imported from
     needs_gpu: bool = False
-    # How many [tokens, out] tensors a layer keeps for the backward pass. None cannot be planned for.
-    saved_outputs: int | None = 2
+    # What the arithmetic can say of it. For memory alone, the most similar code stands in.
+    estimated: Literal["time and memory", "memory"] | None = "time and memory"
 
     @property
     def label(self) -> str:
@@ -49,6 +49,11 @@ class Implementation:
     @property
     def is_dora(self) -> bool:
         return self.norm is not None
+
+    @property
+    def runs_as_units(self) -> bool:
+        """Whether a layer is one autograd function, and not PEFT's chain of operations."""
+        return self.fused or self.own_backend or self.package is not None
 
 
 FULL_TRAINING = "full"
@@ -82,6 +87,7 @@ _DECLARED = (
         color="#c06fb0",
         norm="identity",
         compiled=True,
+        estimated="memory",
     ),
     Implementation(
         "peft_paper",
@@ -100,7 +106,7 @@ _DECLARED = (
         reuses_norms=True,
         dropout="adapter",
         package="axolotl",
-        saved_outputs=1,
+        estimated="memory",
     ),
     Implementation(
         "axolotl_blocks",
@@ -114,7 +120,7 @@ _DECLARED = (
         dropout="adapter",
         package="axolotl",
         needs_gpu=True,
-        saved_outputs=1,
+        estimated="memory",
     ),
     Implementation(
         "lora",
@@ -124,7 +130,6 @@ _DECLARED = (
         color="#6aa84f",
         by_default=True,
         norm=None,
-        saved_outputs=0,
     ),
     Implementation(
         "factored",
@@ -136,6 +141,7 @@ _DECLARED = (
         published_color="#c8643c",
         by_default=True,
         idea="The norm comes from thin products, with no identity matrix and no weight-sized temporary.",
+        estimated="memory",
     ),
     Implementation(
         "fused",
@@ -148,7 +154,6 @@ _DECLARED = (
         fused=True,
         own_backend=True,
         blocks=True,
-        saved_outputs=1,
     ),
     Implementation(
         "fused_reuse",
@@ -162,7 +167,6 @@ _DECLARED = (
         own_backend=True,
         blocks=True,
         reuses_norms=True,
-        saved_outputs=1,
     ),
     Implementation(
         "fused_layers",
@@ -174,7 +178,6 @@ _DECLARED = (
         own_backend=True,
         reuses_norms=True,
         dropout="adapter",
-        saved_outputs=1,
     ),
     Implementation(
         "fused_adapter_dropout",
@@ -188,7 +191,6 @@ _DECLARED = (
         blocks=True,
         reuses_norms=True,
         dropout="adapter",
-        saved_outputs=1,
     ),
     Implementation(
         "fused_lora",
@@ -202,7 +204,6 @@ _DECLARED = (
         blocks=True,
         reuses_norms=True,
         dropout="adapter",
-        saved_outputs=0,
     ),
     Implementation(
         "fused_lora_peft_dropout",
@@ -215,7 +216,7 @@ _DECLARED = (
         fused=True,
         own_backend=True,
         blocks=True,
-        saved_outputs=None,
+        estimated=None,
     ),
     Implementation(
         "matmuls",
@@ -225,7 +226,7 @@ _DECLARED = (
         color="#4fb3c9",
         norm=None,
         own_backend=True,
-        saved_outputs=0,
+        estimated="memory",
     ),
     Implementation(
         "paper_fused",
@@ -236,7 +237,7 @@ _DECLARED = (
         published_color="#d9902f",
         phases=(),
         fused=True,
-        saved_outputs=1,
+        estimated="memory",
     ),
     *(
         Implementation(
@@ -246,7 +247,7 @@ _DECLARED = (
             short_title=f"The paper's {direction} kernels",
             phases=(),
             fused=True,
-            saved_outputs=None,
+            estimated=None,
         )
         for short, direction in (("fwd", "forward"), ("bwd", "backward"))
     ),
@@ -261,18 +262,18 @@ _DECLARED = (
         norm="dense",
     ),
     Implementation(
-        FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None, saved_outputs=0
+        FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None
     ),
 )
 IMPLEMENTATIONS = {entry.name: entry for entry in _DECLARED}
 RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]
-PLANNABLE = [entry.name for entry in _DECLARED if entry.saved_outputs is not None]
+PLANNABLE = [entry.name for entry in _DECLARED if entry.estimated]
 ADAPTERS = [name for name in IMPLEMENTATIONS if name != FULL_TRAINING]
 
 
 def implementation(name: str) -> Implementation:
     """An imported row may name any other, which is taken for a DoRA of which nothing more is known."""
-    return IMPLEMENTATIONS.get(name) or Implementation(name, name, phases=(), saved_outputs=None)
+    return IMPLEMENTATIONS.get(name) or Implementation(name, name, phases=(), estimated=None)
 
 
 def runnable_list(text: str) -> str:
