@@ -32,11 +32,22 @@ DERIVED = """*,
     hash(source, workload_id, gpu, machine_id, threads, implementation) AS kind_key,
     false AS duplicate"""
 REMEMBERED_ANSWERS = 128
-MARK_DUPLICATES = """
+# What an imported result shares with those that replace it.
+LINEAGE = "coalesce(replaces, content_id, concat_ws('/', run_id, workload_id, gpu, implementation))"
+# A replaced result stays in its file, so that removing the later import brings it back.
+MARK_DUPLICATES = f"""
     UPDATE stored SET duplicate = NOT duplicate WHERE rowid IN (
-        SELECT rowid FROM stored WHERE run_id IN (SELECT unnest($runs::VARCHAR[]))
-        QUALIFY duplicate != (row_number() OVER (
-            PARTITION BY run_id, workload_id, gpu, implementation ORDER BY shipped DESC, file, rowid
+        SELECT row_key FROM (
+            SELECT *, rowid AS row_key, coalesce(
+                stored_at < max(stored_at) FILTER (replaces IS NOT NULL) OVER (PARTITION BY {LINEAGE}), false
+            ) AS is_replaced
+            FROM stored WHERE run_id IN (
+                SELECT unnest($runs::VARCHAR[]) UNION ALL SELECT run_id FROM stored WHERE source = 'imported'
+            )
+        )
+        QUALIFY duplicate != (is_replaced OR row_number() OVER (
+            PARTITION BY run_id, workload_id, gpu, implementation
+            ORDER BY is_replaced, shipped DESC, file, row_key
         ) > 1)
     )"""
 UNCOSTED = f"""
@@ -121,7 +132,7 @@ class Store:
                     )
                 if until:
                     cursor.execute("SET VARIABLE until = $until", {"until": until})
-                relation = cursor.sql(sql, params=parameters or None)
+                relation = cursor.sql(_without_ending(sql), params=parameters or None)
                 table = (relation if max_rows is None else relation.limit(max_rows)).to_arrow_table()
                 if len(set(table.column_names)) < table.num_columns:  # a join often yields one name twice
                     return table.rename_columns(relation.select("*").columns)
@@ -197,6 +208,16 @@ class Snapshot:
 
     def rows(self, sql: str, **parameters: Any) -> list[dict[str, Any]]:
         return list(self.query(sql, parameters).to_pylist(maps_as_pydicts="lossy"))
+
+
+def _without_ending(sql: str) -> str:
+    """A relation wraps its text in another query, where a semicolon before a comment is an error."""
+    text, end = sql.encode(), None
+    for start, kind in reversed(duckdb.tokenize(sql) if ";" in sql else []):  # offsets are in bytes
+        if kind != duckdb.token_type.comment and not text.startswith(b";", start):
+            break
+        end = start
+    return text[:end].decode()
 
 
 def _script(name: str) -> str:
