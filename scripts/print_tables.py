@@ -8,14 +8,16 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from tempfile import TemporaryDirectory
 
 from perf import paths
-from perf.bench.dry import accuracy
+from perf.estimate import accuracy
+from perf.estimate.answer import answer
+from perf.estimate.question import ask
 from perf.formats import Format, print_rows
 from perf.store import runs
 from perf.store.database import Snapshot, Store
-from perf.ui.views import kinds
 from perf.workload.models import linear_features
 from perf.workload.setting import Row
 from perf.workload.settings import UNQUANTIZED, model_label
@@ -23,6 +25,7 @@ from perf.workload.settings import UNQUANTIZED, model_label
 DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
 ADAPTER, REUSE = "fused_adapter_dropout", "fused_reuse"
+USUAL_MODEL, SIZE_GRID_MODEL = "Llama-3.1-8B", "SmolLM2-135M"
 Lines = Iterator[dict[str, object]]
 
 
@@ -72,12 +75,12 @@ def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
 
 
 def real_jobs(store: Snapshot) -> list[Run]:
-    return shipped(store, lambda run: ADAPTER in run.results and run["model"] != kinds.SIZE_GRID_MODEL)
+    return shipped(store, lambda run: ADAPTER in run.results and run["model"] != SIZE_GRID_MODEL)
 
 
 def headline(store: Snapshot) -> Lines:
     for run in real_jobs(store):
-        if run.base != "NF4" or run["model"] == kinds.FEATURED["model"][0]:
+        if run.base != "NF4" or run["model"] == USUAL_MODEL:
             yield {
                 "Measured on a CPU": f"{run.model}, 4-bit" if run.base == "NF4" else run.model,
                 "Speedup over PEFT's DoRA (95% interval)": run.over("peft", ADAPTER),
@@ -87,26 +90,18 @@ def headline(store: Snapshot) -> Lines:
             }
 
 
-def estimated(store: Snapshot) -> Lines:
-    for kind in (kinds.KINDS["typical"], kinds.KINDS["qlora"]):
-        ours, exact = (
-            kinds.featured(kinds.estimates(store, kind, formula), None).filter(
-                model=kinds.FEATURED["model"][0]
-            )
-            for formula in kinds.FORMULAS
-        )
-        for row in ours.drop_nulls("speedup").to_dicts():
-            if row["gpu"] in ("RTX 4090", "H100"):
-                other = exact.filter(gpu=row["gpu"])["speedup"][0]
-                job = [row["model"], *["4-bit"] * (kind.preset == "qlora"), row["gpu"]]
-                peaks = (f"{row[name] / 1024:.1f}" for name in ("peak_mib", "baseline_peak_mib"))
-                yield {
-                    "Estimated, not measured": ", ".join(job),
-                    "Speedup over PEFT's DoRA": f"≈{row['speedup']:.1f}×",
-                    "Time, of LoRA's": f"≈{row['time_ms'] / row['lora_time_ms']:.2f}×",
-                    "Peak GiB, ours / PEFT's": " / ".join(peaks),
-                    "Speedup with PEFT's dropout": f"≈{other:.1f}×" if other else "does not fit",
-                }
+def estimated(_store: Snapshot) -> Lines:
+    for preset, gpu in product(("typical", "qlora"), ("RTX 4090", "H100")):
+        peft, exact, ours, lora = answer(ask({"model": USUAL_MODEL, "preset": preset, "gpu": gpu})).rows
+        assert peft.step_ms and exact.step_ms and ours.step_ms and lora.step_ms
+        if peft.fits:
+            yield {
+                "Estimated, not measured": f"{USUAL_MODEL}, {'4-bit, ' if preset == 'qlora' else ''}{gpu}",
+                "Speedup over PEFT's DoRA": f"≈{peft.step_ms / ours.step_ms:.1f}×",
+                "Time, of LoRA's": f"≈{ours.step_ms / lora.step_ms:.2f}×",
+                "Peak GiB, ours / PEFT's": f"{ours.peak_mib / 1024:.1f} / {peft.peak_mib / 1024:.1f}",
+                "Speedup with PEFT's dropout": f"≈{peft.step_ms / exact.step_ms:.1f}×",
+            }
 
 
 def _both_formulas(run: Run) -> dict[str, object]:
@@ -134,7 +129,7 @@ def _by_size(found: Iterable[Run]) -> list[Run]:
 
 
 def sizes(store: Snapshot) -> Lines:
-    grid = shipped(store, lambda run: ADAPTER in run.results and run["model"] == kinds.SIZE_GRID_MODEL)
+    grid = shipped(store, lambda run: ADAPTER in run.results and run["model"] == SIZE_GRID_MODEL)
     for run in _by_size(grid):
         yield {"Rank": run["rank"], "Tokens": run.tokens, **_both_formulas(run)}
 
@@ -176,7 +171,7 @@ def one_layer(store: Snapshot) -> Lines:
 
 
 def errors(_store: Snapshot) -> Lines:
-    yield from accuracy.summary(accuracy.shipped())
+    yield from accuracy.summary()
 
 
 TABLES = {
@@ -196,7 +191,7 @@ def reprinted(document: str, store: Snapshot) -> str:
 
 def main() -> None:
     with TemporaryDirectory() as empty:
-        os.environ["DORABENCH_DATA"] = empty  # a developer's own results would calibrate the estimates
+        os.environ["DORABENCH_DATA"] = empty  # a developer's own results stay out of the documents
         store = Store().at(None)
         for path in DOCUMENTS:
             path.write_text(reprinted(path.read_text(encoding="utf-8"), store), encoding="utf-8")

@@ -147,7 +147,8 @@ def _fill_in_four_bits(model: LanguageModel, device: torch.device) -> None:
 class CatalogBlueprint(TransformerBlueprint):
     def __init__(self, name: str, why_random: str | None = None) -> None:
         entry, self.why_random = catalog.models()[name], why_random
-        super().__init__(AutoConfig.for_model(entry.model_type, **entry.config))
+        # TOML has no null, and Mistral's default is a window.
+        super().__init__(AutoConfig.for_model(entry.model_type, **{"sliding_window": None} | entry.config))
 
     def random_model(self, config: Any, dtype: torch.dtype) -> LanguageModel:
         # The text halves of vision-language models have no causal-LM class, so the head is added here.

@@ -2,81 +2,102 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from contextlib import closing
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Option
 
-from perf.bench.progress import Progress, ProgressState
+from perf import catalog, locks
+from perf.bench.dry import dry_runs
+from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
 from perf.errors import InputError
-from perf.estimate import jobs, wording
-from perf.estimate.record import Job
-from perf.formats import Format, print_rows, warn_of_skipped
-from perf.workload.request import SETTINGS, Request
+from perf.estimate import accuracy, pricing
+from perf.estimate.admission import as_stored
+from perf.estimate.job import find_gpus, usual_implementations
+from perf.estimate.record import DryRun
+from perf.formats import Format, print_rows
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.models import folder_of, own_config
+from perf.workload.request import SETTINGS, Request, gpu_device, plan_for
 from perf.workload.setting import Row
-from perf.workload.settings import model_label, settings_labels
-
-if TYPE_CHECKING:
-    from perf.store.database import Store
+from perf.workload.settings import Workload, model_label, settings_labels
 
 
 @with_flags(SETTINGS)
 def estimate(
     gpu: Annotated[str | None, Option(help="Comma-separated names of the catalog. By default all.")] = None,
     config: ConfigOption = None,
-    check: Annotated[
-        bool, Option("--check", help="Print the error against measurements instead. It takes minutes.")
-    ] = False,
+    check: Annotated[bool, Option("--check", help="Print the error against measurements instead.")] = False,
     form: FormatOption = Format.table,
     **flags: Any,
 ) -> None:
-    """Estimate a workload's time and memory on GPUs that you do not have, from a dry run."""
-    from perf.store.database import Store
-    from perf.store.evidence import StoredEvidence
+    """Estimate a workload's time and memory on GPUs that you do not have, from a dry run of the real code."""
+    from perf.store.estimates import listed
 
+    for_programs = form in (Format.json, Format.csv)
     if check:
         if gpu or config or any(value is not None for value in flags.values()):
             raise InputError("--check has workloads of its own, and takes only --format.")
-        _print_accuracy(form)
+        cases = [one._asdict() | {"error_percent": one.error_percent} for one in accuracy.checks()]
+        rows = cases if for_programs else accuracy.summary()
+        print_rows(list(rows[0]), rows, form)
         return
     request = Request(**with_configs(flags, config))
     if "model" not in request:
         raise InputError("An estimate needs --model, or a --config that names one.")
-    if gpu is None:
-        gpus = [card for card in jobs.priced_gpus() if request.get("precision", "fp32") in card.peak_tflops]
-    else:
-        gpus = [jobs.find_gpu(name) for name in gpu.split(",") if name.strip()] or [jobs.find_gpu(gpu)]
-    wanted = {card.name: jobs.jobs_for(request, card) for card in gpus}
-
-    store = Store()
-    warn_of_skipped(store.problems)
-    follow_in_view([job for own in wanted.values() for job in own], list(wanted), store)
-    evidence = StoredEvidence(store.at(None))
-    rows = [row for name, own in wanted.items() for job in own if (row := evidence.estimate(job, name))]
-    if form in (Format.json, Format.csv):
+    every = [card for card in pricing.priced_gpus() if request.get("precision", "fp32") in card.peak_tflops]
+    wanted = [
+        (card, job) for card in (every if gpu is None else find_gpus(gpu)) for job in _jobs(request, card)
+    ]
+    records = _follow(list(dict.fromkeys(job for _, job in wanted)))
+    found = [records[job].on(card) for card, job in wanted]
+    rows = [listed(one, versions=records[job].versions) for one, (_, job) in zip(found, wanted, strict=True)]
+    if for_programs:
         print_rows(["kind", *rows[0]], [{"kind": "estimate", **row} for row in rows], form)
         return
     settings = ", ".join(settings_labels({**rows[0], "precision": None}))
     print(f"Estimate: {model_label(rows[0])}, {rows[0]['phase']} phase: {settings}", end="\n\n")
     print_rows(list(_brief(rows)[0]), _brief(rows), form)
-    print("", *_notes(rows), sep="\n")
+    print(f"\n{rows[0]['basis']} {accuracy.error_of(found[0])}")
 
 
-def follow_in_view(wanted: Sequence[Job], gpus: Sequence[str], store: "Store") -> None:
-    from perf.jobs.dry_runs import follow
+def _jobs(request: Request, gpu: catalog.Gpu) -> list[tuple[Workload, str]]:
+    if not pricing.can_price(gpu):
+        raise InputError(f"No time can be estimated for {gpu.name}: {gpu.note}.")
+    if request.get("backend") == "torch":
+        raise InputError("A dry run follows the Triton kernels, so --backend torch does not apply.")
+    plan = plan_for({"precision": gpu.half_precision, **request}, gpu_device(gpu))
+    if (precision := plan.workload.precision) not in gpu.peak_tflops:
+        raise InputError(f"{gpu.name} lacks {precision}. Give --precision {gpu.half_precision}.")
+    # A dry run has no weights, so a model and its -Instruct twin are one job. Two folders never are.
+    model, folder = plan.workload.model, folder_of(plan.workload.model)
+    workload = as_stored(plan, own_config(model)).workload
+    workload = replace(workload, model=str(folder.resolve()) if folder else catalog.find(model) or model)
+    usual = [*usual_implementations(workload), *(["peft_paper"] if request.get("preset") == "paper" else [])]
+    for name in (chosen := plan.implementations if "impl" in request else usual):
+        if IMPLEMENTATIONS[name].compiled or IMPLEMENTATIONS[name].needs_gpu:
+            raise InputError(f"{name} cannot be dry-run: its kernels are made on a real device.")
+    return [(workload, name) for name in chosen]
 
-    with Progress() as progress:
 
-        def show(state: ProgressState) -> None:
-            if state.fraction:
-                progress.stage(state.stage, 1)
-            else:
-                progress.waiting()
+def _follow(jobs: Sequence[tuple[Workload, str]]) -> dict[tuple[Workload, str], DryRun]:
+    """A dry run keeps a core busy, which would spoil a benchmark of the CPU."""
+    from perf.store.estimates import keep
 
-        progress.total = len(set(wanted))
-        notes = follow(wanted, gpus, store, show)
-    for note in notes:
-        print(note, file=sys.stderr)
+    records = {}
+    with Progress() as progress, locks.holding(["cpu"], progress.waiting), closing(dry_runs(jobs)) as coming:
+        progress.total = len(jobs)
+        for job in jobs:
+            progress.stage(f"Following {IMPLEMENTATIONS[job[1]].title}", 1)
+            records[job] = next(coming)
+    try:
+        for record in records.values():
+            keep(record)
+    except OSError as error:
+        print(f"The dry runs could not be stored: {error.strerror}.", file=sys.stderr)
+    return records
 
 
 def _brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -93,34 +114,3 @@ def _brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
         | {"bound_by": "host" if row["host_ms"] > row["device_ms"] else "GPU"}
         for row in rows
     ]
-
-
-def _notes(rows: Sequence[Row]) -> list[str]:
-    by_basis: dict[str, dict[str, None]] = {}
-    for row in rows:
-        by_basis.setdefault(row["basis"], {})[row["gpu"]] = None
-    notes = [f"{', '.join(gpus)}: {basis}" for basis, gpus in by_basis.items()]
-    notes += [
-        f"{row['implementation']} has been measured on {row['gpu']}, in run {row['measured_run_id']}."
-        for row in rows
-        if row["measured_run_id"]
-    ]
-    peaks = {row["implementation"]: row["peak_mib"] for row in rows}
-    return [*notes, wording.checked_error(rows[0]), *wording.memory_saved(peaks, rows[0])]
-
-
-def _print_accuracy(form: Format) -> None:
-    from perf.bench.dry import accuracy
-
-    with Progress() as progress:
-
-        def show(done: int, total: int) -> None:
-            progress.total = total
-            progress.stage(f"{done} of {total} dry runs are done", 1)
-
-        found = accuracy.checks(show)
-    if form in (Format.json, Format.csv):
-        rows = [check._asdict() | {"error_percent": check.error_percent} for check in found]
-    else:
-        rows = accuracy.summary(found)
-    print_rows(list(rows[0]), rows, form)

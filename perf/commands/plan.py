@@ -3,73 +3,100 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
-from perf.commands.estimate import follow_in_view
-from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
-from perf.errors import InputError
-from perf.estimate import alternatives, answer, question
-from perf.estimate.record import Job
-from perf.formats import Format, print_rows, warn_of_skipped
+from typer import Option
 
-if TYPE_CHECKING:
-    from perf.store.database import Store
+from perf.commands.options import ConfigOption, FormatOption, with_flags
+from perf.estimate import question, wording
+from perf.estimate.answer import Answer, answer
+from perf.estimate.search import Row, Way
+from perf.formats import Format, print_rows, printable, warn_of_skipped
+from perf.workload import configs
+from perf.workload.settings import settings_labels
 
-SAID_IN_WORDS = ("kind", "notes", "memory_error", "time_error", "time_basis")
+LISTS = ("notes", "side_by_side", "fits_on", "ways", "changes")
+# On the one GPU that was asked for, other settings are worth showing from this share of the time.
+WORTH_CHANGING = 0.97
 
 
 @with_flags(question.PLAN_SETTINGS)
-def plan(config: ConfigOption = None, form: FormatOption = Format.table, **flags: Any) -> None:
-    """Estimate whether a workload fits, how long it takes and what it costs."""
+def plan(
+    config: ConfigOption = None,
+    detail: Annotated[
+        bool, Option("--detail", help="Also print every figure, and how a config was read.")
+    ] = False,
+    form: FormatOption = Format.table,
+    **flags: Any,
+) -> None:
+    """Estimate whether a job fits, how long it takes and what it costs, and choose how to run it."""
+    from perf.store import measurements
     from perf.store.database import Store
-    from perf.store.evidence import StoredEvidence
 
-    asked = question.ask(with_configs(flags, config))
+    reading = configs.apply(configs.load(config), flags, for_plan=True) if config else None
+    asked = question.ask(reading.flags, tool=reading.tool) if reading else question.ask(flags)
     store = Store()
     warn_of_skipped(store.problems)
-    evidence = StoredEvidence(store.at(None))
-    notes = _dry_run(alternatives.missing_dry_runs(asked, evidence), asked, store)
-    result = answer.answer(asked, evidence)
-    result["notes"] += notes
-    methods = alternatives.side_by_side(asked, evidence)
-    gpus = [found[0].gpu for found in alternatives.on_each_gpu(asked, evidence)]
-
+    found = answer(asked, measurements.of_model(store.at(None), asked.job))
+    if reading:
+        print(printable(str(reading) if detail else reading.in_brief()), end="\n\n", file=sys.stderr)
     if form is Format.json:
-        print(json.dumps(result | {"side_by_side": list(map(asdict, methods)), "fits_on": gpus}, indent=2))
+        print(json.dumps(found.fields(), indent=2))
     elif form is Format.csv:
-        print_rows(list(result), [result], form)
+        print_rows(list(fields := found.fields()), [fields], form)
     else:
-        print(answer.sentence(asked, result), end="\n\n")
-        if methods:
-            rows = [_brief(method) for method in methods]
-            print_rows(list(rows[0]), rows, form)
-            print("", alternatives.sentence(asked, methods), sep="\n")
-            print(f"Fused, it fits on {', '.join(gpus) or 'no GPU of the catalog'}.", end="\n\n")
-        known = {
-            name: value for name, value in result.items() if value is not None and name not in SAID_IN_WORDS
-        }
-        print_rows(["name", "value"], [{"name": name, "value": value} for name, value in known.items()], form)
-        print("", *result["notes"], sep="\n")
+        _print_answer(found, asked.chooses, form)
+        if detail:
+            known = {name: value for name, value in found.fields().items() if value is not None}
+            rows = [{"name": name, "value": value} for name, value in known.items() if name not in LISTS]
+            _print_table(f"It fits on {', '.join(known['fits_on']) or 'no GPU of the catalog'}.", rows, form)
 
 
-def _dry_run(missing: Sequence[Job], asked: question.Question, store: "Store") -> list[str]:
-    """Only when a time is asked for, so that a question about memory is answered at once."""
-    if not missing or asked.mfu:
-        return []
-    if not asked.tokens:
-        return ["With --tokens, a dry run of about half a minute gives this job's own time."]
-    if not find_spec("torch"):
-        return ["A dry run would give this job's own time, but PyTorch is not installed."]
-    print("Following this job in a dry run, which is kept for the next time.", file=sys.stderr)
-    try:
-        follow_in_view(missing, [asked.gpu.name], store)
-    except InputError as error:
-        return [f"No dry run could be made. {error}"]
-    return []
+def _print_answer(found: Answer, chose: bool, form: Format) -> None:
+    work, own = found.question.job.workload, found.own
+    print(printable(found.verdict))
+    settings = ", ".join(settings_labels(vars(work)))
+    _print_table(
+        settings, [{"implementation": row.implementation} | _figures(row) for row in found.rows], form
+    )
+    if found.summary:
+        print("", *found.summary, sep="\n")
+
+    def is_better(row: Row) -> bool:
+        return not own.fits or bool(
+            row.step_ms and own.step_ms and row.step_ms < WORTH_CHANGING * own.step_ms
+        )
+
+    order = "cheapest" if found.question.prices else "fastest"
+    ways = found.ways if chose else [way for way in found.ways if is_better(way.row)][:2]
+    _print_ways(f"The {order} ways that fit, with {own.implementation}:", ways, form)
+    if chose or not all(row.fits for row in found.rows):
+        offers = [way for way in found.changes if way.row.fits]
+        _print_ways("Changes to the job that save memory:", offers, form)
+    print("", *map(printable, found.assumptions), sep="\n")
 
 
-def _brief(method: alternatives.Alternative) -> dict[str, Any]:
-    row = {name: getattr(method, name) for name in ("implementation", "peak_mib", "step_ms", "hours", "cost")}
-    return row | {"fits": "yes" if method.fits else "no", "time_is": method.time_source}
+def _print_ways(title: str, ways: Sequence[Way], form: Format) -> None:
+    rows = [
+        {"gpu": way.row.gpu} | _figures(way.row) | {"change": "; ".join(way.lines) or "nothing"}
+        for way in ways
+    ]
+    _print_table(title, rows, form)
+
+
+def _print_table(title: str, rows: Sequence[dict[str, Any]], form: Format) -> None:
+    if rows:
+        print(f"\n{title}", end="\n\n" if form is Format.markdown else "\n")
+        print_rows([name for name in rows[0] if any(row[name] for row in rows)], rows, form)
+
+
+def _figures(row: Row) -> dict[str, str]:
+    return {
+        "peak GiB": f"{row.peak_mib / 1024:,.1f}",
+        "needs GiB": f"{row.needed_mib / 1024:,.1f}",
+        "fits": "yes" if row.fits else "no",
+        "step": wording.step_time(row.step_ms, row.step_range_ms) if row.step_ms else "",
+        "hours": "" if row.hours is None else f"{row.hours:,.1f}",
+        "cost": "" if row.cost is None else f"{row.cost:,.2f}",
+        "time is": row.time_source if row.time_source and row.run_id else "",
+    }

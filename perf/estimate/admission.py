@@ -7,18 +7,21 @@ from importlib.util import find_spec
 from typing import Any
 
 from perf.errors import InputError
-from perf.estimate.fit import largest
 from perf.estimate.flops import flops_per_token
-from perf.estimate.memory import TIGHT_SHARE, Scenario, peak_mib
+from perf.estimate.job import Job
+from perf.estimate.memory import peak_mib
+from perf.estimate.search import largest
 from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.models import linear_features, own_quantization
 from perf.workload.request import Plan, require_runnable
-from perf.workload.settings import ADAMW_8BIT, NF4, Workload, model_label
-from perf.workload.shape import ALL_LINEAR, Shape, known_shape, layer_count, shape_of, target_names
+from perf.workload.settings import ADAMW_8BIT, NF4, Workload, model_label, with_known_targets
+from perf.workload.shape import Shape, known_shape, layer_count, shape_of
 
 # The estimate counts tensors only, so a suggestion leaves room for the process and for fragmentation.
 # On a CPU, glibc's heap grows to several times the size of PEFT's short-lived tensors.
 SUGGESTED_SHARE_OF_GPU, SUGGESTED_SHARE_OF_HOST = 0.85, 0.6
+# Above this share of a device's memory, what is not counted may decide whether a workload fits.
+TIGHT_SHARE = 0.9
 LONG_ON_A_CPU = 2e13  # FLOPs: about five minutes on two cores
 
 
@@ -70,17 +73,6 @@ def as_stored(plan: Plan, config: Mapping[str, Any] | None, layer_names: Set[str
         if (package := IMPLEMENTATIONS[name].package) and not find_spec(package):
             raise InputError(f"{name} is imported from its own package: pip install --no-deps {package}")
     return plan
-
-
-def with_known_targets(workload: Workload, layer_names: Set[str]) -> Workload:
-    """Naming every linear layer is all-linear. PEFT would pass over a name that matches nothing."""
-    targets = target_names(workload.target_modules)
-    if unknown := sorted(targets - layer_names):
-        raise InputError(
-            f"{workload.model} has no layer named {' or '.join(unknown)} that can be adapted here. "
-            f"--targets takes {ALL_LINEAR}, or some of {', '.join(sorted(layer_names))}."
-        )
-    return replace(workload, target_modules=ALL_LINEAR) if targets == layer_names else workload
 
 
 def _with_own_quantization(plan: Plan, stored_as: str | None) -> Plan:
@@ -138,7 +130,7 @@ def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
 
 def _peaks(plan: Plan, workload: Workload, shape: Shape) -> dict[str, float]:
     own_shape = known_shape(workload.model) if linear_features(workload.model) else None
-    return {name: peak_mib(Scenario(own_shape or shape, workload, name)) for name in plan.implementations}
+    return {name: peak_mib(Job(own_shape or shape, workload, name)) for name in plan.implementations}
 
 
 def _advice(plan: Plan, shape: Shape) -> str:

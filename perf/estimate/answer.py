@@ -1,134 +1,194 @@
-"""The estimate that answers a question, with the evidence for it."""
+"""The answer of `plan` and the Plan page: a verdict, a row for each implementation, and what was assumed."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from perf.estimate import evidence, fit, timing, wording
-from perf.estimate.memory import TIGHT_SHARE, peak_parts
+from perf import catalog
+from perf.estimate import accuracy, search, wording
+from perf.estimate.estimator import Estimate, estimate, estimate_on
+from perf.estimate.job import BASELINE, DPO, LORA
 from perf.estimate.question import Question
-from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS
-from perf.workload.models import linear_features
+from perf.estimate.search import BY_MFU, Measurement, Row, Timer, Way
+from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.settings import NF4, model_label
 
 
-def memory_checks(question: Question, store: evidence.Evidence) -> list[dict[str, Any]]:
-    """Models are checked against models, and single layers against single layers."""
-    scenario = question.scenario
-    single = linear_features(scenario.workload.model) is not None
-    return evidence.memory_checks(store.peaks(scenario.implementation, single))
+@dataclass(frozen=True)
+class Answer:
+    question: Question  # on one GPU. Where there was a choice, it is the best way
+    own: Row
+    rows: list[Row]
+    ways: list[Way]
+    changes: list[Way]
+    timed: Estimate  # at the mean length
+    passed_over: dict[str, str]
+
+    @property
+    def verdict(self) -> str:
+        job, gpu = self.question.job, self.question.gpu
+        where = f"{gpu.name} ({gpu.memory_mib / 1024:,.1f} GiB)"
+        if job.layout.num_gpus > 1:
+            where += f", {job.layout.label()},"
+        titles = {
+            fits: wording.listed(
+                [IMPLEMENTATIONS[r.implementation].title for r in self.rows if r.fits is fits]
+            )
+            for fits in (True, False)
+        }
+        if not titles[True]:
+            outcome = (
+                f"does not fit: it needs at least {min(r.needed_mib for r in self.rows) / 1024:,.1f} GiB"
+            )
+        elif titles[False]:
+            outcome = f"fits with {titles[True]}, but not with {titles[False]}"
+        else:
+            outcome = "fits" if job.shape.blocks else "may fit: its weights do"
+        return f"Estimate: {model_label(vars(job.workload))} on {where} {outcome}."
+
+    @property
+    def summary(self) -> list[str]:
+        """What the job costs today, and then what fusing saves."""
+        is_dora, tokens = self.question.job.method.is_dora, self.question.tokens
+        rows = [row for row in self.rows if IMPLEMENTATIONS[row.implementation].is_dora == is_dora]
+        stock = next((row for row in rows if row.implementation in (BASELINE, LORA)), self.own)
+        title, lines = IMPLEMENTATIONS[stock.implementation].title, []
+        what = f"{wording.count(tokens)} tokens take" if tokens else "a step takes"
+        if stock.step_ms and stock.fits:
+            lines.append(f"With {title}, {what} {_spent(stock)}.")
+        for row in rows:
+            method = IMPLEMENTATIONS[row.implementation]
+            if not (
+                method.own_backend and method.reuses_norms and row.fits and row.step_ms and stock.step_ms
+            ):
+                continue
+            callback = wording.callback(method.dropout == "adapter")
+            if not stock.fits:
+                lines.append(f"With {callback} it fits, and {what} {_spent(row)}.")
+            elif row.step_ms < stock.step_ms:
+                lines.append(
+                    f"{callback} saves {_spent(stock, row)}: {stock.step_ms / row.step_ms:.1f}× as fast."
+                )
+            else:
+                lines.append(f"{callback} saves no time here.")
+        return lines
+
+    @property
+    def assumptions(self) -> list[str]:
+        return [*self.question.notes, *self._about_the_job(), *self._about_the_time()]
+
+    def _about_the_job(self) -> Iterator[str]:
+        question, job = self.question, self.question.job
+        work, recipe = job.workload, question.recipe
+        if not job.shape.blocks:
+            yield "Only this model's parameter count is known, so adapters and activations are left out."
+        if job.shape.has_vision_tower:
+            yield "Its vision tower is left out: these figures are for the language model, on text."
+        if question.gpu.is_before_ampere:
+            yield (
+                f"{question.gpu.name} has neither bf16 nor flash attention. Train in fp16 "
+                "(fp16: true, bf16: false), as this plan does wherever bf16 was asked for."
+            )
+        if work.upcast and work.quantization == NF4:
+            yield "This takes your script to call prepare_model_for_kbit_training. If not, give --no-upcast."
+        if job.objective == DPO:
+            yield "DPO: a batch counts pairs, and the reference is the same model without its adapter."
+        if work.rank and not job.can_fuse:
+            yield "Nothing fuses under ZeRO-3, FSDP1 or tensor parallelism. --zero 0, 1 or 2 allows it."
+        if work.phase == "gradient":
+            yield "The gradient phase has no optimizer state; the step phase adds it."
+        if kinds := job.layout.kinds():
+            yield f"Unchecked: no measured peak has {' with '.join(sorted(kinds))}."
+        if job.layout.num_gpus > 1:
+            yield "GPUs are taken to scale perfectly: their communication takes no time."
+        if recipe:
+            yield "The recipe is NVIDIA Megatron-Bridge's. By default, ZeRO-1 and checkpointing are assumed."
+        if recipe and recipe["alias_of"]:
+            yield f"It is an alias of {recipe['alias_of']}, and has no measurement on {recipe['gpu']}."
+
+    def _about_the_time(self) -> Iterator[str]:
+        for run, why in self.passed_over.items():
+            yield f"Run {run} is of this job, but was passed over: it is {why}."
+        if not self.own.step_ms:
+            yield wording.why_no_time(self.timed)
+        elif self.own.step_range_ms is None:
+            yield f"The times are from {self.time_basis}."
+        else:
+            if any(wording.is_wide(row.step_range_ms) for row in self.rows):
+                yield "Where a time is a range, the host's CPU may set the pace, and a larger batch is cheap."
+            yield accuracy.error_of(self.timed)
+
+    @property
+    def time_basis(self) -> str | None:
+        if self.own.time_source == BY_MFU and self.question.mfu:
+            return (
+                f"an MFU of {100 * self.question.mfu:g}%, as you set it, and scaled to that by the estimate"
+            )
+        if self.own.run_id:
+            return f"run {self.own.run_id}, a stored result of this job, and where it has none scaled to it"
+        return "arithmetic, priced by the data sheet" if self.own.step_ms else None
+
+    def fields(self) -> dict[str, Any]:
+        """Everything, for JSON."""
+        question, own, job = self.question, self.own, self.question.job
+        complete, fewest = bool(job.shape.blocks), search.fewest_gpus(question)
+        parts, checked = estimate(job, question.gpu).memory_mib, accuracy.memory_checks(job)
+        cards = sorted(catalog.gpus().values(), key=lambda gpu: (gpu.memory_mib, gpu.name))
+        return {
+            "kind": "estimate",
+            **asdict(job.workload),
+            "rank": job.workload.rank or None,
+            "objective": job.objective,
+            **asdict(job.layout),
+            "recipe": question.recipe and question.recipe["name"],
+            "parameters": round(job.shape.params),
+            **asdict(own),
+            "peak_is_lower_bound": not complete,
+            **{f"{part}_mib": mib if mib or complete else None for part, mib in parts.items()},
+            "fewest_gpus": fewest and fewest.num_gpus,
+            "fewest_gpus_layout": fewest and fewest.label(),
+            "largest_rank": search.largest_setting(question, "rank")
+            if complete and job.workload.rank
+            else None,
+            "longest_seq_len": search.largest_setting(question, "seq_len") if complete else None,
+            "memory_checked": bool(checked),
+            "memory_error": accuracy.spread(checked),
+            "memory_checked_on": ", ".join(sorted({check.gpu for check in checked})) or None,
+            "tflops_per_gpu": own.step_ms and self.timed.job.gflop / own.step_ms,
+            "tokens": question.tokens,
+            "mean_seq_len": question.mean_seq_len,
+            "gpu_hours": own.hours and own.hours * job.layout.num_gpus,
+            "time_basis": self.time_basis,
+            "time_basis_run_id": own.run_id,
+            "time_basis_implementation": own.time_source and own.implementation,
+            "time_error": own.step_range_ms and accuracy.spread(accuracy.like(self.timed)),
+            "verdict": self.verdict,
+            "notes": self.assumptions,
+            "side_by_side": list(map(asdict, self.rows)),
+            "fits_on": [found.gpu.name for found in estimate_on(job, cards) if found.fits],
+            "ways": [asdict(way.row) | {"changes": way.changes, "lines": way.lines} for way in self.ways],
+            "changes": [
+                asdict(way.row) | {"changes": way.changes, "lines": way.lines} for way in self.changes
+            ],
+        }
 
 
-def answer(question: Question, store: evidence.Evidence) -> dict[str, Any]:
-    scenario, capacity = question.scenario, question.gpu.memory_mib
-    parts = peak_parts(scenario)
-    peak, complete = sum(parts.values()), bool(scenario.shape.blocks)
-    adapters = scenario.implementation != FULL_TRAINING
-    fewest = fit.fewest_gpus(scenario, capacity, question.fixed_layout)
-    sharding = ", ".join(sorted(scenario.layout.kinds()))
-    checks = [check for check in memory_checks(question, store) if check["sharding"] == sharding]
-    errors = [check["error_percent"] for check in checks]
-    result = {
-        "kind": "estimate",
-        **asdict(scenario.workload),
-        "rank": scenario.workload.rank or None,
-        "implementation": scenario.implementation,
-        "gpu": question.gpu.name,
-        **asdict(scenario.layout),
-        "recipe": question.recipe and question.recipe["name"],
-        "parameters": round(scenario.shape.params),
-        "peak_mib": peak,
-        "peak_is_lower_bound": not complete,
-        "capacity_mib": capacity,
-        "fits": peak <= capacity,
-        **{f"{part}_mib": mib if mib or complete else None for part, mib in parts.items()},
-        "fewest_gpus": fewest and fewest.num_gpus,
-        "fewest_gpus_layout": fewest and fewest.label(),
-        "largest_rank": fit.largest_rank(scenario, capacity) if complete and adapters else None,
-        "longest_seq_len": fit.longest_sequence(scenario, capacity) if complete else None,
-        "memory_checked": bool(errors),
-        "memory_error": evidence.summary(errors),
-        "memory_checked_on": ", ".join(sorted({str(check["gpu"]) for check in checks})) or None,
-    }
-    time = timing.best(question, store)
-    result |= timing.totals(question, time) | {
-        "time_basis": time and time.basis,
-        "time_basis_run_id": time and time.run_id,
-        "time_basis_implementation": time and time.implementation,
-        "time_error": time and time.error,
-        "time_source": time and time.source,
-        "step_ms": time and time.step_ms,
-    }
-    notes = [*_memory_notes(question, result), *_time_notes(question, time, store), *_recipe_notes(question)]
-    return result | {"notes": [*question.notes, *notes]}
+def answer(question: Question, measurements: Sequence[Measurement] = ()) -> Answer:
+    timer, job = Timer(question, measurements), question.job
+    ways, gpu = search.ways(question, timer), max(question.gpus, key=lambda gpu: gpu.memory_mib)
+    if question.chooses and ways:
+        job, gpu = job.with_settings(**ways[0].changes), catalog.gpus()[ways[0].row.gpu]
+    question = replace(question, job=job.on(gpu), gpus=(gpu,))
+    rows = [row for each in question.job.side_by_side() for row in timer.rows(each, [gpu])]
+    (own,), timed = timer.rows(question.job, [gpu]), estimate(timer.at_mean_length(job), gpu)
+    return Answer(question, own, rows, ways, search.changes(question, timer), timed, timer.passed_over)
 
 
-def _memory_notes(question: Question, result: Mapping[str, Any]) -> list[str]:
-    scenario, notes = question.scenario, []
-    if result["peak_is_lower_bound"]:
-        notes.append("Only this model's parameter count is known, so adapters and activations are left out.")
-    if error := result["memory_error"]:
-        stored = f"{scenario.implementation} on {result['memory_checked_on']}"
-        notes.append(f"Against stored peaks of {stored}, the memory estimate {wording.off_by(error)}.")
-    elif kinds := scenario.layout.kinds():
-        notes.append(
-            f"Unchecked: no stored peak of {scenario.implementation} has {' with '.join(sorted(kinds))}."
-        )
-    else:
-        notes.append(f"Unchecked: no peak of {scenario.implementation} is stored.")
-    if result["fits"] and result["peak_mib"] > TIGHT_SHARE * result["capacity_mib"]:
-        notes.append("It is tight: the CUDA context and fragmentation, which are not counted, may decide it.")
-    if result["phase"] == "gradient":
-        notes.append("The gradient phase has no optimizer state; the step phase adds it.")
-    if scenario.shape.experts > 1 and scenario.implementation != FULL_TRAINING:
-        notes.append("Routed experts are not adapted.")
-    if 0 < (result["loss_tokens"] or 0) < result["seq_len"] and result["phase"] != "inference":
-        notes.append(f"The loss is on only {result['loss_tokens']:,} of {result['seq_len']:,} tokens.")
-    return notes
+def _spent(row: Row, less: Row | None = None) -> str:
+    """Time and money, or how much more of them than in another row."""
 
+    def figure(name: str) -> float:
+        return float((getattr(row, name) or 0) - (getattr(less, name, 0) or 0))
 
-def _time_notes(question: Question, time: timing.Timing | None, store: evidence.Evidence) -> list[str]:
-    gpu, precision = question.gpu, question.scenario.workload.precision
-    no_peak = f"No dense {precision} peak is known for {gpu.name}, so an MFU cannot be used."
-    has_peak, notes = precision in gpu.peak_tflops, []
-    if time:
-        scaled = ", and takes GPUs to scale perfectly" * (question.scenario.layout.num_gpus > 1)
-        notes += [f"The time is from {time.basis}{scaled}.", *time.notes]
-        notes += [no_peak] * bool(question.mfu and not has_peak)
-    elif not timing.can_estimate(question):
-        advice = "Set an MFU to get a time." if has_peak else no_peak
-        notes.append(f"No stored measurement of this kind of work is from {gpu.name}. {advice}")
-    if runs := timing.impossible_runs(gpu, store):
-        notes.append(
-            f"Passed over, as faster than the peak of {gpu.name}: run {', '.join(runs[:3])}"
-            f"{' and others' * (len(runs) > 3)}. Such a rate is often a whole cluster's."
-        )
-    return notes
-
-
-def _recipe_notes(question: Question) -> list[str]:
-    if not (recipe := question.recipe):
-        return []
-    notes = [
-        "The recipe is NVIDIA Megatron-Bridge's. ZeRO-1 and checkpointing are assumed, unless you set them."
-    ]
-    if recipe["alias_of"]:
-        notes.append(f"It is an alias of {recipe['alias_of']}, and has no measurement on {recipe['gpu']}.")
-    return notes + ([f"{question.gpu.name}: {question.gpu.note}."] if question.gpu.note else [])
-
-
-def sentence(question: Question, result: Mapping[str, Any]) -> str:
-    need = f"{'at least ' * result['peak_is_lower_bound']}{result['peak_mib'] / 1024:,.1f} GiB"
-    verdict = "fits" if result["fits"] else "does not fit"
-    if result["fits"] and result["peak_is_lower_bound"]:
-        verdict = "fits so far"
-    how = IMPLEMENTATIONS[result["implementation"]].title
-    text = (
-        f"Estimate: {result['model']} ({how}, {result['phase']} phase) needs {need} per GPU and "
-        f"{verdict} on {result['gpu']} ({result['capacity_mib'] / 1024:,.1f} GiB; "
-        f"{question.scenario.layout.label()})."
-    )
-    if result["hours"]:
-        cost = "" if result["cost"] is None else f" and cost {result['cost']:,.2f}"
-        would = "take" if result["fits"] else "would, if it did, take"
-        text += f" {result['tokens']:,.0f} tokens {would} {result['hours']:,.1f} hours{cost}."
-    return text
+    time = wording.duration(3600 * figure("hours") or figure("step_ms") / 1000)
+    return time if row.cost is None else f"{time} and {figure('cost'):,.2f} in GPU rent"

@@ -15,7 +15,7 @@ from perf.estimate.terms import terms_of
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of one iteration. Its times are what one GPU would take for it, so several are taken to scale perfectly."""
+    """Of one iteration. Its times are what one GPU would take for it: several scale perfectly."""
 
     job: Job
     gpu: Gpu
@@ -80,7 +80,9 @@ class Estimate:
         """As a benchmark's profile lists them."""
         rows: dict[tuple[str, str], dict[str, Any]] = {}
         for each, ms in zip(self.operations, self._times_ms, strict=False):
-            row = rows.setdefault(each[:2], {"operator": each.operator, "part": each.part, "calls": 0, "time_ms": 0})
+            row = rows.setdefault(
+                each[:2], {"operator": each.operator, "part": each.part, "calls": 0, "time_ms": 0}
+            )
             row |= {"calls": row["calls"] + each.calls, "time_ms": row["time_ms"] + ms}
         return list(rows.values())
 
@@ -90,7 +92,7 @@ def estimate(job: Job, gpu: Gpu) -> Estimate:
 
 
 def estimate_on(job: Job, gpus: Iterable[Gpu]) -> list[Estimate]:
-    """The terms depend on the GPU only through its attention kernel, so many GPUs cost little more than one."""
+    """The terms depend on a GPU only through its attention kernel, so many cost little more than one."""
     found, estimates = {}, []
     for gpu in gpus:
         flash_attention = not gpu.is_before_ampere and job.workload.precision != "fp32"

@@ -7,6 +7,7 @@ from typing import Any
 
 from perf import catalog
 from perf.errors import InputError, unknown_name
+from perf.estimate.flops import flops_per_token
 from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, Implementation
 from perf.workload.setting import Row
 from perf.workload.settings import WORKLOAD_SETTINGS, Workload
@@ -86,7 +87,7 @@ class Job:
     @property
     def can_fuse(self) -> bool:
         """A layer whose weight is sharded at its call goes to PEFT's own forward."""
-        return not self.layout.kinds() & {"ZeRO-3", "TP"}
+        return self.layout.zero < 3 and self.layout.tp == 1
 
     @property
     def method(self) -> Implementation:
@@ -101,12 +102,21 @@ class Job:
         """In one iteration. DPO's batch counts pairs."""
         return self.workload.tokens * (2 if self.objective == DPO else 1)
 
+    @property
+    def gflop(self) -> float:
+        """What one iteration's mathematics needs. Over milliseconds it is TFLOP/s."""
+        work = self.workload
+        settings = work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers, work.target_modules
+        return flops_per_token(self.shape, *settings).model * self.tokens / 1e9
+
     def with_settings(self, **settings: Any) -> "Job":
         """A loss on every token stays on every token."""
         work = self.workload
         if work.loss_tokens and "seq_len" in settings:
             most = settings["seq_len"]
-            settings["loss_tokens"] = most if work.loss_tokens == work.seq_len else min(work.loss_tokens, most)
+            settings["loss_tokens"] = (
+                most if work.loss_tokens == work.seq_len else min(work.loss_tokens, most)
+            )
         return replace(self, workload=replace(work, **settings))
 
     def on(self, gpu: catalog.Gpu) -> "Job":
@@ -115,15 +125,16 @@ class Job:
         return self.with_settings(**halves)
 
     def side_by_side(self) -> list["Job"]:
-        """Its baseline first. Without dropout both of our formulas are the same code."""
         if self.implementation == FULL_TRAINING or not self.shape.blocks:
             return [self]
-        names = [LORA, OUR_LORA]
-        if self.method.is_dora:
-            names = [BASELINE, OURS, OURS_WITH_DROPOUT, LORA] if self.workload.dropout else [BASELINE, OURS, LORA]
-        if not self.can_fuse:
-            names = [name for name in names if not IMPLEMENTATIONS[name].fused]
+        names = [*usual_implementations(self.workload), *([] if self.method.is_dora else [OUR_LORA])]
+        names = [name for name in names if self.can_fuse or not IMPLEMENTATIONS[name].fused]
         return [replace(self, implementation=name) for name in dict.fromkeys([*names, self.method.name])]
+
+
+def usual_implementations(workload: Workload) -> list[str]:
+    """Without dropout both of our formulas are the same code."""
+    return [BASELINE, OURS, OURS_WITH_DROPOUT, LORA] if workload.dropout else [BASELINE, OURS, LORA]
 
 
 def job_of(row: Row) -> Job | None:

@@ -38,7 +38,9 @@ def peak_parts(job: Job, terms: Sequence[Term]) -> dict[str, float]:
     return {part: parts[part] / 2**20 for part in MEMORY_PARTS}
 
 
-def _moments(job: Job, terms: Sequence[Term], stage_share: float, gradients: float) -> Iterator[dict[str, float]]:
+def _moments(
+    job: Job, terms: Sequence[Term], stage_share: float, gradients: float
+) -> Iterator[dict[str, float]]:
     """Each term's own peak, in its first and in its last run, on top of what was kept before."""
     work, kept, passed = job.workload, 0.0, 0.0
     # A pipeline's first stage waits for the gradients of several micro-batches.
@@ -66,7 +68,9 @@ def _resident(job: Job, terms: Sequence[Term], stage_share: float) -> dict[str, 
     blocks = Counter(shape.blocks[: work.layers]) if work.layers else shape.block_counts
     dense = stage_share * (shape.stated_params + sum(n * _weights(b)[0] for b, n in blocks.items()))
     routed = stage_share * sum(n * _weights(b)[1] for b, n in blocks.items())
-    tables = shape.hidden * shape.vocab * (1 if shape.tied or layout.pp > 1 else 2)
+    tables = (
+        shape.hidden * shape.vocab * (1 if shape.tied or layout.pp > 1 else 2) + shape.per_layer_embeddings
+    )
 
     def held(stage: int, dense_size: float = 1, size: float = 1) -> float:
         """Of the base, where that ZeRO stage shards it. bitsandbytes quantizes only dense layers."""

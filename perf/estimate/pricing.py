@@ -1,5 +1,6 @@
-"""What operations cost on a GPU, by its data sheet. No constant depends on the model or on a stored result."""
+"""What operations cost on a GPU, by its data sheet. No constant depends on the model or on the store."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -38,7 +39,7 @@ KERNEL_MS = 0.004
 
 # The host's time for an operation, with its Python and autograd. These are read off the public runs that the
 # host binds. Cards from before Ampere stand in servers of their own age.
-HOST_MS, OLD_HOST_MS = 0.02, 0.045
+HOST_MS, OLD_HOST_MS = 0.02, 0.039
 # How much faster or slower a host may well be.
 HOST_SPREAD = 1.5
 # An operation that is launched from Python takes as long as this many of PyTorch's own.
@@ -52,6 +53,8 @@ OUR_HOST_FACTORS = {
     "fused_adapter_dropout": 1.16,
     "fused_lora": 1.23,
 }
+# Calls are summed where their work for each byte is within this factor, which costs the price under 1%.
+INTENSITY_STEP = 1.25
 
 
 class Call(NamedTuple):
@@ -63,7 +66,7 @@ class Call(NamedTuple):
 
 
 class Operations(NamedTuple):
-    """The totals of calls that are alike."""
+    """The totals of calls that are alike, in their work for each byte too."""
 
     part: str
     operator: str
@@ -74,14 +77,11 @@ class Operations(NamedTuple):
 
 
 def totals(counts: Iterable[tuple[Call, float]]) -> list[Operations]:
-    summed: dict[Call, float] = defaultdict(float)
-    for call, count in counts:
-        summed[call] += count
-    return [
-        Operations(call.part, call.operator, call.unit, round(count), count * call.work, count * call.bytes)
-        for call, count in summed.items()
-        if count
-    ]
+    sums: dict[tuple[str, str, str, int], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    for (part, operator, unit, work, traffic), count in counts:
+        total = sums[part, operator, unit, round(math.log(work / traffic, INTENSITY_STEP)) if work else 0]
+        total[:] = total[0] + count, total[1] + count * work, total[2] + count * traffic
+    return [Operations(*key[:3], round(calls), *rest) for key, (calls, *rest) in sums.items() if calls]
 
 
 def can_price(gpu: Gpu, precision: str = "fp32") -> bool:

@@ -1,29 +1,34 @@
-"""From the flags of `plan` to a scenario: flags over a recipe or preset, over defaults."""
+"""From the flags of `plan` to a job and its budget: flags over a recipe or preset, over defaults."""
 
 import math
 import os
+import re
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError, close_names, unknown_name
-from perf.estimate.admission import with_known_targets
-from perf.estimate.jobs import by_shape, find_gpu
-from perf.estimate.layout import Layout
-from perf.estimate.memory import Scenario
-from perf.workload import models
+from perf.estimate.job import DPO, OBJECTIVES, OURS, SFT, Job, Layout, find_gpu, find_gpus
+from perf.estimate.pricing import priced_gpus
+from perf.workload import models, numbers
 from perf.workload.implementations import FULL_TRAINING, PLANNABLE
-from perf.workload.request import SETTINGS, Request, gpu_device, plan_for
-from perf.workload.setting import Setting, declared_in
-from perf.workload.settings import NF4, NUM_GPUS, UNQUANTIZED, WORKLOAD_SETTINGS, Workload
-from perf.workload.shape import known_shape, shape_of
+from perf.workload.request import ANY_GPU, SETTINGS, Request, plan_for
+from perf.workload.setting import Setting, declared_in, flag
+from perf.workload.settings import (
+    NF4,
+    NUM_GPUS,
+    ONLY_FOR_ADAPTERS,
+    PLAIN_LOSS,
+    UNQUANTIZED,
+    WORKLOAD_SETTINGS,
+    Workload,
+    with_known_targets,
+)
+from perf.workload.shape import known_shape, shape_of, target_names
 
 LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero")
-BUDGET_FLAGS = ("tokens", "price", "mfu")
-DEFAULT_IMPLEMENTATION = "fused_reuse"
+BUDGET_FLAGS = ("tokens", "examples", "epochs", "mean_seq_len", "price", "mfu")
 
 
 class PlanOptions:
@@ -49,7 +54,7 @@ class PlanOptions:
         str,
         Setting(
             "GPU to plan for",
-            "A catalog name, such as H200, or the driver's name.",
+            "A catalog name, such as H200, or the driver's name. Of several, or of all, the best is chosen.",
             choices=tuple(catalog.gpus()),
             prominent=True,
         ),
@@ -58,11 +63,13 @@ class PlanOptions:
         str,
         Setting(
             "Method",
-            "full trains every weight, lora is LoRA, and the others are DoRA. "
-            f"By default {DEFAULT_IMPLEMENTATION}.",
+            f"full trains every weight, lora is LoRA, and the others are DoRA. By default {OURS}.",
             choices=PLANNABLE,
             prominent=True,
         ),
+    ]
+    objective: Annotated[
+        str, Setting("Objective", "sft, or dpo, whose batch counts pairs.", choices=OBJECTIVES)
     ]
     precision: Annotated[
         str,
@@ -76,8 +83,16 @@ class PlanOptions:
     tokens: Annotated[
         float, Setting("Token budget", "All the tokens to process, such as 100M or 1e9.", prominent=True)
     ]
+    examples: Annotated[float, Setting("Examples", "In the training set, in place of a token budget.")]
+    epochs: Annotated[float, Setting("Epochs", "Passes over those examples. By default one.")]
+    mean_seq_len: Annotated[
+        int, Setting("Mean length", "An example's tokens. Time goes with it, and memory with --seq-len.")
+    ]
     price: Annotated[
-        float, Setting("GPU-hour price", "Of one GPU for an hour, in any currency.", prominent=True)
+        str,
+        Setting(
+            "GPU-hour price", 'In any currency: 2.5, or for several GPUs "H100=2.5,L4=0.8".', prominent=True
+        ),
     ]
     mfu: Annotated[
         float,
@@ -100,86 +115,93 @@ PLAN_SETTINGS = _OWN | WORKLOAD_SETTINGS | {"preset": SETTINGS["preset"]} | _OWN
 
 @dataclass(frozen=True)
 class Question:
-    scenario: Scenario
-    gpu: catalog.Gpu
+    job: Job
+    gpus: tuple[catalog.Gpu, ...]
     fixed_layout: Mapping[str, int]  # what the user or the recipe chose
     recipe: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
-    runnable_model: str | None = None  # as `run` takes it, if it can
+    tool: str = ""  # whose config describes the job
+    prices: Mapping[str, float] = field(default_factory=dict)  # of one GPU for an hour, by its name
     tokens: float | None = None
-    price: float | None = None  # of one GPU for an hour
+    mean_seq_len: int | None = None
     mfu: float | None = None  # a fraction
 
+    @property
+    def gpu(self) -> catalog.Gpu:
+        return self.gpus[0]
 
-def ask(flags: Mapping[str, Any], config: str | None = None, may_read: bool = True) -> Question:
+    @property
+    def chooses(self) -> bool:
+        return len(self.gpus) > 1
+
+
+def ask(
+    flags: Mapping[str, Any], config: str | None = None, may_read: bool = True, tool: str = ""
+) -> Question:
     """`config` is a config.json's text, in place of a model. Without `may_read`, no file or hub is read."""
     given = {name: value for name, value in flags.items() if value is not None}
-    recipe = _recipe(given.pop("recipe", None))
+    recipe = catalog.recipes()[_OWN["recipe"].checked(given.pop("recipe"))] if "recipe" in given else None
     given = {**(_recipe_flags(recipe) if recipe else {}), **given}
-    if missing := [
-        f"--{name}" for name in ("model", "gpu") if name not in given and not (config and name == "model")
-    ]:
-        raise InputError(f"A plan needs {' and '.join(missing)}, or a --recipe.")
-
+    if not (config or "model" in given):
+        raise InputError("A plan needs --model, a --config that names one, or a --recipe.")
     name = catalog.model_name(given.pop("model", ""))
     name = "the pasted config" if config else name
     own = models.parse_config(config) if config else _own_config(name, may_read)
     shape = known_shape(name) if own is None else shape_of(own)
     assert shape
-    gpu = find_gpu(given.pop("gpu"))
-    implementation = given.pop("impl", DEFAULT_IMPLEMENTATION)
-    if implementation not in PLANNABLE:
-        raise unknown_name("implementation", implementation, PLANNABLE)
-    budget = _budget({flag: given.pop(flag) for flag in BUDGET_FLAGS if flag in given})
+
+    budget = {flag: given.pop(flag) for flag in BUDGET_FLAGS if flag in given}
+    gpus, prices = _gpus_and_prices(given.pop("gpu", None), budget.pop("price", None))
+    implementation = _OWN["impl"].checked(given.pop("impl", OURS))
+    objective = _OWN["objective"].checked(given.pop("objective", SFT))
     fixed = {flag: given.pop(flag) for flag in LAYOUT_FLAGS if flag in given}
     layout = _layout(fixed)
     layout.check(shape)
+
     stored_as = models.own_quantization(own)
     if stored_as and implementation != FULL_TRAINING and "quantization" not in given:
         if stored_as != NF4:
             raise InputError(
-                f"The weights of {name} are stored in {stored_as}, which cannot be counted. Set "
+                f"The weights of {name} are stored in {stored_as}, which is neither counted nor fused. Set "
                 f"--quantization to {UNQUANTIZED} or {NF4} to plan for the model that they were made from."
             )
         given["quantization"] = NF4
-    workload = _workload(name, implementation, gpu, given)
+    job = _checked(Job(shape, _workload(name, implementation, given), implementation, layout, objective))
     notes = []
-    if stored_as not in (None, workload.quantization):
+    if stored_as not in (None, job.workload.quantization):
         notes.append(f"The weights of {name} are stored in {stored_as}. This plan is for the original ones.")
-    if shape.blocks:
-        workload = with_known_targets(workload, shape.layer_names)
-    if (workload.layers or 0) > len(shape.blocks):
+    if len(gpus) == 1:
+        job = job.on(gpus[0])
+    return Question(job, gpus, fixed, recipe, tuple(notes), tool, prices, **_budget(budget, job))
+
+
+def _checked(job: Job) -> Job:
+    """With its targets and layers in their one spelling. What is not modelled is refused."""
+    shape, work = job.shape, job.workload
+    if (work.layers or 0) > len(shape.blocks):
         raise InputError(
-            f"--layers {workload.layers} is more than the {len(shape.blocks)} known layers of {name}."
+            f"--layers {work.layers} is more than the {len(shape.blocks)} known layers of {work.model}."
         )
-    if workload.layers == len(shape.blocks):
-        workload = replace(workload, layers=None)
-    scenario = Scenario(shape, workload, implementation, layout)
-    return Question(scenario, gpu, fixed, recipe, tuple(notes), _runnable(name, config), **budget)
-
-
-def _runnable(name: str, config: str | None) -> str | None:
-    if config:
-        return str(models.folder_for(config))
-    file = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib raises on odd names)
-    with suppress(InputError):
-        return by_shape(models.runnable_name(str(file.parent) if file.name == "config.json" else name))
-    return None
-
-
-def _recipe(name: str | None) -> Mapping[str, str] | None:
-    if name is not None and name not in catalog.recipes():
-        raise unknown_name("recipe", name, catalog.recipes())
-    return catalog.recipes()[name] if name else None
+    if job.objective == DPO and not (work.rank and work.phase != "inference" and work.loss == PLAIN_LOSS):
+        raise InputError("DPO is modelled only for training an adapter, with the plain loss.")
+    experts = {matrix.name for block in shape.blocks for matrix in block.linears if matrix.copies > 1}
+    if work.rank and experts & (target_names(work.target_modules) or experts):
+        attention = dict.fromkeys(m.name for b in shape.blocks for m in b.linears[: b.before_attention + 1])
+        raise InputError(
+            f"{work.model} is a mixture of experts, and --targets {work.target_modules} includes them. "
+            "PEFT's DoRA cannot adapt them, and its LoRA on them is not modelled here. "
+            f"Give --targets {','.join(attention)}."
+        )
+    if shape.blocks and work.rank:
+        work = with_known_targets(work, shape.layer_names)
+    return replace(job, workload=replace(work, layers=None) if work.layers == len(shape.blocks) else work)
 
 
 def _recipe_flags(recipe: Mapping[str, str]) -> dict[str, Any]:
     """Megatron's distributed optimizer is ZeRO-1. The recipes' table does not say what they recompute."""
     counts = {name: int(recipe[name]) for name in ("num_gpus", "tp", "pp", "cp", "ep", "seq_len")}
-    batch, replicas = (
-        int(recipe["micro_batch"]),
-        counts["num_gpus"] // (counts["tp"] * counts["pp"] * counts["cp"]),
-    )
+    batch = int(recipe["micro_batch"])
+    replicas = counts["num_gpus"] // (counts["tp"] * counts["pp"] * counts["cp"])
     return {
         **{name: recipe[name] for name in ("model", "gpu", "precision")},
         **counts,
@@ -190,12 +212,35 @@ def _recipe_flags(recipe: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _budget(values: dict[str, float]) -> dict[str, float]:
+def _gpus_and_prices(names: str | None, price: object) -> tuple[tuple[catalog.Gpu, ...], dict[str, float]]:
+    """Without names, the GPUs that have a price are meant, or else all."""
+    gpus, text, prices = find_gpus(names) if names else [], str(price), {}
+    if "=" in text:
+        for entry in re.split(r",(?=[^,=]*=)", text):  # not at a decimal comma
+            name, _, number = entry.partition("=")
+            prices[find_gpu(name).name] = numbers.real(number)
+    elif price is not None:
+        if len(gpus) != 1:
+            raise InputError('With several GPUs, --price names each one, as in "H100=2.5,RTX 4090=0.4".')
+        prices[gpus[0].name] = numbers.real(text)
+    if not all(0 <= value < math.inf for value in prices.values()):
+        raise InputError(f"--price must be 0 or more, not {text}.")
+    return tuple(gpus or [find_gpu(name) for name in prices] or priced_gpus()), prices
+
+
+def _budget(values: dict[str, Any], job: Job) -> dict[str, Any]:
     for name, value in values.items():
-        if not (0 < value < math.inf or (name == "price" and value == 0)):
-            raise InputError(f"--{name} must be a number above 0, not {value:g}.")
+        if not 0 < value < math.inf:
+            raise InputError(f"{flag(name)} must be a number above 0, not {value:g}.")
     if values.get("mfu", 0) > 1:
         raise InputError(f"--mfu is a fraction, such as 0.4, and cannot be {values['mfu']:g}.")
+    if (mean := values.get("mean_seq_len", job.workload.seq_len)) > job.workload.seq_len:
+        raise InputError(f"--mean-seq-len {mean} exceeds --seq-len {job.workload.seq_len}, the longest.")
+    examples, epochs = values.pop("examples", None), values.pop("epochs", None)
+    if (examples and "tokens" in values) or (epochs and not examples):
+        raise InputError("The budget is either --tokens, or --examples with --epochs.")
+    if examples:
+        values["tokens"] = examples * (epochs or 1) * mean * job.tokens / job.workload.tokens
     return values
 
 
@@ -207,28 +252,29 @@ def _layout(fixed: Mapping[str, int]) -> Layout:
     return replace(ways, num_gpus=fixed.get("num_gpus", max(1, least)), zero=fixed.get("zero", zero))
 
 
-def _workload(name: str, implementation: str, gpu: catalog.Gpu, given: dict[str, Any]) -> Workload:
-    """As `run` would settle it on a GPU, but for a real training's loss over every token."""
+def _workload(name: str, implementation: str, given: dict[str, Any]) -> Workload:
+    """As `run` would settle it on a GPU, but as a real training: whole steps, and a loss on every token."""
     full = implementation == FULL_TRAINING
-    if full and (stray := given.keys() & {"rank", "adapter_precision", "dropout", "quantization", "targets"}):
-        raise InputError(f"--{stray.pop().replace('_', '-')} does not apply to full training.")
-    precision = given.get("precision", gpu.half_precision)
-    if precision not in catalog.PEAK_COLUMNS:
-        raise unknown_name("precision", precision, catalog.PEAK_COLUMNS)
+    if full and (stray := given.keys() & ONLY_FOR_ADAPTERS):
+        raise InputError(f"{flag(stray.pop())} does not apply to full training.")
+    precision = _OWN["precision"].checked(given.get("precision", "bf16"))
     flags = {
-        "phase": "step" if full else None,
+        "phase": "gradient" if given.get("preset") == "paper" and not full else "step",
         **given,
         "precision": "bf16" if "fp8" in precision else precision,
     }
     request = Request(**flags) | {"model": name}  # `run` knows fewer models
     if implementation == "peft_cached":
         request["impl"] = implementation  # to refuse it outside inference
-    workload = plan_for(request, gpu_device(gpu)).workload
-    if workload.loss_tokens and not given.keys() & {"loss_tokens", "preset"}:
-        workload = replace(workload, loss_tokens=workload.seq_len)
+    work = plan_for(request, ANY_GPU).workload
+    if work.loss_tokens and not given.keys() & {"loss_tokens", "preset"}:
+        work = replace(work, loss_tokens=work.seq_len)
     if full:  # whatever a preset says
-        workload = replace(workload, rank=0, dropout=0.0, quantization=UNQUANTIZED)
-    return replace(workload, precision=precision)
+        work = replace(work, rank=0, dropout=0.0, quantization=UNQUANTIZED)
+    # Most scripts call prepare_model_for_kbit_training, and a verdict must hold for them.
+    if work.quantization == NF4 and "upcast" not in given:
+        work = replace(work, upcast=bool(work.loss_tokens) and work.autocast and precision != "fp32")
+    return replace(work, precision=precision)
 
 
 def _own_config(name: str, may_read: bool) -> Any:

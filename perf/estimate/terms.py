@@ -1,4 +1,4 @@
-"""A job as a short list of terms, each with its operations and its memory. Time and peak both come from it."""
+"""A job as a short list of terms, each with its operations and its memory: the source of every figure."""
 
 import math
 from collections import Counter
@@ -82,10 +82,14 @@ class _Sketcher:
             return self.term(LOGITS, 1, Model.logits, tokens)
         if work.loss == PLAIN_LOSS:
             return self.term(LOGITS, 1, _plain_loss, tokens)
-        chunk, piece = min(tokens, LOSS_CHUNK_TOKENS), _chunk_of_loss if work.loss == CHUNKED_LOSS else _fused_loss
+        chunk = min(tokens, LOSS_CHUNK_TOKENS)
+        piece: Piece = _chunk_of_loss if work.loss == CHUNKED_LOSS else _fused_loss
         if work.liger:  # so many tokens that their logits are about as large as all tokens' hidden states
             chunks = math.ceil(self.job.shape.vocab / self.job.shape.hidden)
-            chunk, piece = min(tokens, 2 ** math.ceil(math.log2(math.ceil(tokens / chunks)))), Model.ligers_loss
+            chunk, piece = (
+                min(tokens, 2 ** math.ceil(math.log2(math.ceil(tokens / chunks)))),
+                Model.ligers_loss,
+            )
         return self.term(LOGITS, tokens / chunk, piece, chunk, checkpointed=work.loss == CHUNKED_LOSS)
 
     def term(

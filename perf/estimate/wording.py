@@ -1,43 +1,11 @@
-"""How an estimate reads, and what is said beside it, wherever it shows."""
+"""How an estimate's figures read, wherever they show."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from perf.estimate.jobs import BASELINE, OURS
-from perf.workload.setting import Row
-from perf.workload.settings import PLAIN_LOSS
+from perf.estimate.estimator import Estimate
 
-# A smaller saving decides no choice of GPU.
-NOTABLE_SAVING = 0.02
+NOTABLE_RANGE = 1.1
 HOST_BOUND = "Launching its operations takes the host longer than the GPU needs, so a larger batch is cheap."
-
-
-def checked_error(estimate: Row) -> str:
-    """`estimate` is a row of the view `estimates`."""
-    return (
-        "Against public fine-tunes with PEFT, a dry run's time is off by "
-        f"{estimate['time_error_percent']:.0f}% in the median and "
-        f"{estimate['worst_time_error_percent']:.0f}% at worst, and its memory by up to "
-        f"{estimate['memory_error_percent']:.0f}%. No GPU measurement of our kernels is among them."
-    )
-
-
-def memory_saved(peaks_mib: Mapping[str, float], workload: Row) -> list[str]:
-    if not {BASELINE, OURS} <= peaks_mib.keys():
-        return []
-    if (saved := peaks_mib[BASELINE] - peaks_mib[OURS]) > NOTABLE_SAVING * peaks_mib[BASELINE]:
-        return [f"Fusing saves an estimated {saved / 1024:,.1f} GiB."]
-    if workload["loss"] == PLAIN_LOSS and workload["loss_tokens"] and workload["phase"] != "inference":
-        return [
-            "Fusing saves no memory here, because the logits set the peak. A chunked or fused loss lowers it."
-        ]
-    return ["Fusing saves no memory here."]
-
-
-def off_by(error: Mapping[str, float]) -> str:
-    return (
-        f"is off by {error['median_percent']:+.1f}% in the median and {error['worst_percent']:+.1f}% at "
-        f"worst, over {error['count']} results"
-    )
 
 
 def duration(seconds: float) -> str:
@@ -47,6 +15,17 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:,.{int(seconds < 9.95 * size)}f} {unit}"
 
 
+def step_time(step_ms: float, range_ms: tuple[float, float] | None) -> str:
+    """With the range between a fast host and a slow one, where that matters."""
+    if range_ms and is_wide(range_ms):
+        return f"{duration(step_ms / 1000)} ({' to '.join(duration(ms / 1000) for ms in range_ms)})"
+    return duration(step_ms / 1000)
+
+
+def is_wide(range_ms: tuple[float, float] | None) -> bool:
+    return bool(range_ms and range_ms[1] > NOTABLE_RANGE * range_ms[0])
+
+
 def count(number: float) -> str:
     unit, size = next(
         (entry for entry in (("T", 1e12), ("B", 1e9), ("M", 1e6)) if number >= entry[1]), ("", 1)
@@ -54,6 +33,21 @@ def count(number: float) -> str:
     return f"{number / size:.15g}{unit}"
 
 
+def listed(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def callback(adapter_dropout: bool) -> str:
+    return 'FuseCallback(dropout="adapter")' if adapter_dropout else "FuseCallback()"
+
+
 def switch_line(adapter_dropout: bool) -> str:
-    argument = 'dropout="adapter"' * adapter_dropout
-    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[FuseCallback({argument})])"
+    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{callback(adapter_dropout)}])"
+
+
+def why_no_time(found: Estimate) -> str:
+    job, gpu = found.job, found.gpu
+    if job.workload.precision not in gpu.peak_tflops:
+        return f"No dense {job.workload.precision} peak is known for {gpu.name}, so it has no time."
+    what = job.method.title if job.shape.blocks else "a model of unknown shape"
+    return f"The time of {what} is not modelled. Give --mfu, or measure it."

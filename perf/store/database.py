@@ -1,8 +1,9 @@
 """DuckDB's views over the published, shipped and the user's results."""
 
 import json
+import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +14,6 @@ import pyarrow as pa
 
 from perf import paths
 from perf.errors import InputError
-from perf.estimate.record import DryRun
 from perf.store import costs, folder
 from perf.store.estimates import Estimates
 from perf.store.published import published_results
@@ -121,6 +121,7 @@ class Store:
 
         It has no limit on time or memory: a user's own SQL goes through `Sandbox`.
         """
+        self.prepare_for(sql)
         # A shared connection can hand one thread another's rows; a cursor is a connection of its own.
         with self._connection.cursor() as cursor:
             try:
@@ -164,11 +165,11 @@ class Store:
             raise InputError(f"{path} cannot be used: {problems.get(path, f'it holds {len(runs)} runs')}")
         return runs.pop()
 
-    def include_dry_runs(self, records: Iterable[DryRun]) -> None:
-        """For as long as this object lives."""
-        with self._lock:
-            self._estimates.include(records)
-        self.refresh()
+    def prepare_for(self, sql: str) -> None:
+        """Estimating the whole catalog takes seconds, which only a query of that view should wait for."""
+        if re.search(r"\bestimates\b", sql, re.IGNORECASE):
+            with self._lock:
+                self._estimates.include_usual_jobs()
 
     def at(self, until: datetime | None) -> "Snapshot":
         return Snapshot(self, until)

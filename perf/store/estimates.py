@@ -1,10 +1,9 @@
-"""Stored dry runs, and the views that price them. They are kept apart from results, in files and in SQL."""
+"""The view `estimates`: the dry runs that the user stored, and the catalog's usual jobs by arithmetic."""
 
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,91 +11,120 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from perf import catalog, paths
-from perf.estimate import pricing
-from perf.estimate.record import DryRun, Job, Operations
+from perf import __version__, catalog, paths
+from perf.estimate import accuracy
+from perf.estimate.estimator import Estimate, estimate_on
+from perf.estimate.job import OURS, Job
+from perf.estimate.pricing import Operations, can_price, priced_gpus
+from perf.estimate.record import DryRun
 from perf.store.files import replacing
 from perf.store.schema import ARROW_TYPES, WORKLOAD, to_table
-from perf.workload.implementations import REST
+from perf.workload.presets import PRESETS
+from perf.workload.request import ANY_GPU, Request, plan_for
 from perf.workload.settings import Workload
+from perf.workload.shape import shape_of
 
-SHIPPED = paths.ESTIMATES / "dry_runs.parquet"
-CHECKED_ERRORS = paths.ESTIMATES / "errors.json"
 SUFFIX = ".dry-run"  # Parquet too, but every release reads *.parquet as results
 OPERATIONS = pa.struct({name: ARROW_TYPES[kind] for name, kind in Operations.__annotations__.items()})
-SCHEMA = pa.schema(
-    {
-        "workload_id": pa.string(),
-        **WORKLOAD,
-        **dict.fromkeys(("implementation", "preset", "versions"), pa.string()),
-        "created_at": pa.timestamp("us"),
-        "peak_mib": pa.float64(),
-        "recorded": pa.list_(OPERATIONS),
-    }
+JOB = {"workload_id": pa.string(), **WORKLOAD, "preset": pa.string(), "created_at": pa.timestamp("us")}
+JOB |= {"implementation": pa.string(), "versions": pa.string(), "peak_mib": pa.float64()}
+STORED = pa.schema(JOB | {"recorded": pa.list_(OPERATIONS)})
+ERRORS = ("time_error_percent", "worst_time_error_percent", "memory_error_percent")
+LISTED = pa.schema(
+    JOB
+    | dict.fromkeys(("gpu", "basis"), pa.string())
+    | dict.fromkeys(("time_ms", "device_ms", "host_ms", *ERRORS), pa.float64())
+    | dict.fromkeys(("fits", "shipped"), pa.bool_())
+    | {"operations": pa.int64(), "profile_ms": pa.map_(pa.string(), pa.float64())}
 )
-# Only a shipped job has a preset, and it keeps that when someone traces it again.
-LOAD = """
-    CREATE OR REPLACE TABLE dry_runs AS
-    SELECT row_number() OVER () AS dry_run_key,
-        * REPLACE (max(preset) OVER (PARTITION BY workload_id) AS preset)
-    FROM incoming;
-    CREATE OR REPLACE TABLE dry_operations AS
-    SELECT dry_run_key, precision, implementation, if(shipped, preset, NULL) AS preset,
-        unnest(recorded, recursive := true)
-    FROM dry_runs;"""
+# A job that the user has dry-run takes the catalog's place, and keeps its preset.
+VIEWS = """
+    CREATE VIEW latest_results AS
+    SELECT workload_id, gpu, implementation, arg_max(run_id, (created_at, run_id)) AS measured_run_id
+    FROM results WHERE status = 'ok' GROUP BY ALL;
+    CREATE VIEW stored_estimates AS
+    FROM dry_runs LEFT JOIN latest_results USING (workload_id, gpu, implementation)
+    WHERE coalesce(created_at <= getvariable('until'), true);
+    CREATE VIEW estimates AS
+    SELECT * REPLACE (max(preset) OVER (PARTITION BY workload_id) AS preset) FROM (
+        FROM stored_estimates UNION ALL
+        FROM usual_jobs LEFT JOIN latest_results USING (workload_id, gpu, implementation))
+    QUALIFY row_number() OVER (PARTITION BY workload_id, gpu, implementation ORDER BY shipped) = 1"""
 
 
 @lru_cache(maxsize=256)
-def identified(workload: Workload) -> dict[str, Any]:
+def _identified(workload: Workload) -> dict[str, Any]:
     """Its columns as a run on one GPU would store them, with their id."""
     return dict(
-        to_table([asdict(workload) | {"num_gpus": 1}]).select(["workload_id", *WORKLOAD]).to_pylist()[0]
+        to_table([vars(workload) | {"num_gpus": 1}]).select(["workload_id", *WORKLOAD]).to_pylist()[0]
     )
-
-
-def as_table(records: Iterable[DryRun], presets: Mapping[Job, str] | None = None) -> pa.Table:
-    now = datetime.now(UTC).replace(tzinfo=None)
-    rows = [
-        identified(record.workload)
-        | {name: getattr(record, name) for name in ("implementation", "versions", "peak_mib")}
-        | {"preset": (presets or {}).get(record.job), "created_at": now}
-        | {"recorded": [entry._asdict() for entry in record.operations]}
-        for record in records
-    ]
-    return pa.Table.from_pylist(rows, SCHEMA)
-
-
-def read(path: Path) -> pa.Table:
-    """Settings that were added since it was written are NULL."""
-    table = pq.read_table(path, schema=SCHEMA)
-    if table["recorded"].null_count:
-        raise ValueError("it is not a dry run")
-    return table
-
-
-def records_of(table: pa.Table) -> list[DryRun]:
-    return [
-        DryRun(
-            Workload.of(row),
-            row["implementation"],
-            [Operations(**entry) for entry in row["recorded"]],
-            row["peak_mib"],
-            row["versions"],
-        )
-        for row in table.to_pylist()
-    ]
-
-
-def write(table: pa.Table, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        pq.write_table(table, file, compression="zstd")
 
 
 def keep(record: DryRun) -> None:
     """In the user's store, in place of an earlier one of the same job."""
-    table = as_table([record])
-    write(table, paths.dry_runs_dir() / f"{table['workload_id'][0]}-{record.implementation}{SUFFIX}")
+    row = (
+        record.as_row()
+        | _identified(record.workload)
+        | {"created_at": datetime.now(UTC).replace(tzinfo=None)}
+    )
+    paths.dry_runs_dir().mkdir(parents=True, exist_ok=True)
+    with replacing(paths.dry_runs_dir() / f"{row['workload_id']}-{record.implementation}{SUFFIX}") as file:
+        pq.write_table(pa.Table.from_pylist([row], STORED), file, compression="zstd")
+
+
+def listed(found: Estimate, **origin: Any) -> dict[str, Any]:
+    """A row of the view. Unless `origin` says otherwise, it is a dry run's."""
+    time_error = accuracy.spread(accuracy.like(found)) or {}
+    peaks = [check for check in accuracy.checks() if check.kind in (accuracy.MEMORY, accuracy.PAPER_MEMORY)]
+    errors = (
+        time_error["median_percent"],
+        time_error["worst_percent"],
+        max(abs(c.error_percent) for c in peaks),
+    )
+    return {
+        **_identified(found.job.workload),
+        **{
+            "preset": None,
+            "shipped": False,
+            "gpu": found.gpu.name,
+            "implementation": found.job.implementation,
+        },
+        **{"time_ms": found.step_ms, "operations": found.launches},
+        **{name: getattr(found, name) for name in ("device_ms", "host_ms", "profile_ms", "peak_mib", "fits")},
+        **dict(zip(ERRORS, errors, strict=True)),
+        "basis": "A dry run, priced by the data sheet.",
+        **origin,
+    }
+
+
+def _dry_runs(path: Path) -> Iterator[dict[str, Any]]:
+    """Settings that were added since the file was written are NULL."""
+    table = pq.read_table(path, schema=STORED)
+    if table["recorded"].null_count:
+        raise ValueError("it is not a dry run")
+    for row in table.to_pylist():
+        record = DryRun.of(row)
+        for gpu in catalog.gpus().values():
+            if can_price(gpu, row["precision"]):
+                yield listed(record.on(gpu), created_at=row["created_at"], versions=row["versions"])
+
+
+@cache
+def _usual_jobs() -> pa.Table:
+    """The paper's protocol is in bf16, and the others are in each card's own half precision."""
+    origin = {
+        "shipped": True,
+        "basis": "Arithmetic, priced by the data sheet.",
+        "versions": f"dorabench {__version__}",
+    }
+    rows = []
+    for model, preset in product(catalog.models(), PRESETS):
+        workload = plan_for(Request(model=model, preset=preset), ANY_GPU).workload
+        job = Job(shape_of(catalog.configs()[model]), workload, "peft_paper" if preset == "paper" else OURS)
+        gpus = [gpu for gpu in priced_gpus() if preset != "paper" or can_price(gpu, "bf16")]
+        for each in job.side_by_side():
+            rows += [listed(found, preset=preset, **origin) for found in estimate_on(each, gpus)]
+    return pa.Table.from_pylist(rows, LISTED)
 
 
 class Estimates:
@@ -105,73 +133,32 @@ class Estimates:
     def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
         self.problems: dict[Path, str] = {}
         self._connection, self._folder = connection, paths.dry_runs_dir()
-        self._shipped, self._included = read(SHIPPED), SCHEMA.empty_table()
-        self._stamps: dict[Path, int] | None = None
+        self._stamps: dict[Path, int] = {}
+        self._has_usual_jobs = False
+        for name in ("dry_runs", "usual_jobs"):
+            self._fill(name, LISTED.empty_table())
+        connection.execute(VIEWS)
 
-        errors = json.loads(CHECKED_ERRORS.read_text(encoding="utf-8"))
-        factors = [{"implementation": name, "factor": f} for name, f in pricing.OUR_HOST_FACTORS.items()]
-        tables = {"cards": _cards(), "rates": _rates(), "host_factors": factors, "checked_errors": [errors]}
-        for name, rows in tables.items():
-            connection.from_arrow(pa.Table.from_pylist(rows)).create(name)
-        self._load(_marked(SCHEMA.empty_table(), shipped=True))
-        script = Path(__file__).with_suffix(".sql").read_text(encoding="utf-8")
-        connection.execute(
-            script.format(
-                workload=", ".join(f'"{column}"' for column in WORKLOAD),
-                rest=REST,
-                kernel_ms=pricing.KERNEL_MS,
-                host_ms=pricing.HOST_MS,
-                triton_host_ms=pricing.TRITON_HOST_MS,
-                lowest_efficiency=pricing.ATTENTION_EFFICIENCY,
-            )
-        )
-
-    def include(self, records: Iterable[DryRun]) -> None:
-        """Without storing them. They show after the next `refresh`."""
-        self._included, self._stamps = pa.concat_tables([self._included, as_table(records)]), None
+    def include_usual_jobs(self) -> None:
+        if not self._has_usual_jobs:
+            self._fill("usual_jobs", _usual_jobs())
+            self._has_usual_jobs = True
 
     def refresh(self) -> bool:
         """Whether anything has changed."""
         stamps = {path: path.stat().st_ctime_ns for path in self._folder.glob(f"*{SUFFIX}")}
         if stamps == self._stamps:
             return False
-        own, self.problems = [self._included], {}
+        rows, self.problems = list[dict[str, Any]](), {}
         for path in stamps:
             try:
-                own.append(read(path))
+                rows += list(_dry_runs(path))
             except (ValueError, OSError, pa.ArrowException) as error:
                 self.problems[path] = str(error)
-        self._connection.begin()
-        self._load(pa.concat_tables([_marked(self._shipped, True), _marked(pa.concat_tables(own), False)]))
-        self._connection.execute("CREATE OR REPLACE TABLE priced AS FROM pricing")
-        self._connection.commit()
+        self._fill("dry_runs", pa.Table.from_pylist(rows, LISTED))
         self._stamps = stamps
         return True
 
-    def _load(self, rows: pa.Table) -> None:
-        self._connection.register("incoming", rows).execute(LOAD).unregister("incoming")
-
-
-def _marked(table: pa.Table, shipped: bool) -> pa.Table:
-    return table.append_column("shipped", pa.repeat(shipped, len(table)))
-
-
-def _cards() -> list[dict[str, Any]]:
-    return [
-        {
-            "gpu": gpu.name,
-            "precision": precision,
-            "usual_precision": precision == gpu.half_precision,
-            "memory_mib": gpu.memory_mib,
-        }
-        for gpu in filter(pricing.can_price, catalog.gpus().values())
-        for precision in gpu.peak_tflops
-    ]
-
-
-def _rates() -> list[dict[str, Any]]:
-    return [
-        {"gpu": gpu.name, "unit": unit, "work_per_ms": rate, "bytes_per_ms": pricing.bytes_per_ms(gpu)}
-        for gpu in filter(pricing.can_price, catalog.gpus().values())
-        for unit, rate in pricing.work_per_ms(gpu).items()
-    ]
+    def _fill(self, name: str, rows: pa.Table) -> None:
+        self._connection.register("incoming", rows)
+        self._connection.execute(f"CREATE OR REPLACE TABLE {name} AS FROM incoming").unregister("incoming")

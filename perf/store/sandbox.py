@@ -81,6 +81,7 @@ def _serve() -> None:
         sql, limits, until = pickle.load(requests)
         caps = Caps(*limits)
         store.refresh()
+        store.prepare_for(sql)
         done = threading.Event()
         threading.Thread(target=_watch, args=(caps, done), daemon=True).start()
         try:

@@ -10,13 +10,23 @@ from perf.errors import InputError
 
 UNGATED = (
     *("gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "mpt"),
-    *("starcoder2", "nemotron", "persimmon", "arcee"),
+    *("starcoder2", "nemotron", "persimmon", "arcee", "apertus"),
 )
 GATED = (
     *("llama", "llama4_text", "mistral", "ministral", "ministral3", "mixtral", "phi3", "phimoe", "gpt_oss"),
     *("qwen2", "qwen2_moe", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3", "qwen3_moe", "qwen3_next"),
     *("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("gemma", "gemma2", "gemma3_text", "vaultgemma", "deepseek_v2", "deepseek_v3", "minicpm3", "minimax_m2"),
+    *(
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gemma4_text",
+        "vaultgemma",
+        "deepseek_v2",
+        "deepseek_v3",
+        "minicpm3",
+        "minimax_m2",
+    ),
     *("glm", "glm4", "glm4_moe", "glm4_moe_lite", "ernie4_5", "ernie4_5_moe", "granite", "granitemoe"),
     *("olmo", "olmo2", "olmo3", "olmoe", "cohere", "cohere2", "exaone4", "exaone_moe", "smollm3", "stablelm"),
     *("seed_oss", "internlm3", "helium", "bitnet", "hunyuan_v1_dense"),
@@ -24,6 +34,11 @@ GATED = (
 # These keep their language model's dimensions at the top of the config, or did so in older releases.
 FLAT = {"qwen2_vl": "qwen2_vl_text", "qwen2_5_vl": "qwen2_5_vl_text"}
 # A saved config leaves out what equals its family's default.
+_GEMMAS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+DEFAULTS = {
+    "gemma3_text": _GEMMAS | {"vocab_size": 262_208},
+    "gemma4_text": _GEMMAS | {"vocab_size": 262_144, "global_head_dim": 512},
+}
 TIED_BY_DEFAULT = (
     "gpt2",
     "gpt_bigcode",
@@ -38,10 +53,30 @@ TIED_BY_DEFAULT = (
     "smollm3",
     "ernie4_5",
 )
-FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2, "olmo3": 4, "exaone4": 4}
+FULL_ATTENTION_EVERY = {
+    "gemma2": 2,
+    "gemma3_text": 6,
+    "gemma4_text": 6,
+    "cohere2": 4,
+    "gpt_oss": 2,
+    "olmo3": 4,
+    "exaone4": 4,
+}
 # Beside a block's two norms, these have one on the queries and the keys, or one after each half of the block.
-NORMED_QUERIES = ("qwen3", "gemma3", "olmo2", "olmo3", "olmoe", "exaone", "hunyuan", "minimax")
-NORMED_OUTPUTS = ("gemma2", "gemma3_text", "glm4")
+NORMED_QUERIES = (
+    "qwen3",
+    "gemma3",
+    "gemma4",
+    "apertus",
+    "olmo2",
+    "olmo3",
+    "olmoe",
+    "exaone",
+    "hunyuan",
+    "minimax",
+)
+NORMED_OUTPUTS = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
+BIASED_ATTENTION = ("qwen2",)
 ALWAYS_A_SHARED_EXPERT = ("llama4_text",)
 # Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
 LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

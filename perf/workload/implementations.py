@@ -261,9 +261,7 @@ _DECLARED = (
         phases=(),
         norm="dense",
     ),
-    Implementation(
-        FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None
-    ),
+    Implementation(FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None),
 )
 IMPLEMENTATIONS = {entry.name: entry for entry in _DECLARED}
 RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]

@@ -1,6 +1,5 @@
 """What a model's name stands for: one layer, a catalog entry, a folder or a Hugging Face id."""
 
-import hashlib
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from perf import catalog, paths
+from perf import catalog
 from perf.errors import InputError, unknown_name
 
 MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or a folder."
@@ -98,18 +97,6 @@ def parse_config(text: str) -> Any:
     return config
 
 
-def folder_for(pasted_config: str) -> Path:
-    """transformers reads a config only from a folder. `keep_config` makes this one."""
-    return paths.dry_runs_dir() / f"pasted-{hashlib.sha256(pasted_config.encode()).hexdigest()[:10]}"
-
-
-def keep_config(pasted_config: str) -> None:
-    """One that only lists dimensions describes a Llama."""
-    folder_for(pasted_config).mkdir(parents=True, exist_ok=True)
-    config = {"model_type": "llama"} | parse_config(pasted_config)
-    (folder_for(pasted_config) / "config.json").write_text(json.dumps(config), encoding="utf-8")
-
-
 def _download_config(name: str) -> str:
     hint = "A model is a catalog name, a Hugging Face id, a folder or a config.json."
     if not re.fullmatch(HUB_ID, name):
@@ -119,6 +106,10 @@ def _download_config(name: str) -> str:
         raise InputError(f"Hugging Face gave no answer about {name} in {HUB_SECONDS} s. Try again soon.")
     if error := download.exception():
         cause = str(error).strip().partition("\n")[0]
+        if type(error).__name__ == "GatedRepoError":
+            raise InputError(
+                f"{name} is gated. Accept its terms, and log in with `hf auth login`."
+            ) from error
         raise unknown_name("model", name, catalog.configs(), f"{hint} Hugging Face says: {cause}") from error
     return download.result()
 

@@ -86,6 +86,9 @@ class Device:
         return self.uuid or self.name
 
 
+ANY_GPU = Device("cuda", "a GPU", LARGE_GPU_MIB, "bf16")
+
+
 def gpu_device(gpu: catalog.Gpu) -> Device:
     """A GPU that is planned for, and need not be in this machine."""
     return Device("cuda", gpu.name, gpu.memory_mib, gpu.half_precision)
@@ -157,6 +160,8 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
         values |= {"autocast": True, "upcast": False}
     if values["upcast"] and not values["autocast"]:
         raise InputError("--upcast needs autocast. Without it the job is in fp32: give --precision fp32.")
+    if values["upcast"] and values["quantization"] == UNQUANTIZED:  # the base's precision is then fp32
+        values["adapter_precision"] = "fp32"
     if values["adapter_precision"] == SAME_AS_BASE:
         values["adapter_precision"] = values["precision"]
     if values["adapter_precision"] not in ("fp32", values["precision"]):
@@ -183,8 +188,8 @@ def require_runnable(implementations: tuple[str, ...], workload: Workload) -> No
             raise InputError(f"{name} needs --phase {' or '.join(phases)}.")
     if "matmuls" in implementations and (workload.dropout or workload.quantization != UNQUANTIZED):
         raise InputError("matmuls has no dropout and no quantization. Leave out matmuls, or those.")
-    if "matmuls" in implementations and not workload.autocast:
-        raise InputError("matmuls multiplies as autocast would. Leave out matmuls, or --no-autocast.")
+    if "matmuls" in implementations and (workload.upcast or not workload.autocast):
+        raise InputError("matmuls multiplies in half precision. Leave it out, or --upcast and --no-autocast.")
 
 
 def _default_model(device: Device) -> dict[str, Any]:

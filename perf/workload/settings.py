@@ -1,15 +1,15 @@
 """What is measured. A setting is declared here and nowhere else."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError
 from perf.workload.models import MODEL_HINT, runnable_name
 from perf.workload.setting import Row, Setting, declared_in
-from perf.workload.shape import ALL_LINEAR
+from perf.workload.shape import ALL_LINEAR, target_names
 
 PRECISIONS = ("bf16", "fp16", "fp32")
 PHASES = ("gradient", "inference", "step")
@@ -272,7 +272,7 @@ class Workload:
         bool,
         Setting(
             "Upcast",
-            "Keep all that is not quantized in fp32, under autocast, as prepare_model_for_kbit_training does.",
+            "Keep all that is not quantized in fp32, as prepare_model_for_kbit_training does.",
             default=False,
             not_for=[SINGLE_LAYER],
             label=_reads("upcast", "upcast to fp32"),
@@ -299,6 +299,7 @@ class Workload:
 
 
 WORKLOAD_SETTINGS = declared_in(Workload)
+ONLY_FOR_ADAPTERS = {"rank", "adapter_precision", "dropout", "quantization", "targets"}
 # What the columns that were added later hold for every workload that could be named before them.
 IMPLIED = {setting.column: setting.default for setting in WORKLOAD_SETTINGS.values() if setting.added_later}
 # `run` has one GPU, but stored rows and plans may have more.
@@ -310,6 +311,17 @@ NUM_GPUS = Setting(
     label_order=4,
 )
 _IN_LABEL_ORDER = sorted([*WORKLOAD_SETTINGS.values(), NUM_GPUS], key=lambda setting: setting.label_order)
+
+
+def with_known_targets(workload: Workload, layer_names: Set[str]) -> Workload:
+    """Naming every linear layer is all-linear. PEFT would pass over a name that matches nothing."""
+    targets = target_names(workload.target_modules)
+    if unknown := sorted(targets - layer_names):
+        raise InputError(
+            f"{workload.model} has no layer named {' or '.join(unknown)} that can be adapted here. "
+            f"--targets takes {ALL_LINEAR}, or some of {', '.join(sorted(layer_names))}."
+        )
+    return replace(workload, target_modules=ALL_LINEAR) if targets == layer_names else workload
 
 
 def model_label(row: Row) -> str:

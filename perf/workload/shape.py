@@ -40,7 +40,8 @@ NAMES = {
         for name in (
             *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"),
             *("linear_value_head_dim", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim"),
-            *("qk_rope_head_dim", "v_head_dim"),
+            *("qk_rope_head_dim", "v_head_dim", "global_head_dim", "num_global_key_value_heads"),
+            *("num_kv_shared_layers", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
         )
     },
 }
@@ -49,6 +50,7 @@ SWITCHES = (
     *("model_type", "tie_word_embeddings", "gated_ffn", "multi_query"),
     *("moe_layer_freq", "mlp_only_layers", "moe_layers", "moe_layer_end_index", "mlp_layer_types"),
     *("layer_types", "use_sliding_window", "new_decoder_architecture", "is_encoder_decoder"),
+    *("attention_k_eq_v", "use_double_wide_mlp", "enable_moe_block", "per_layer_config"),
 )
 MAX_LAYERS = 10_000
 ALL_LINEAR = "all-linear"
@@ -77,6 +79,7 @@ class Block:
     ffn_width: int = 0  # that one token passes through
     window: int = 0  # of sliding attention
     before_attention: int = 0  # how many of the linears. Its output's comes next, and then the feed-forward's
+    after_ffn: int = 0  # how many come last, and mix in Gemma 4's embedding for this layer
 
     def adapted(self, targets: str | None = None) -> list[Linear]:
         """Routed experts are one stacked tensor, which PEFT's DoRA does not adapt."""
@@ -95,6 +98,8 @@ class Shape:
     tied: bool = False
     gated: bool = True
     family: str = field(default="", compare=False)
+    has_vision_tower: bool = field(default=False, compare=False)  # which is not counted
+    per_layer_embeddings: int = 0  # weights
     stated_params: float = 0
     stated_active_params: float = 0
     # Multi-token prediction: each predicts one token further ahead. Not among a model's published parameters.
@@ -103,7 +108,8 @@ class Shape:
     @property
     def params(self) -> float:
         matrices = sum(m.inputs * m.outputs * m.copies for block in self.blocks for m in block.linears)
-        return self.stated_params or matrices + self.hidden * self.vocab * (1 if self.tied else 2)
+        tables = self.hidden * self.vocab * (1 if self.tied else 2) + self.per_layer_embeddings
+        return self.stated_params or matrices + tables
 
     @cached_property
     def block_counts(self) -> Counter[Block]:
@@ -144,12 +150,14 @@ def shape_text(config: Mapping[str, Any]) -> str:
 def shape_of(config: Any) -> Shape:
     if not isinstance(config, Mapping):
         raise InputError("A model's config must be a JSON object.")
+    has_vision_tower = bool(config.get("vision_config") or config.get("vision_tower"))
     config = _language_half(config)
     if "total_params" in config:
         total = _count(config, "total_params")
         return Shape(stated_params=total, stated_active_params=_count(config, "active_params") or total)
 
     family = families.of(config)
+    config = {**families.DEFAULTS.get(family, {}), **config}
     size = {dimension: _dimension(config, dimension) for dimension in NAMES}
     gated = bool(config.get("gated_ffn", family not in families.UNGATED))
     missing = [NAMES[dimension][0] for dimension in ESSENTIAL if not size[dimension]]
@@ -164,15 +172,25 @@ def shape_of(config: Any) -> Shape:
     if family in families.ALWAYS_A_SHARED_EXPERT:
         size["shared_experts"] = 1
 
-    kinds = zip(_attention_kinds(config, size, family), _routed_layers(config, size), strict=True)
-    blocks = tuple(_block(size, *kind, gated, families.layer_names(family)) for kind in kinds)
+    kinds = list(zip(_attention_kinds(config, size, family), _routed_layers(config, size), strict=True))
+    names = families.layer_names(family)
+    if family == "gemma4_text":
+        blocks = tuple(_gemma_4_block(config, size, index, kind) for index, (kind, _) in enumerate(kinds))
+    else:
+        of_kind = {kind: _block(size, *kind, gated, names) for kind in set(kinds)}
+        blocks = tuple(of_kind[kind] for kind in kinds)
     # It is one more block like the last, behind a projection of the hidden state and the next token together.
     joining = Linear("eh_proj", 2 * size["hidden"], size["hidden"])
     mtp = (replace(blocks[-1], linears=(joining, *blocks[-1].linears)),) * min(
         size["mtp_layers"], len(blocks)
     )
     tied = bool(config.get("tie_word_embeddings", family.startswith(families.TIED_BY_DEFAULT)))
-    return Shape(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated, family, mtp_blocks=mtp)
+    embedded = size["vocab_size_per_layer_input"] + size["hidden"]
+    return Shape(
+        *(blocks, size["hidden"], size["heads"], size["vocab"], tied, gated, family, has_vision_tower),
+        per_layer_embeddings=embedded * len(blocks) * size["hidden_size_per_layer_input"],
+        mtp_blocks=mtp,
+    )
 
 
 def layer_count(config: Mapping[str, Any]) -> int:
@@ -274,6 +292,33 @@ def _block(
     linears = tuple(replace(m, name=renamed.get(m.name, m.name)) for m in (*mixer, *feed_forward))
     window = size["window"] * (attention == SLIDING_ATTENTION)
     return Block(linears, attention_width, kv_width, width, window, len(mixer) - 1)
+
+
+def _gemma_4_block(config: Mapping[str, Any], size: Mapping[str, int], index: int, attention: str) -> Block:
+    """Its full attention has wider heads, and its last layers take keys and values from earlier ones."""
+    if config.get("enable_moe_block"):
+        raise InputError("Gemma 4's mixture of experts cannot be counted. `dorabench estimate` follows it.")
+    own, unused = dict(size), set()
+    if attention == FULL_ATTENTION:
+        # transformers saves these for each layer, and the maker's configs give them once.
+        saved = config.get("per_layer_config")
+        saved = next(iter(saved.values())) if isinstance(saved, Mapping) and saved else {}
+        own["head_dim"] = _dimension(saved, "head_dim") or size["global_head_dim"]
+        if config.get("attention_k_eq_v"):
+            own["kv_heads"] = (
+                _dimension(saved, "kv_heads") or size["num_global_key_value_heads"] or size["kv_heads"]
+            )
+            unused = {"v_proj"}
+    if index >= size["layers"] - size["num_kv_shared_layers"]:
+        own["ffn"] *= 2 if config.get("use_double_wide_mlp") else 1
+        unused = {"k_proj", "v_proj"}
+    block, width = _block(own, attention, False, True, {}), size["hidden_size_per_layer_input"]
+    last = [
+        Linear("per_layer_input_gate", size["hidden"], width),
+        Linear("per_layer_projection", width, size["hidden"]),
+    ]
+    linears = (*(matrix for matrix in block.linears if matrix.name not in unused), *(last if width else ()))
+    return replace(block, linears=linears, before_attention=3 - len(unused), after_ffn=2 if width else 0)
 
 
 def _token_mixer(size: Mapping[str, int], attention: str) -> tuple[list[Linear], int, int]:

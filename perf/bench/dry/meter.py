@@ -20,8 +20,16 @@ from torch.utils.flop_counter import flop_registry
 
 from perf.bench.breakdown import is_base_product
 from perf.dora.profiling import LAYER_SPAN, NORM_SPAN
-from perf.estimate.pricing import INSTRUCTIONS_PER_ELEMENT
-from perf.estimate.record import ATTENTION, FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, STREAMING, STRIDED
+from perf.estimate.pricing import (
+    ATTENTION,
+    FP32_PRODUCTS,
+    HALF_PRODUCTS,
+    INSTRUCTIONS,
+    INSTRUCTIONS_PER_ELEMENT,
+    STREAMING,
+    STRIDED,
+    Call,
+)
 from perf.workload.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, REST
 
 aten = torch.ops.aten
@@ -41,14 +49,6 @@ BACKWARD_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu_backward
 UNDERSTOOD = ("aten", "bitsandbytes")
 DEVICE = torch.ops.prim.device.default
 BLOCK_BYTES = 512  # CUDA's allocator rounds up to this
-
-
-class Call(NamedTuple):
-    part: str
-    operator: str
-    unit: str
-    work: int
-    bytes: int
 
 
 class Moment(NamedTuple):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -15,18 +14,16 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from perf.bench import breakdown, contenders
-from perf.bench.dry.meter import Call, Meter, Moment
+from perf.bench.dry.meter import Meter, Moment
 from perf.bench.models import Blueprint, TransformerBlueprint, find_blueprint
 from perf.bench.subject import Subject
 from perf.dora import profiling
-from perf.estimate.admission import with_known_targets
-from perf.estimate.record import DryRun, Operations
+from perf.estimate.pricing import Call, totals
+from perf.estimate.record import DryRun
 from perf.stopwatch import MICRO_BATCHES_TO_PEAK
-from perf.workload.settings import Workload
+from perf.workload.settings import Workload, with_known_targets
 
 FOLLOWED = ("torch", "peft", "transformers")
-# Calls are summed where their work for each byte is within this factor, which costs the price under 1%.
-INTENSITY_STEP = 1.25
 _FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -38,7 +35,7 @@ class Traced(NamedTuple):
 def dry_run(workload: Workload, implementation: str) -> DryRun:
     """fp16 has bf16's operations and bytes, but for scaling the loss, so one trace serves both."""
     halves: dict[str, Any] = {name: "bf16" for name, value in vars(workload).items() if value == "fp16"}
-    return replace(_dry_run(replace(workload, **halves), implementation), workload=workload)
+    return _dry_run(replace(workload, **halves), implementation)._replace(workload=workload)
 
 
 @cache
@@ -52,7 +49,9 @@ def _dry_run(workload: Workload, implementation: str) -> DryRun:
             {call: times * (other.calls[call] - base.calls[call]) for call in other.calls | base.calls}
         )
     versions = ", ".join(f"{name} {version(name).partition('+')[0]}" for name in FOLLOWED)
-    return DryRun(workload, implementation, _summed(calls), _peak_bytes(base, larger) / 2**20, versions)
+    return DryRun(
+        workload, implementation, totals(calls.items()), _peak_bytes(base, larger) / 2**20, versions
+    )
 
 
 @lru_cache(maxsize=1)  # the implementations of one workload share them, as in a real run
@@ -155,12 +154,3 @@ def _peak_bytes(base: Traced, larger: list[tuple[int, Traced]]) -> int:
                 )
                 peaks.append(first.live_bytes + sum(growth))
     return max(peaks)
-
-
-def _summed(calls: Counter[Call]) -> list[Operations]:
-    totals: dict[tuple[str, str, str, int], list[int]] = defaultdict(lambda: [0, 0, 0])
-    for call, count in calls.items():
-        intensity = round(math.log(call.work / call.bytes, INTENSITY_STEP)) if call.work else 0
-        total = totals[call.part, call.operator, call.unit, intensity]
-        total[:] = total[0] + count, total[1] + count * call.work, total[2] + count * call.bytes
-    return [Operations(*key[:3], *total) for key, total in sorted(totals.items()) if any(total)]

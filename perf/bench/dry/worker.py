@@ -35,7 +35,7 @@ def main() -> None:
                 sys.exit(
                     f"{ERROR_PREFIX}{model_label(fields)} cannot be followed without real values: {cause}"
                 )
-            print(record.as_json(), file=records, flush=True)
+            print(json.dumps(record.as_row()), file=records, flush=True)
     os._exit(0)  # taking PyTorch down would add a second
 
 

@@ -97,7 +97,9 @@ class _Group:
         self.a = [Tensor(tape, rank, x.columns, self.products, counted=counted) for _ in layers]
         self.b = [Tensor(tape, width, rank, self.products, counted=counted) for width in self.widths]
         if counted:
-            tape.launch("aten::_foreach_copy_", *self.a, *self.b, *(t for own in self.adapters for t in own[:2]))
+            tape.launch(
+                "aten::_foreach_copy_", *self.a, *self.b, *(t for own in self.adapters for t in own[:2])
+            )
         if method.is_dora:
             self._norms()
         if method.is_dora and method.reuses_norms:
@@ -166,7 +168,13 @@ class _Group:
         weights, self.dense = self.dense, []
         for index, (weight, b) in enumerate(zip(weights, self.b, strict=True)):
             y = ys[index] if ys else None
-            z = self.zs[index] if self.zs else y if y and y.dtype == self.products else x.like(self.products, b.rows)
+            z = (
+                self.zs[index]
+                if self.zs
+                else y
+                if y and y.dtype == self.products
+                else x.like(self.products, b.rows)
+            )
             if self.drops_from_base and y:
                 dense = weight.to(self.base)
                 product(dropped[index], dense.to(self.products), x.columns, into=z)
@@ -228,7 +236,7 @@ class _Group:
             lane = index if self.masks else None
             ddropped = self.through_dropped(lane, dzs[index], weights[index]) if needs_dx else None
             hidden = self.hidden.view(self.a[0].rows) if self.masks else self.hidden
-            product(hidden, *self.drop(x, self.masks[index : index + 1], ddropped), x.rows, thin=True)
+            product(hidden, self.drop(x, self.masks[index : index + 1], ddropped)[0], x.rows, thin=True)
             if dx and ddropped:
                 self.tape.launch("aten::add_", dx, dx, ddropped)
             dx = dx or ddropped
@@ -242,7 +250,9 @@ class _Group:
         """They are cast while they are still joined."""
         a = self.adapters[0].a
         Tensor(self.tape, len(self.a) * a.rows, a.columns, self.products).to(a.dtype)
-        Tensor(self.tape, sum(self.widths), a.rows, FP32 if self.drops_from_base else self.products).to(a.dtype)
+        Tensor(self.tape, sum(self.widths), a.rows, FP32 if self.drops_from_base else self.products).to(
+            a.dtype
+        )
         if self.is_dora:
             self.on_gains("aten::div_", *(["aten::_to_copy"] if a.dtype != FP32 else []))
         for parameter in (each for adapter in self.adapters for each in adapter):

@@ -28,7 +28,9 @@ class Model:
         self.stored = FP32 if self.work.upcast else self.compute
         self.trained: list[Tensor] = []
 
-    def parameter(self, rows: float, columns: float, dtype: float, trained: bool, copies: float = 1) -> Tensor:
+    def parameter(
+        self, rows: float, columns: float, dtype: float, trained: bool, copies: float = 1
+    ) -> Tensor:
         tensor = Tensor(self.tape, rows, columns, dtype, copies, counted=False)
         if trained:
             tensor.slot = Slot(tensor.numel, dtype, is_parameter=True)
@@ -77,6 +79,9 @@ class Model:
             y = half(self.norm(x), block)
             x = x + (self.norm(y) if normed_outputs else y)
             del y
+        if block.after_ffn:
+            gate, projection = ([layer] for layer in self.layers(block.linears[-block.after_ffn :]))
+            return x + self.norm(self.project(_activation(self.project(x, gate)[0]).scaled(), projection)[0])
         return x
 
     def norm(self, x: Tensor) -> Tensor:
@@ -104,6 +109,9 @@ class Model:
         if len(inward) != 3 or inward[0].outputs != outward.inputs or inward[2].inputs != x.columns:
             return self.project(self._other_mixer(x, block), self.layers([outward]))[0]
         query, key, value = self.project(x, self.layers(inward))
+        if self.work.upcast and self.shape.family.startswith(families.BIASED_ATTENTION):
+            for _ in () if self.method.runs_as_units else inward:  # autocast narrows each bias
+                self.tape.launch("aten::_to_copy")
         if self.shape.family.startswith(families.NORMED_QUERIES):
             if self.work.liger and self.shape.family.startswith("gemma"):  # they come transposed
                 query, key = (_reshaped(each, each.rows, each.columns) for each in (query, key))
@@ -131,12 +139,17 @@ class Model:
         tape = self.tape
         angles = Tensor(tape, x.rows, self.shape.hidden / self.shape.heads, self.stored, counted=False)
         straight, turned = x * angles, x.like()
-        tape.launch("aten::cat", pointwise("aten::neg", x.view(x.columns / 2), strided=True), x.view(x.columns / 2), turned)
+        tape.launch(
+            "aten::cat",
+            pointwise("aten::neg", x.view(x.columns / 2), strided=True),
+            x.view(x.columns / 2),
+            turned,
+        )
 
         def backward(dy: Tensor) -> Sequence[Tensor]:
             half = pointwise("aten::neg", dy.view(dy.columns / 2), strided=True)
             halves = [half.pass_to("aten::slice_backward", dy.rows, dy.columns) for _ in range(2)]
-            return [pointwise("aten::clone", pointwise("aten::add", *halves), strided=True)]
+            return [pointwise("aten::clone", pointwise("aten::add", halves[0], halves[1]), strided=True)]
 
         tape.record([turned], [x], backward)
         turned = turned * angles
@@ -145,7 +158,7 @@ class Model:
         return result
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, block: Block) -> Tensor:
-        """A window takes a mask, and keys and values for every head. A causal kernel skips half the square."""
+        """A window takes a mask, and keys and values for every head. Without one, half is skipped."""
         tape, seq_len = self.tape, self.work.seq_len
         masked, grouped = 0 < block.window <= seq_len, key.columns < query.columns
         if masked and grouped:
@@ -184,7 +197,7 @@ class Model:
         return _reshaped(output, query.rows, query.columns).to(dtype)
 
     def feed_forward(self, x: Tensor, block: Block) -> Tensor:
-        matrices = block.linears[block.before_attention + 1 :]
+        matrices = block.linears[block.before_attention + 1 : len(block.linears) - block.after_ffn]
         routed = [matrix for matrix in matrices if matrix.copies > 1]
         if not routed:
             return self._mlp(x, matrices)
@@ -259,6 +272,8 @@ def _reshaped(x: Tensor, rows: float, columns: float, saved: Sequence[Tensor] = 
     """A gather, a repetition or a sum, in one pass each way. Whatever it also reads is `saved`."""
     y, (own_rows, own_columns) = x.pass_to("aten::clone", rows, columns), (x.rows, x.columns)
     x.tape.record(
-        [y], [x, *saved], lambda dy: [dy.pass_to("aten::sum", own_rows, own_columns), *(s.like() for s in saved)]
+        [y],
+        [x, *saved],
+        lambda dy: [dy.pass_to("aten::sum", own_rows, own_columns), *(s.like() for s in saved)],
     )
     return y

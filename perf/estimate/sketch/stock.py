@@ -49,12 +49,15 @@ def _base(x: Tensor, layer: Layer) -> Tensor:
 
 def _dora(x: Tensor, layer: Layer, method: Implementation, base_result: Tensor | None) -> Tensor:
     """Under dropout it multiplies by the base weight a second time."""
-    assert layer.adapter and layer.adapter.magnitude
+    assert layer.adapter
     tape, (a, b, magnitude) = x.tape, layer.adapter
+    assert magnitude
     tape.part = NORM
     weight = layer.weight.to(layer.compute) if layer.weight.dtype == NF4 else layer.weight
     if method.norm == "factored":
-        norm = product(weight.to(layer.compute), a.view().to(layer.compute), a.columns).pass_to("aten::sum", 1, b.rows, FP32)
+        norm = product(weight.to(layer.compute), a.view().to(layer.compute), a.columns).pass_to(
+            "aten::sum", 1, b.rows, FP32
+        )
     else:
         since = len(tape.calls)
         low_rank = _low_rank_weight(layer.adapter, method)
@@ -62,7 +65,9 @@ def _dora(x: Tensor, layer: Layer, method: Implementation, base_result: Tensor |
         low_rank.base = identity
         weight = weight.to(x.dtype)
         summed = pointwise("aten::add", weight, pointwise("aten::mul", low_rank), strided=True)
-        norm = summed.pass_to("aten::linalg_vector_norm", 1, b.rows, FP32 if tape.autocasts else 0).to(x.dtype)
+        norm = summed.pass_to("aten::linalg_vector_norm", 1, b.rows, FP32 if tape.autocasts else 0).to(
+            x.dtype
+        )
         del summed
         if method.reuses_norms:  # PEFT's cache
             tape.only_once(since)

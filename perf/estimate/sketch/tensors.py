@@ -37,7 +37,9 @@ class Tape:
         self.recomputed = 0  # how many calls a checkpoint repeats: it stops once the last tensor is saved
         self.live = self.peak = 0.0
         self.cached = 0.0  # bytes that stay from the first micro-batch to the last
-        self.beside_checkpoint = 0.0  # bytes that the graph holds, even where a checkpoint drops what is saved
+        self.beside_checkpoint = (
+            0.0  # bytes that the graph holds, even where a checkpoint drops what is saved
+        )
         self._nodes: list[tuple[Backward, list[Slot | None], list[Slot], str]] = []
 
     def launch(
@@ -175,7 +177,9 @@ class Tensor:
             self.tape.saves()
         result = pointwise("aten::mul", self, other)
         self.tape.record(
-            [result], [self, other], lambda dy: [each and pointwise("aten::mul", dy, each) for each in factors]
+            [result],
+            [self, other],
+            lambda dy: [each and pointwise("aten::mul", dy, each) for each in factors],
         )
         return result
 
@@ -212,7 +216,12 @@ def pointwise(operator: str, first: Tensor, second: Tensor | None = None, stride
 
 
 def product(
-    left: Tensor, right: Tensor, inner: float, thin: bool = False, into: Tensor | None = None, adds: bool = False
+    left: Tensor,
+    right: Tensor,
+    inner: float,
+    thin: bool = False,
+    into: Tensor | None = None,
+    adds: bool = False,
 ) -> Tensor:
     """Over the side of length `inner`, and `into` a tensor if one is given. An adapter's is `thin`."""
     tape, rows, columns = left.tape, left.numel / inner, right.rows * right.columns / inner

@@ -3,9 +3,10 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from perf import catalog
+from perf.workload.implementations import FULL_TRAINING
 from perf.workload.models import HUB_ID, folder_of
 from perf.workload.settings import NF4
 from perf.workload.shape import ALL_LINEAR
@@ -17,6 +18,14 @@ EMBEDDINGS_AND_HEAD = {"embed_tokens", "lm_head", "wte", "wpe"}
 class Choice(NamedTuple):
     value: Any
     source: str  # the key that states it, or why it is assumed
+
+
+class Omission(NamedTuple):
+    """Something that a benchmark does without. A plan may do the same, or model it, or refuse the job."""
+
+    what: str
+    why: str
+    in_a_plan: Literal["noted", "modelled", "refused"] = "noted"
 
 
 class ConfigFile:
@@ -32,7 +41,8 @@ class ConfigFile:
         self.unread = set(self.values)
         self.stated: dict[str, Choice] = {}
         self.defaults: dict[str, Choice] = {}
-        self.not_modelled: list[tuple[str, str]] = []
+        self.not_modelled: list[Omission] = []
+        self.planned: dict[str, Choice] = {}  # flags that only `plan` has
 
     def has(self, *keys: str) -> bool:
         return any(key in self.values for key in keys)
@@ -64,11 +74,17 @@ class ConfigFile:
         elif default is not None:
             self.assume(setting, default)
 
-    def leave_out(self, key: str, why: str) -> None:
+    def leave_out(self, key: str, why: str, in_a_plan: Any = "noted") -> None:
         self.unread.discard(key)
         value = self.values.get(key)
         shown = value if isinstance(value, str) and len(value) < 60 else reprlib.repr(value)
-        self.not_modelled.append((key if value is None else f"{key}: {shown}", why))
+        self.not_modelled.append(Omission(key if value is None else f"{key}: {shown}", why, in_a_plan))
+
+    def take_objective(self, key: str, objective: str) -> None:
+        """For anything but supervised training."""
+        why = "only a supervised step is measured, and only that or DPO is planned for"
+        self.leave_out(key, why, "modelled" if objective == "dpo" else "refused")
+        self.planned["objective"] = Choice(objective, key)
 
     def take_model(self, key: str) -> None:
         """A folder that is not on this machine may still be named after a model of the catalog."""
@@ -93,7 +109,8 @@ class ConfigFile:
         if any(part.isdecimal() for path in paths for part in path.split(".")):
             self.leave_out(key, "layers of these names are adapted in every block")
         if left_out := sorted(names & EMBEDDINGS_AND_HEAD):
-            self.not_modelled.append((f"{key}: {', '.join(left_out)}", "only the blocks' layers are adapted"))
+            why = "only the blocks' layers are adapted"
+            self.not_modelled.append(Omission(f"{key}: {', '.join(left_out)}", why, "refused"))
         if names := names - EMBEDDINGS_AND_HEAD:
             self.state("targets", ALL_LINEAR if names & {"all", ALL_LINEAR} else ",".join(sorted(names)), key)
 
@@ -113,12 +130,18 @@ class ConfigFile:
 
     def note_method(self, dora_key: str, has_adapter: bool = True) -> None:
         if not has_adapter:
-            self.not_modelled.append(
-                ("full training", "it names no LoRA adapter; one is measured in its place")
-            )
+            why = "it names no LoRA adapter; one is measured in its place"
+            self.not_modelled.append(Omission("full training", why, "modelled"))
+            self.planned["impl"] = Choice(FULL_TRAINING, "it names no adapter")
         elif not self.is_on(dora_key):
             why = f"{dora_key} is off, so the lora row is this job, and the others are what DoRA would cost"
-            self.not_modelled.append(("plain LoRA", why))
+            self.not_modelled.append(Omission("plain LoRA", why, "modelled"))
+            self.planned["impl"] = Choice("lora", f"{dora_key} is off")
+
+    def require_method(self, key: str, default: str, *known: str) -> str:
+        if (method := self.word(key, default)) not in known:
+            self.leave_out(key, "only LoRA, DoRA and full training are known", "refused")
+        return method
 
 
 def is_on(value: Any) -> bool:

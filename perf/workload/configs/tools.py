@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from perf import catalog
 from perf.errors import InputError
-from perf.workload.configs.file import ConfigFile
+from perf.workload.configs.file import ConfigFile, Omission
+from perf.workload.configs.other_keys import NOT_NF4
 from perf.workload.models import folder_of
 from perf.workload.settings import ADAMW_8BIT, CHUNKED_LOSS, FUSED_LOSS, NF4, SAME_AS_BASE
 from perf.workload.shape import ALL_LINEAR
 
-ONLY_SUPERVISED = "a supervised step is measured, with no second model and no generation"
-NOT_NF4 = "only bitsandbytes' 4 bits can be measured, so the base is not quantized"
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -82,7 +81,7 @@ def _axolotl(file: ConfigFile) -> None:
     if file.get("peft_autocast_adapter_dtype") is False:
         file.state("adapter_precision", SAME_AS_BASE, "peft_autocast_adapter_dtype")
 
-    adapter = file.word("adapter")
+    adapter = file.require_method("adapter", "", "", "lora", "qlora")
     if adapter == "qlora":
         file.get("load_in_4bit")
         kind, double = (f"bnb_config_kwargs.bnb_4bit_{key}" for key in ("quant_type", "use_double_quant"))
@@ -90,13 +89,13 @@ def _axolotl(file: ConfigFile) -> None:
     elif file.is_on("load_in_4bit"):
         file.leave_out("load_in_4bit", "axolotl quantizes only with adapter: qlora")
     if any(file.get(f"lora_{part}_kernel") is not False for part in ("mlp", "qkv", "o")):
-        file.not_modelled.append(
-            ("axolotl's LoRA kernels", "the baselines here are PEFT's own LoRA and DoRA")
-        )
+        why = "the baselines here are PEFT's own LoRA and DoRA"
+        file.not_modelled.append(Omission("axolotl's LoRA kernels", why))
     _optimizer(file, "optimizer")
+    _loss(file, CHUNKED_LOSS, "chunked_cross_entropy")
     _loss(file, FUSED_LOSS, "liger_fused_linear_cross_entropy", "cut_cross_entropy")
     if file.is_on("rl"):
-        file.leave_out("rl", ONLY_SUPERVISED)
+        file.take_objective("rl", file.word("rl"))
     file.note_method("peft_use_dora", has_adapter=adapter in ("lora", "qlora"))
 
 
@@ -125,14 +124,15 @@ def _llama_factory(file: ConfigFile) -> None:
             "quantization_bit", "quantization_type", "double_quantization", double_by_default=True
         )
     elif file.is_on("quantization_bit"):
-        file.leave_out("quantization_bit", NOT_NF4)
+        file.leave_out("quantization_bit", NOT_NF4, "refused")
     _optimizer(file, "optim")
     _loss(file, FUSED_LOSS, "enable_liger_kernel")
     if file.is_on("enable_liger_kernel"):
         file.leave_out("enable_liger_kernel", "its loss is measured, but transformers' own layers run")
     if file.word("stage", "sft") not in ("sft", "pt"):
-        file.leave_out("stage", ONLY_SUPERVISED)
-    file.note_method("use_dora", has_adapter=file.word("finetuning_type", "lora") == "lora")
+        file.take_objective("stage", file.word("stage"))
+    file.assume("upcast", False)
+    file.note_method("use_dora", file.require_method("finetuning_type", "lora", "lora", "full") == "lora")
 
 
 def _trl(file: ConfigFile) -> None:
@@ -152,21 +152,49 @@ def _trl(file: ConfigFile) -> None:
     elif "precision" not in file.stated and stored:  # no autocast, so it computes as it is stored
         file.state("precision", stored, f"bf16 and {dtype_key}")
     precision = (file.defaults | file.stated).get("precision")
-    if stored and precision and stored != precision.value:
-        why = f"TRL keeps the base in {stored}, and here it is in the precision that it computes in"
-        file.leave_out(dtype_key, why)
+    if stored and precision and precision.value != "fp32":
+        keep = file.state if file.has(dtype_key) else file.assume
+        keep("upcast", stored == "fp32", dtype_key if file.has(dtype_key) else "TRL loads a model in fp32")
 
+    # On a 4-bit base TRL casts A and B to bf16, but not the magnitude, whose fp32 decides what a step needs.
     if file.is_on("load_in_4bit"):
         file.take_four_bits(
             "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", double_by_default=False
         )
-        if precision and precision.value == "bf16":
-            file.assume("adapter_precision", SAME_AS_BASE, "TRL casts A and B to bf16 on a quantized base")
-    if key := file.first("beta", "num_generations", "max_prompt_length", "max_completion_length"):
-        file.leave_out(key, ONLY_SUPERVISED)
     _optimizer(file, "optim")
-    file.assume("loss", CHUNKED_LOSS, "TRL never holds whole logits")
+    if key := file.first("num_generations", "max_completion_length", "desirable_weight", "cpo_alpha"):
+        file.take_objective(key, "another")
+    elif key := file.first("beta", "max_prompt_length"):
+        file.take_objective(key, "dpo")
+    elif re.search("sigmoid|hinge|ipo", file.word("loss_type")):
+        file.take_objective("loss_type", "dpo")
+    else:
+        file.assume("loss", CHUNKED_LOSS, "TRL never holds whole logits")
     file.note_method("use_dora", has_adapter=file.is_on("use_peft"))
+
+
+def _swift(file: ConfigFile) -> None:
+    file.take_model("model")
+    file.take("rank", "lora_rank", default=8)
+    file.take("dropout", "lora_dropout", default=0.05)
+    if file.get("target_modules"):
+        file.take_targets("target_modules")
+    file.take("seq_len", "max_length")
+    file.take("batch", "per_device_train_batch_size", default=1)
+    file.take("grad_accum", "gradient_accumulation_steps", default=16)
+    file.take("checkpointing", "gradient_checkpointing", default=True)
+    if stored := DTYPES.get(file.word("torch_dtype").removeprefix("torch.")):
+        file.state("precision", stored, "torch_dtype")
+    if file.word("quant_bits") == "4" and file.word("quant_method", "bnb") == "bnb":
+        file.take_four_bits("quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", True)
+    elif file.is_on("quant_bits"):
+        file.leave_out("quant_bits", NOT_NF4, "refused")
+    _optimizer(file, "optim")
+    _loss(file, FUSED_LOSS, "use_liger_kernel")
+    if file.is_on("rlhf_type"):
+        file.take_objective("rlhf_type", file.word("rlhf_type"))
+    key = file.first("tuner_type", "train_type") or "train_type"
+    file.note_method("use_dora", file.require_method(key, "lora", "lora", "full") == "lora")
 
 
 def _torchtune(file: ConfigFile) -> None:
@@ -195,10 +223,16 @@ def _torchtune(file: ConfigFile) -> None:
     file.take("precision", "dtype")
     _optimizer(file, "optimizer._component_")
     file.assume("adapter_precision", SAME_AS_BASE, "torchtune keeps adapters in the base's dtype")
+    file.assume("upcast", False)
+    if "dpo" in (loss := str(file.values.get("loss._component_")).lower()) or "grpo" in loss or "ppo" in loss:
+        file.take_objective("loss._component_", "dpo" if "dpo" in loss else "another")
     if method == "qlora" or file.is_on("model.quantize_base"):
         file.state("quantization", NF4, "model._component_" if method == "qlora" else "model.quantize_base")
     file.not_modelled.append(
-        ("torchtune's own layers", "transformers' model, PEFT's adapters and bitsandbytes' NF4 are measured")
+        Omission(
+            "torchtune's own layers",
+            "transformers' model, PEFT's adapters and bitsandbytes' NF4 are measured",
+        )
     )
     file.note_method("model.use_dora", has_adapter)
 
@@ -219,6 +253,7 @@ TRLS_KEYS = ("dataset_name", "datasets", "dataset_mixer", "max_length", "lora_r"
 TOOLS = (
     Tool("PEFT", lambda f: f.has("peft_type") or (f.has("r") and f.has("target_modules")), _peft),
     Tool("torchtune", lambda f: f.has("model._component_"), _torchtune),
+    Tool("ms-swift", lambda f: f.has("model") and f.has("train_type", "tuner_type"), _swift),
     Tool("axolotl", lambda f: f.has("base_model"), _axolotl),
     Tool(
         "LLaMA-Factory",

@@ -1,0 +1,221 @@
+"""The ways to run a job: their time and cost, the best few, and the edges of what fits."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from perf.catalog import Gpu
+from perf.errors import InputError
+from perf.estimate.estimator import Estimate, estimate, estimate_on
+from perf.estimate.job import MAX_GPUS, SFT, Job, Layout
+from perf.estimate.question import Question
+from perf.workload.configs.lines import config_lines
+from perf.workload.setting import Row as StoredRow
+from perf.workload.settings import CHUNKED_LOSS, NF4, PLAIN_LOSS, UNQUANTIZED, WORKLOAD_SETTINGS
+
+# Beside these, a result of this very job goes by its own source: measured, published or imported.
+ESTIMATED, BY_MFU = "estimated", "mfu"
+# A stored time that is so many times the estimate for a slow host is of something else.
+IMPLAUSIBLE = 5
+WAYS_SHOWN, LARGEST_BATCH = 5, 256
+TENSOR_WAYS = (1, 2, 4, 8)  # beyond one node's GPUs it is too slow to recommend
+PIPELINE_WAYS = (1, 2, 4, 8, 16)
+
+
+class Measurement(NamedTuple):
+    job: Job
+    gpu: str
+    row: StoredRow
+
+
+@dataclass(frozen=True)
+class Row:
+    implementation: str
+    gpu: str
+    precision: str
+    peak_mib: float
+    needed_mib: float
+    capacity_mib: float
+    fits: bool
+    time_source: str | None
+    step_ms: float | None
+    step_range_ms: tuple[float, float] | None
+    tokens_per_s_per_gpu: float | None
+    hours: float | None
+    cost: float | None
+    run_id: str | None  # that the time is from, or was scaled to
+
+
+class Way(NamedTuple):
+    row: Row
+    changes: Mapping[str, Any]
+    lines: list[str]  # of the config
+
+
+class Known(NamedTuple):
+    """A time that is not the arithmetic's."""
+
+    step_ms: float
+    source: str
+    run_id: str | None = None
+
+
+class Timer:
+    """Gives an answer's rows. Where the job's time on a GPU is known, its variants are scaled to that."""
+
+    def __init__(self, question: Question, measurements: Sequence[Measurement] = ()) -> None:
+        self.question, self._measurements = question, measurements
+        self.passed_over: dict[str, str] = {}  # the reason, by run
+        self._anchors: dict[str, tuple[float, Known]] = {}
+        with_known_time = [
+            g for g in question.gpus if question.mfu or any(m.gpu == g.name for m in measurements)
+        ]
+        for job in [question.job, *question.job.side_by_side()]:
+            for timed in estimate_on(self.at_mean_length(job), with_known_time):
+                if timed.step_ms and (known := self._known(timed)):
+                    self._anchors.setdefault(timed.gpu.name, (known.step_ms / timed.step_ms, known))
+
+    def at_mean_length(self, job: Job) -> Job:
+        """The time goes with the mean length, and memory with the longest."""
+        return job.with_settings(seq_len=self.question.mean_seq_len or job.workload.seq_len)
+
+    def rows(self, job: Job, gpus: Sequence[Gpu]) -> list[Row]:
+        longest, mean = estimate_on(job, gpus), self.at_mean_length(job)
+        return list(map(self._row, longest, longest if mean == job else estimate_on(mean, gpus)))
+
+    def _row(self, longest: Estimate, timed: Estimate) -> Row:
+        question, gpu, step_ms, step_range = self.question, timed.gpu, timed.step_ms, timed.step_range_ms
+        source, run_id = ESTIMATED if step_ms else None, None
+        if known := self._known(timed):
+            (step_ms, source, run_id), step_range = known, None
+        elif step_ms and gpu.name in self._anchors:
+            factor, known = self._anchors[gpu.name]
+            step_ms, step_range, run_id = factor * step_ms, None, known.run_id
+            source = BY_MFU if question.mfu else ESTIMATED
+        rate = step_ms and 1000 * timed.job.tokens / step_ms
+        gpu_hours = question.tokens / rate / 3600 if rate and question.tokens else None
+        price = question.prices.get(gpu.name)
+        return Row(
+            implementation=timed.job.implementation,
+            gpu=gpu.name,
+            precision=timed.job.workload.precision,
+            peak_mib=longest.peak_mib,
+            needed_mib=longest.needed_mib,
+            capacity_mib=gpu.memory_mib,
+            fits=longest.fits,
+            time_source=source,
+            step_ms=step_ms,
+            step_range_ms=step_range,
+            tokens_per_s_per_gpu=rate,
+            hours=gpu_hours and gpu_hours / timed.job.layout.num_gpus,
+            cost=None if gpu_hours is None or price is None else gpu_hours * price,
+            run_id=run_id,
+        )
+
+    def _known(self, timed: Estimate) -> Known | None:
+        job, gpu, mfu = timed.job, timed.gpu, self.question.mfu
+        peak = gpu.peak_tflops.get(job.workload.precision)
+        if mfu:
+            is_own = job == self.at_mean_length(self.question.job).on(gpu)
+            return Known(job.gflop / (mfu * peak), BY_MFU) if peak and is_own else None
+        for measured, name, row in self._measurements:
+            if name != gpu.name or _essence(measured) != _essence(job):
+                continue
+            step_ms, own = 1000 * job.tokens / row["tokens_per_s_per_gpu"], estimate(measured, gpu)
+            if peak and job.gflop / step_ms > peak:
+                self.passed_over[row["run_id"]] = (
+                    f"faster than the peak of {name}, as a whole cluster's rate is"
+                )
+            elif own.step_range_ms and step_ms > IMPLAUSIBLE * own.step_range_ms[1]:
+                self.passed_over[row["run_id"]] = f"over {IMPLAUSIBLE} times slower than {name} should be"
+            else:
+                return Known(
+                    step_ms + (timed.step_ms or 0) - (own.step_ms or 0), row["source"], row["run_id"]
+                )
+        return None
+
+    def way(self, changes: Mapping[str, Any], row: Row) -> Way:
+        work = self.question.job.workload
+        changes = {name: value for name, value in changes.items() if value != getattr(work, name)}
+        return Way(row, changes, config_lines(self.question.tool, changes))
+
+
+def _essence(job: Job) -> Job:
+    """Without its name, and without what changes the time so little that the arithmetic can add it."""
+    phase = "gradient" if job.workload.phase == "step" else job.workload.phase
+    return job.with_settings(model="", phase=phase, optimizer=None, upcast=False)
+
+
+def ways(question: Question, timer: Timer | None = None) -> list[Way]:
+    """Those that fit at the same tokens a step, the cheapest first. Of several GPUs, each has its best."""
+    timer, work, found = timer or Timer(question), question.job.workload, []
+    sequences = work.batch * work.grad_accum
+    batches = {work.batch} | {n for n in range(1, LARGEST_BATCH + 1) if sequences % n == 0}
+    for batch, checkpointing in product(
+        sorted(batches), (False,) if work.phase == "inference" else (True, False)
+    ):
+        changes = {"batch": batch, "grad_accum": sequences // batch, "checkpointing": checkpointing}
+        rows = timer.rows(question.job.with_settings(**changes), question.gpus)
+        found += [timer.way(changes, row) for row in rows if row.fits]
+    found.sort(key=lambda way: _rank(way, question))
+    if question.chooses:
+        best = {way.row.gpu: way for way in reversed(found)}
+        found = [way for way in found if way is best[way.row.gpu]]
+    return found[:WAYS_SHOWN]
+
+
+def _rank(way: Way, question: Question) -> tuple[float, ...]:
+    """By the cost of a token, then by time. Of equals, the smaller change and the smaller GPU come first."""
+    step_ms, price = way.row.step_ms or math.inf, question.prices.get(way.row.gpu)
+    cost = math.inf if price is None else price * step_ms
+    return cost, step_ms, len(way.changes), way.row.capacity_mib
+
+
+def changes(question: Question, timer: Timer | None = None) -> list[Way]:
+    """What saves memory, but makes it another job, on the question's first GPU."""
+    timer, job, offers = timer or Timer(question), question.job, list[dict[str, Any]]()
+    work = job.workload
+    if work.loss == PLAIN_LOSS and work.loss_tokens and work.phase != "inference" and job.objective == SFT:
+        offers.append({"loss": CHUNKED_LOSS})
+    if work.quantization == UNQUANTIZED and work.rank:
+        offers.append({"quantization": NF4, "upcast": False})
+    if len(offers) == 2:
+        offers.append(offers[0] | offers[1])
+    return [timer.way(offer, *timer.rows(job.with_settings(**offer), [question.gpu])) for offer in offers]
+
+
+def fewest_gpus(question: Question) -> Layout | None:
+    """Doubling the count. What the question leaves open is searched, the least sharding of layers first."""
+    job, given = question.job, {name: n for name, n in question.fixed_layout.items() if name != "num_gpus"}
+    free = not given.keys() & {"tp", "pp", "ep"}
+    candidates = [
+        replace(Layout(tp=tp, pp=pp, zero=3 if free else job.layout.zero), **given)
+        for pp, tp in (product(PIPELINE_WAYS, TENSOR_WAYS) if free else [(1, 1)])
+    ]
+    if job.layout.num_gpus == 1 and estimate(job, question.gpu).fits:
+        return job.layout
+    count = candidates[0].tp * candidates[0].pp * candidates[0].cp
+    while count <= MAX_GPUS:
+        for layout in (replace(candidate, num_gpus=count) for candidate in candidates):
+            with suppress(InputError):
+                layout.check(job.shape)
+                if estimate(replace(job, layout=layout), question.gpu).fits:
+                    return layout
+        count *= 2
+    return None
+
+
+def largest_setting(question: Question, name: str) -> int | None:
+    def fits(value: int) -> bool:
+        return estimate(question.job.with_settings(**{name: value}), question.gpu).fits
+
+    return largest(fits, WORKLOAD_SETTINGS[name].maximum or 1)
+
+
+def largest(fits: Callable[[int], bool], maximum: int) -> int | None:
+    """From 1 to `maximum`, where whatever is below a number that fits also fits."""
+    return bisect_left(range(1, maximum + 1), True, key=lambda n: not fits(n)) or None
