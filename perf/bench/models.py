@@ -108,6 +108,9 @@ class TransformerBlueprint(Blueprint):
     def build(self, workload: Workload, device: torch.device) -> nn.Module:
         config = self.config_of(range(workload.layers)) if workload.layers else copy.deepcopy(self.config)
         model = self.with_weights(config, workload, device)
+        if workload.upcast:
+            for parameter in filter(torch.is_floating_point, model.parameters()):
+                parameter.data = parameter.data.float()
         model.loss_tokens = workload.loss_tokens or workload.seq_len
         model.applies_head = workload.loss == PLAIN_LOSS
         if workload.checkpointing:
@@ -144,7 +147,8 @@ def _fill_in_four_bits(model: LanguageModel, device: torch.device) -> None:
 class CatalogBlueprint(TransformerBlueprint):
     def __init__(self, name: str, why_random: str | None = None) -> None:
         entry, self.why_random = catalog.models()[name], why_random
-        super().__init__(AutoConfig.for_model(entry.model_type, **entry.config))
+        # TOML has no null, and Mistral's default is a window.
+        super().__init__(AutoConfig.for_model(entry.model_type, **{"sliding_window": None} | entry.config))
 
     def random_model(self, config: Any, dtype: torch.dtype) -> LanguageModel:
         # The text halves of vision-language models have no causal-LM class, so the head is added here.

@@ -1,36 +1,17 @@
 """What a dry run records. None of it depends on the GPU, so one record serves them all."""
 
-import json
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from perf.catalog import Gpu
+from perf.estimate.estimator import Estimate
+from perf.estimate.job import Job
+from perf.estimate.pricing import Operations
 from perf.workload.settings import Workload
-
-# What limits an operation, beside its memory traffic. The work of the first three is in FLOPs, and that of
-# the fourth in elements.
-HALF_PRODUCTS, FP32_PRODUCTS, ATTENTION, STRIDED = "half products", "fp32 products", "attention", "strided"
-INSTRUCTIONS = "instructions"  # of our elementwise kernels, which draw masks and compute activations
-STREAMING = "streaming"  # nothing else does
+from perf.workload.shape import Shape
 
 
-class Job(NamedTuple):
-    workload: Workload
-    implementation: str
-
-
-class Operations(NamedTuple):
-    """The totals of calls that are alike, in their work for each byte too."""
-
-    part: str
-    operator: str
-    unit: str
-    calls: int
-    work: float
-    bytes: float
-
-
-@dataclass(frozen=True)
-class DryRun:
+class DryRun(NamedTuple):
     """One iteration of one implementation."""
 
     workload: Workload
@@ -39,14 +20,16 @@ class DryRun:
     peak_mib: float
     versions: str  # of the libraries whose code was followed
 
-    @property
-    def job(self) -> Job:
-        return Job(self.workload, self.implementation)
+    def on(self, gpu: Gpu) -> Estimate:
+        job = Job(Shape(), self.workload, self.implementation)
+        return Estimate(job, gpu, {"all": self.peak_mib}, self.operations)
 
-    def as_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+    def as_row(self) -> dict[str, Any]:
+        """As it is stored."""
+        own = {name: getattr(self, name) for name in ("implementation", "peak_mib", "versions")}
+        return vars(self.workload) | own | {"recorded": [entry._asdict() for entry in self.operations]}
 
     @staticmethod
-    def of(fields: dict[str, Any]) -> "DryRun":
-        operations = [Operations(*entry) for entry in fields["operations"]]
-        return replace(DryRun(**fields), workload=Workload.of(fields["workload"]), operations=operations)
+    def of(row: Mapping[str, Any]) -> "DryRun":
+        operations = [Operations(**entry) for entry in row["recorded"]]
+        return DryRun(Workload.of(row), row["implementation"], operations, row["peak_mib"], row["versions"])
