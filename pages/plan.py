@@ -4,10 +4,11 @@ from dataclasses import asdict, replace
 
 import polars as pl
 import streamlit as st
-from perf.estimate.estimator import estimate
 
-from perf.estimate import accuracy, search, wording
+from perf import catalog
+from perf.estimate import search, wording
 from perf.estimate.answer import answer
+from perf.estimate.estimator import estimate
 from perf.estimate.question import LAYOUT_FLAGS
 from perf.store import measurements
 from perf.ui import comparisons, job, plan
@@ -26,28 +27,37 @@ def draw(linked: job.LinkedJob) -> None:
         caution(f"No plan can be made for {linked.hardware}, so this one is for {found.question.gpu.name}.")
     # With several GPUs, the page and its links are about the best way.
     moved = found.ways[0].changes if question.chooses and found.ways else {}
-    linked = replace(
-        linked, question=found.question, flags={**linked.flags, **moved, "gpu": found.question.gpu.name}
+    asked, linked = (
+        linked,
+        replace(
+            linked, question=found.question, flags={**linked.flags, **moved, "gpu": found.question.gpu.name}
+        ),
     )
-    compared = [] if question.mfu else linked.comparisons()
+    compared = linked.comparisons()
     report.answer(found.verdict)
+    if moved:
+        report.note(f"That is with these changes, the best way below: {'; '.join(found.ways[0].lines)}.")
     report.figures([plan.card(row) for row in found.rows])
-    for text in [*found.summary, *map(comparisons.sentence, compared)]:
-        report.paragraph(text)
+    report.paragraph(" ".join(found.summary))
+    if compared and (
+        linked.baseline != "peft" or linked.ours not in [row.implementation for row in found.rows]
+    ):
+        report.paragraph(comparisons.sentence(compared[0]))
     job.draw_links(linked.query())
     rows = pl.DataFrame([asdict(row) | {"step_range_ms": None} for row in found.rows]).drop("step_range_ms")
     report.rows(rows.rename({"peak_mib": "planned_mib"}))
     comparisons.record(compared)
 
-    if ways := found.ways or search.ways(question):
+    others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != found.question.gpu.name)
+    if ways := found.ways + ([] if question.chooses else search.ways(replace(question, gpus=others))):
         report.heading("The best ways to run it")
-        plan.draw_ways(ways, linked)
+        plan.draw_ways(ways, asked)
         report.note(
-            "Each has the same tokens in a step. Add GPUs above, and their prices as in H100=2.5,L4=0.8."
+            "Yours come first, by cost where you give prices, as in H100=2.5,L4=0.8, and else by time."
         )
-    if changes := found.changes or search.changes(question):
+    if found.changes:
         report.heading("If the job may change")
-        plan.draw_ways(changes, linked)
+        plan.draw_ways(found.changes, linked)
     if compared:
         report.heading("Turn it on")
         is_adapter_only = compared[0]["estimate"].job.method.dropout == "adapter" and compared[0]["dropout"]
@@ -57,7 +67,7 @@ def draw(linked: job.LinkedJob) -> None:
     own = estimate(found.question.job, found.question.gpu)
     report.chart(plan.memory_chart(own), "Estimated memory per GPU, by part, against the capacity")
     report.table(plan.limits(found.fields()))
-    report.note(*dict.fromkeys([*found.assumptions, accuracy.error_of(own)]))
+    report.note(*map(job.FORM.with_titles, found.assumptions))
 
 
 report.title("Will it fit, and what will it cost?")

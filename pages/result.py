@@ -105,7 +105,7 @@ else:
         frame.select(**{name: column for name, column in OUTCOME.items() if frame[column].count()}), FORMATS
     )
     report.note(
-        chosen.headline and f"Speedups are over {comparisons.titles(chosen.headline)[1]}.",
+        f"Speedups are over {comparisons.titles(chosen.headline)[1]}." if chosen.headline else None,
         "The correctness check: errors are relative, against DoRA's definition in higher precision. An "
         "implementation is timed only if they are within twice stock PEFT's, or near the dtype's rounding."
         if frame["output_error"].count()

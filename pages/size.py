@@ -28,7 +28,7 @@ against = link.tabs("against", "Curves against", size.AXES, "seq_len")
 curved = size.estimates(linked, against) if linked else []
 rows = curved + [row for row in stored if row[held] == settled.get(held)]
 if rows:
-    curves.draw(rows, against, settled.get(against) or rows[0][against], linked and linked.ours)
+    curves.draw(rows, against, settled.get(against) or rows[0][against], linked.ours if linked else None)
 if measured:  # Why faster and Result then open on the figure that stands first here
     link.about({**link.subject(), **measured[0]["target"][1]})
 job.draw_links(link.subject())
@@ -41,7 +41,9 @@ if linked and estimated:
         *linked.question.notes,
     )
 
-if here := [row for row in rows if row[against] == settled.get(against)]:
+if here := [
+    row for row in rows if row[against] == settled.get(against) and row["implementation"] != row["baseline"]
+]:
     report.heading("This job, by implementation")
     front = ["yes" if size.is_on_the_pareto_front(row, here) else "" for row in here]
     comparisons.draw_table(here, **{"Pareto front": front})

@@ -99,7 +99,7 @@ def draw_limit(frame: pl.DataFrame) -> None:
 
 
 def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
-    ideas = [name for name in why.STEPS if compared["dropout"] or name != "fused_adapter_dropout"]
+    ideas = ["fused", "fused_reuse", *(["fused_adapter_dropout"] if compared["dropout"] else [])]
     every = linked.comparisons(list(dict.fromkeys([linked.baseline, *ideas, linked.ours, "lora"])))
     comparisons.record(every)
     estimates, estimate = [row["estimate"] for row in every], compared["estimate"]

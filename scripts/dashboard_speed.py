@@ -31,10 +31,11 @@ from scripts.visitor import Visitor
 FILES, COLD_STARTS, VISITORS = 2000, 5, 10
 # Rows in a file, with the target for a filter change in seconds.
 SIZES = {50: 0.2, 500: 1.0}
-COLD_START_TARGET = 3.0
+COLD_START_TARGET, REDRAW_TARGET = 3.0, 0.2
 SMALL_FILES, OPENING_TARGET = 5000, 3.0
 MODELS = [f"model-{index}" for index in range(VISITORS)]
 GPUS, PRECISIONS = ("H100", "H200", "B200", "L40S"), ("bf16", "fp16", "fp32")
+REAL_MODELS = ("Qwen3-8B", "Qwen2.5-7B", "Llama-3.2-3B")
 OTHER_PAGES = ("size", "why", "compare", "throughput", "plan")
 
 
@@ -160,6 +161,18 @@ def filter_changes(url: str, rows: int, target: float) -> Iterator[dict[str, Any
             yield line(f"{rows:,} rows: filter change on /{page}", seconds, target)
 
 
+def redraws(url: str) -> Iterator[dict[str, Any]]:
+    """Each link changes one control of At my size, to a job that has not been estimated yet."""
+    changes = [f"plan_rank={rank}" for rank in (4, 12, 24, 48, 96)] + [f"plan_batch={n}" for n in (2, 3, 4)]
+    changes += [f"plan_seq_len={n}" for n in (300, 700, 1500)] + [f"plan_model={m}" for m in REAL_MODELS]
+    changes += ["plan_gpu=T4", "plan_gpu=H100", "plan_quantization=nf4", "plan_checkpointing=off"]
+    with closing(Visitor(url)) as visitor:
+        visitor.open("/size")
+        drawn = [visitor.open(f"/size?{change}") for change in changes]
+    yield line("At my size: a change, until its curves", [d.seconds_to_charts for d in drawn], REDRAW_TARGET)
+    yield line("At my size: a change, until its map and the whole page", [d.seconds for d in drawn])
+
+
 def crowd(url: str, rows: int) -> dict[str, Any]:
     def visit(model: str) -> float:
         with closing(Visitor(url)) as visitor:
@@ -184,6 +197,8 @@ def line(what: str, seconds: list[float], target: float | None = None) -> dict[s
 def main() -> None:
     with tempfile.TemporaryDirectory() as empty:
         lines = list(cold_starts(Path(empty)))
+        with server(Path(empty)) as url:
+            lines += redraws(url)
     with tempfile.TemporaryDirectory() as folder:
         lines += openings(Path(folder))
     for rows_in_a_file, target in SIZES.items():

@@ -16,6 +16,7 @@ PATIENCE_SECONDS = 180
 class Drawn:
     elements: list[Any]
     seconds: float
+    seconds_to_charts: float  # until the last one was sent
 
     def of_kind(self, kind: str) -> list[Any]:
         return [getattr(element, kind) for element in self.elements if element.WhichOneof("type") == kind]
@@ -40,15 +41,17 @@ class Visitor:
         parts, request = urlsplit(link), BackMsg()
         request.rerun_script.page_name, request.rerun_script.query_string = parts.path.strip("/"), parts.query
         request.rerun_script.context_info.url = self._url + parts.path
-        elements, started = [], time.perf_counter()
+        elements, started, to_charts = [], time.perf_counter(), 0.0
         self._socket.send(request.SerializeToString())
         while True:
             message = ForwardMsg.FromString(self._socket.recv(PATIENCE_SECONDS, decode=False))
             if message.delta.HasField("new_element"):
                 elements.append(message.delta.new_element)
+                if elements[-1].HasField("vega_lite_chart"):
+                    to_charts = time.perf_counter() - started
             if message.WhichOneof("type") == "script_finished":
                 break
-        drawn = Drawn(elements, time.perf_counter() - started)
+        drawn = Drawn(elements, time.perf_counter() - started, to_charts)
         for failure in drawn.of_kind("exception"):
             raise RuntimeError("\n".join([link, *failure.stack_trace, f"{failure.type}: {failure.message}"]))
         return drawn

@@ -18,8 +18,9 @@ FROM throughput WHERE mfu IS NOT NULL ORDER BY mfu DESC LIMIT 20""",
     "Estimates for one GPU": """SELECT model, implementation, time_ms, peak_mib, fits
 FROM estimates WHERE gpu = 'RTX 4090' AND preset = 'qlora' AND model LIKE 'Llama%' ORDER BY ALL""",
 }
-VIEWS = ("results", "speedups", "throughput", "estimates", "estimate_operators")
+VIEWS = ("results", "speedups", "throughput", "estimates")
 
 
 def columns(store: Store, view: str) -> list[str]:
+    view = "stored_estimates" if view == "estimates" else view  # the same columns, without the wait
     return list(store.remembered(f"FROM {view} LIMIT 0", None, None).column_names)

@@ -22,10 +22,10 @@ from perf.ui import comparisons, result
 from perf.ui.kit import access, config_upload, fields, filters, link
 from perf.ui.kit.data import store
 from perf.ui.kit.text import refusal
-from perf.workload.implementations import BASELINES, FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, implementation
+from perf.workload.implementations import BASELINES, FULL_TRAINING, IMPLEMENTATIONS, implementation
 from perf.workload.request import inapplicable
 from perf.workload.setting import Row, flags_of
-from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, model_label, settings_labels
+from perf.workload.settings import IMPLIED, ONLY_FOR_ADAPTERS, WORKLOAD_SETTINGS, model_label, settings_labels
 from perf.workload.shape import known_shape
 
 OPENING = {"model": "Llama-3.1-8B", "gpu": "RTX 4090", "preset": "typical"}
@@ -71,17 +71,20 @@ class LinkedJob:
         self, names: Sequence[str] = (), gpus: Sequence[catalog.Gpu] = (), **settings: Any
     ) -> list[Row]:
         """Of these implementations on these GPUs, by default its own, with some settings changed."""
-        if not (self.ours and (gpus := gpus or self.gpus)):
-            return []
         job = self.question.job.with_settings(**settings)
-        baselines, loras = (_estimates(job, name, gpus) for name in (self.baseline, LORA))
+        cards = tuple(gpu.name for gpu in gpus or self.gpus if self.ours)
+        estimates = {
+            name: _estimates(replace(job, implementation=name), cards) if cards else []
+            for name in (self.baseline, *(names or [self.ours]))
+        }
+        loras = estimates.get(LORA) or [None] * len(cards)
         return [
             self._compared(*sides, settings)
             for name in names or [self.ours]
-            for sides in zip(_estimates(job, name, gpus), baselines, loras, strict=True)
+            for sides in zip(estimates[name], estimates[self.baseline], loras, strict=True)
         ]
 
-    def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate, settings: Row) -> Row:
+    def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, settings: Row) -> Row:
         work, name = own.job.workload, own.job.implementation
         spelt = {*self.flags, *settings, *(["precision"] if work.precision != own.gpu.half_precision else [])}
         flags = {**self.flags, **{flag: value for flag, value in work.flags().items() if flag in spelt}}
@@ -99,9 +102,12 @@ class LinkedJob:
             **{"name": model_label(row), "facts": settings_labels(row), "gpu": own.gpu.name},
             **{"implementation": name, "baseline": self.baseline, "estimate": own, "widened": False},
             "speedup": baseline_ms / ours_ms if ours_ms and baseline_ms else None,
-            "lora_time_ms": _time(lora),
+            "lora_time_ms": lora and _time(lora),
             "command": shlex.join(["dorabench", "plan", *flags_of(asked)]),
-            "target": ("why", self.query(**flags) | {"implementation": name}),
+            "target": (
+                "why",
+                self.query(**flags) | {"implementation": self.ours if own is baseline else name},
+            ),
         }
 
 
@@ -109,12 +115,8 @@ def _time(estimate: Estimate) -> float | None:
     return estimate.step_ms if estimate.fits else None
 
 
-def _estimates(job: Job, name: str, gpus: Sequence[catalog.Gpu]) -> list[Estimate]:
-    return _remembered(replace(job, implementation=name), tuple(gpu.name for gpu in gpus))
-
-
 @lru_cache(maxsize=512)
-def _remembered(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
+def _estimates(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
     """Most of a click's estimates are those of the click before."""
     return estimate_on(job, [catalog.gpus()[name] for name in gpus])
 
@@ -125,10 +127,12 @@ def resolve(flags: Row, pasted: str | None = None, ours: str = "", baseline: str
     if "gpu" in flags:
         known = [name for name in flags["gpu"].split(",") if catalog.gpu_name(name) in catalog.gpus()]
         asked["gpu"] = ",".join(known) or OPENING["gpu"]
-    question = ask(asked, pasted, may_read=access.can_change())
+    question = ask(asked, pasted, access.can_change(), config_upload.tool())
     job = question.job.with_settings(model=flags["model"]) if pasted and "model" in flags else question.job
-    possible = [name for name in PLANNABLE if job.workload.phase in IMPLEMENTATIONS[name].phases]
-    fused = [each.implementation for each in job.side_by_side() if each.method.fused]
+    timed = [method for method in IMPLEMENTATIONS.values() if method.estimated == "time and memory"]
+    possible = [method.name for method in timed if job.workload.phase in method.phases]
+    rivals = [each.method for each in job.side_by_side() if each.method.is_dora == job.method.is_dora]
+    fused = [method.name for method in rivals if method.fused]
     if not fused or ours not in possible:
         ours = min(fused, key=comparisons.preference, default="")
     if ours and job.method.fused:
@@ -147,7 +151,7 @@ def of_row(row: Row) -> tuple[dict[str, Any], str | None]:
         unused.append("loss_tokens")
     if row["implementation"] == FULL_TRAINING:
         flags["impl"] = FULL_TRAINING
-        unused += ["rank", "adapter_precision", "dropout", "quantization", "targets"]
+        unused += ONLY_FOR_ADAPTERS
     elif not implementation(row["implementation"]).is_dora:
         flags["impl"] = "fused_lora"
     shape = row.get("shape")
@@ -233,7 +237,9 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
         else:
             st.selectbox("GPU to train on", offered, **link.bound("plan_gpu", next(iter(gpus), None)))
         for name in first:
-            FORM.draw_one(name, given, settled, help=None)
+            FORM.draw_one(
+                name, given, settled, help=None, **({"label": "Length"} if name == "seq_len" else {})
+            )
     more = [name for name in FORM.settings if name not in ("model", "gpu", "recipe", *first, *elsewhere)]
     with st.container(horizontal=True, vertical_alignment="center"):
         is_exact = reading.job and reading.job.ours == "fused_reuse" and settled["dropout"]

@@ -7,8 +7,8 @@ import altair as alt
 import polars as pl
 
 from perf.estimate import wording
-from perf.estimate.answer import Row, Way
 from perf.estimate.estimator import Estimate
+from perf.estimate.search import Row, Way
 from perf.ui.job import LinkedJob
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.plot import Plot, design
@@ -20,9 +20,8 @@ def card(row: Row) -> report.Figure:
     facts = [f"It needs {row.needed_mib / 1024:,.1f} of {row.capacity_mib / 1024:,.1f} GiB."]
     value = "No time is known" if row.fits else "Does not fit"
     if row.fits and row.step_ms:
-        step = wording.duration(row.step_ms / 1000)
-        value = wording.duration(3600 * row.hours) if row.hours else step
-        facts.append(f"{step} a step, {row.time_source}.")
+        value = wording.duration(3600 * row.hours if row.hours else row.step_ms / 1000)
+        facts.append(f"A step takes {wording.step_time(row.step_ms, row.step_range_ms)}, {row.time_source}.")
         if row.cost is not None:
             facts.append(f"It costs {row.cost:,.2f}.")
     return report.Figure(value, title_of(row.implementation), " ".join(facts), row.time_source or "estimated")
@@ -30,10 +29,11 @@ def card(row: Row) -> report.Figure:
 
 def draw_ways(ways: Sequence[Way], linked: LinkedJob) -> None:
     """Each opens At my size on the job as it would then be."""
-    columns = {
+    columns: dict[str, list[Any]] = {
         "GPU": [way.row.gpu for way in ways],
         "In your config": ["; ".join(way.lines) or "no change" for way in ways],
         "Memory (GiB)": [way.row.needed_mib / 1024 for way in ways],
+        "Fits": ["yes" if way.row.fits else "no" for way in ways],
         "Hours": [way.row.hours for way in ways],
         "Cost": [way.row.cost for way in ways],
         "The time is": [way.row.time_source for way in ways],
@@ -53,8 +53,9 @@ def limits(fields: Mapping[str, Any]) -> pl.DataFrame:
         "Fewest GPUs": fields["fewest_gpus_layout"],
         "Largest rank": most("largest_rank", "rank"),
         "Longest sequence": most("longest_seq_len", "seq_len"),
+        "GPUs on which it fits": ", ".join(fields["fits_on"]),
     }
-    return pl.DataFrame({f"{name}, estimated": [value or "none"] for name, value in edges.items()})
+    return pl.DataFrame({name: [value or "none"] for name, value in edges.items()})
 
 
 def memory_chart(estimate: Estimate) -> Plot:

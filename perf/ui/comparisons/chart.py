@@ -97,7 +97,7 @@ def _plot(lines: Sequence[tuple[Sequence[str], Sequence[Row]]], against: str) ->
     rows = [row for _, members in lines for row in members]
     speedups = [1.0, *(row["speedup"] for row in rows)]
     least, most = min(speedups) / ROOM_BEYOND_THE_POINTS, max(speedups) * ROOM_BEYOND_THE_POINTS
-    urls, points = iter(link.urls(row["target"] for row in rows)), []
+    urls, points = iter(link.urls(row["target"] for row in rows)), list[Row]()
     for index, (texts, members) in enumerate(lines):
         for place, row in enumerate(members):
             offset = LINE_PIXELS * (place - (len(members) - 1) / 2)

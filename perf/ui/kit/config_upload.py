@@ -14,7 +14,7 @@ from perf.workload import configs
 
 SHOWN = (configs.TAKEN, configs.ASSUMED, configs.NOT_MODELLED)
 LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0 0 0 1.1rem; overflow-wrap: anywhere"
-ROUND, OUTCOME = "_config_round", "_config_outcome"
+ROUND, OUTCOME, TOOL = "_config_round", "_config_outcome", "_config_tool"
 
 
 def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
@@ -29,6 +29,7 @@ def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
         except InputError as error:
             st.session_state[OUTCOME] = error
         else:
+            st.session_state[TOOL] = reading.tool
             link.change({name: [] for name in cleared} | form.as_parameters(reading.flags))
 
     st.popover("Drop your config", icon=":material/upload_file:").file_uploader(
@@ -38,6 +39,11 @@ def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
         key=key,
         on_change=fill,
     )
+
+
+def tool() -> str:
+    """Whose config the visitor last uploaded, so that advice can use its words."""
+    return str(st.session_state.get(TOOL, ""))
 
 
 def show() -> None:

@@ -40,5 +40,5 @@ def warn_of_unknown_values() -> None:
 
 
 def _known_values(column: str) -> list[str]:
-    known = {"model": catalog.models(), "gpu": catalog.gpus(), "precision": PRECISIONS}[column]
-    return sorted({*store().distinct(column), *known}, key=str.lower)
+    known: Row = {"model": catalog.models(), "gpu": catalog.gpus(), "precision": PRECISIONS}
+    return sorted({*store().distinct(column), *known[column]}, key=str.lower)

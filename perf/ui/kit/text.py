@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import streamlit as st
 
+from perf.estimate import wording
 from perf.ui.kit.markup import templates
 from perf.workload.implementations import IMPLEMENTATIONS, implementation
 from perf.workload.setting import Row
@@ -81,5 +82,4 @@ def refusal(heading: str, cause: object) -> None:
 
 
 def listed(words: Iterable[str]) -> str:
-    *others, last = dict.fromkeys(words)
-    return f"{', '.join(others)} and {last}" if others else last
+    return wording.listed(list(dict.fromkeys(words)))

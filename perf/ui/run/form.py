@@ -14,7 +14,7 @@ from perf.ui.kit.text import caution, code, described, glossary, refusal, small_
 from perf.workload.implementations import RUNNABLE
 from perf.workload.models import own_config
 from perf.workload.request import SETTINGS, Device, Plan, Request, plan_for
-from perf.workload.setting import as_text
+from perf.workload.setting import Row, as_text
 from perf.workload.settings import model_label
 
 FORM = fields.Form("run_", SETTINGS)
@@ -22,7 +22,7 @@ PARAMETERS = ("run_device", "run_gpu", *FORM.parameters())
 CUT_DOWN = "_cut_down"  # a key of the session's state
 WIDE_FIELDS = ("model", "preset", "impl")
 # About half a minute of SmolLM2 on two cores. The loss is cut with the layers, so that it keeps its share.
-QUICK_LOOK = {"layers": 2, "seq_len": 256, "batch": 1, "grad_accum": 1, "loss_tokens": 16}
+QUICK_LOOK: Row = {"layers": 2, "seq_len": 256, "batch": 1, "grad_accum": 1, "loss_tokens": 16}
 
 
 def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
@@ -87,16 +87,16 @@ def _open(device: Device) -> bool:
     """An empty form opens on the link's job, or else on a quick look. Returns whether it is the latter."""
     if any(map(link.values, PARAMETERS)):
         return False
-    flags, gpu = {"preset": "typical", "model": "Llama-3.1-8B", "layers": 2, "loss_tokens": 128}, []
+    flags: dict[str, Any] = {"preset": "typical", "model": "Llama-3.1-8B", "layers": 2, "loss_tokens": 128}
     if device.name == "cpu":
         flags |= {"model": "SmolLM2-135M", "precision": device.precision, **QUICK_LOOK}
     if is_named := job.is_named():
         reading = job.read()
-        flags, gpu = reading.settled | {"impl": None}, reading.flags.get("gpu", "").split(",")[:1]
+        flags = reading.settled | {"impl": None}
         if reading.job and reading.job.ours:
             flags["impl"] = ",".join(dict.fromkeys([reading.job.baseline, "lora", reading.job.ours]))
     cleared = dict.fromkeys((*PARAMETERS, *job.PARAMETERS, "run", "implementation", "baseline"))
-    link.open_on({**cleared, **FORM.as_parameters(flags), "run_gpu": gpu})
+    link.open_on({**cleared, **FORM.as_parameters(flags), "run_gpu": flags.get("gpu", "").split(",")[0]})
     return not is_named
 
 

@@ -21,10 +21,12 @@ from perf.workload.shape import known_shape
 
 PARAMETERS = ("setup", "against", "cell")
 AXES = {"seq_len": "Sequence length", "rank": "Rank"}
-STEPS = {"seq_len": [2**n for n in range(7, 14)], "rank": [2**n for n in range(2, 9)]}
+STEPS = {"seq_len": [2**n for n in range(8, 14)], "rank": [2**n for n in range(3, 9)]}
 MAX_SETUPS, MAX_POINTS = 100, 400
 # An adapter's optimizer costs little, so a result without it sits on the curve of whole steps.
-ALIKE = [name for name in WORKLOAD_SETTINGS if name not in ("model", "optimizer", "loss_tokens", *AXES)]
+ALIKE = [
+    name for name in WORKLOAD_SETTINGS if name not in ("model", "optimizer", "upcast", "loss_tokens", *AXES)
+]
 
 
 def setups() -> dict[str, Row]:
@@ -73,13 +75,12 @@ def draw_setups(stored: Mapping[str, Row]) -> None:
 
 
 def estimates(linked: job.LinkedJob, against: str) -> list[Row]:
-    """Of each implementation, along one axis."""
-    own = linked.question.job
-    names = dict.fromkeys(
-        [linked.baseline, *(each.implementation for each in own.side_by_side()), linked.ours]
-    )
+    """Of the baseline, LoRA and ours along one axis, and of the other formula at the job's own size."""
+    own, names = linked.question.job, list(dict.fromkeys([linked.baseline, "lora", linked.ours]))
     sizes = sorted({*STEPS[against], getattr(own.workload, against)})
-    return [row for size in sizes for row in linked.comparisons(list(names), (), **{against: size})]
+    others = [each.implementation for each in own.side_by_side() if each.implementation not in names]
+    rows = [row for size in sizes for row in linked.comparisons(names, (), **{against: size})]
+    return rows + (linked.comparisons(others) if others else [])
 
 
 def stored_results(reading: job.Reading, **where: Sequence[Any]) -> list[Row]:

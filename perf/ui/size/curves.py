@@ -70,7 +70,12 @@ def _design(metric: str, against: str) -> alt.TopLevelMixin:
     axis = alt.Axis(values=slot("ticks"), format="d", grid=False, labelOverlap=True)
     x = alt.X("size:Q", title=AXES[against], scale=along, axis=axis)
     upwards = alt.Scale(type="log", nice=False, padding=10) if metric == "seconds" else alt.Scale(zero=True)
-    y = alt.Y("value:Q", title=METRICS[metric], scale=upwards, axis=alt.Axis(tickCount=4, format="~g"))
+    y = alt.Y(
+        "value:Q",
+        title=METRICS[metric],
+        scale=upwards,
+        axis=alt.Axis(tickCount=4, format=",.3~r", grid=metric != "seconds"),
+    )
     tooltips = charts.tooltips(title="Implementation", source="Source", figure="Speedup", settings="Settings")
     if metric != "speedup":
         tooltips[2:3] = charts.number_tooltips(",.3~r", value=METRICS[metric])

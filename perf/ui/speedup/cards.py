@@ -11,7 +11,7 @@ from perf.workload.implementations import implementation
 from perf.workload.setting import Row
 
 MAX_CARDS = 3
-FORMULA_WORDS = {"adapter": "adapter-only dropout", "peft": "PEFT's own dropout"}
+FORMULA_WORDS = {"adapter": "adapter-only dropout", "peft": "PEFT's own"}
 
 
 def cards(rows: Sequence[Row], newest_alone: bool = True) -> list[Figure]:
@@ -20,9 +20,10 @@ def cards(rows: Sequence[Row], newest_alone: bool = True) -> list[Figure]:
     for origin, part in chart.by_origin(rows).items():
         if part := _speaking(part[:1] if newest_alone and origin in ("yours", "imported") else part):
             found.append(Figure(sentence_case(_value(part)), _meaning(part), _source(part), origin))
-    if len(found) > MAX_CARDS:  # the user's own and the estimate are the figures for a GPU, and stay
-        found.sort(key=lambda card: card.kind in ("measured", "published"))
-    return found[:MAX_CARDS]
+    ours = [card for card in found if card.kind != "published"]
+    if len(ours) > MAX_CARDS:  # the user's own and the estimate are the figures for a GPU, and stay
+        ours = [card for card in ours if card.kind != "measured"]
+    return [*ours, *(card for card in found if card.kind == "published")][:MAX_CARDS]
 
 
 def _speaking(rows: Sequence[Row]) -> list[Row]:
@@ -42,24 +43,26 @@ def _value(rows: Sequence[Row]) -> str:
 def _formula(rows: Sequence[Row]) -> str | None:
     """If they have dropout, and one formula for it."""
     formulas = {implementation(row["implementation"]).dropout for row in rows if row["dropout"]}
-    return FORMULA_WORDS[formulas.pop()] if len(formulas) == 1 else None
+    return formulas.pop() if len(formulas) == 1 else None
 
 
 def _meaning(rows: Sequence[Row]) -> str:
     ours, baselines = map(listed, zip(*map(titles, rows), strict=True))
     if rows[0]["source"] == "published":
-        return f"Not ours: {ours}, over {baselines}"
+        return f"for {ours}, over {baselines}. This is not our code."
     text = f"to compare with {baselines}" if _value(rows) == TOO_NOISY else f"the speed of {baselines}"
     if rows[0]["widened"]:
         text += ", partly from widening emulated products"
     if not all(implementation(row["implementation"]).fused for row in rows):
-        return f"{text}, for {ours}"
-    if formula := _formula(rows):
-        text += f" with {formula}"
-        others = _speaking([row["other_formula"] for row in rows if "other_formula" in row])
-        if _formula(others) not in (None, formula):
-            text += f", and {_value(others)} with {_formula(others)}"
-    return text
+        return f"{text}, for {ours}."
+    others = _speaking([row["other_formula"] for row in rows if "other_formula" in row])
+    own, other = _formula(rows), _formula(others)
+    text += {None: ".", "adapter": ". This needs adapter-only dropout.", "peft": ", with the same dropout."}[
+        own
+    ]
+    return (
+        text if other in (None, own) else f"{text} With {FORMULA_WORDS[str(other)]} it is {_value(others)}."
+    )
 
 
 def _source(rows: Sequence[Row]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
@@ -25,7 +26,10 @@ FEATURED = {"model": ["Llama-3.1-8B", "Qwen2.5-1.5B"], "gpu": ["T4", "RTX 4090",
 SIZE_GRID_MODEL = "SmolLM2-135M"
 ADAPTER = ("rank", "dropout", "quantization", "targets", "checkpointing")
 OURS = sorted({name for names in comparisons.FUSED.values() for name in names})
-TIMED = "Timed: a model's forward and backward passes, attention and loss included,"
+BOTH_FORMULAS = ("fused_adapter_dropout", "fused_reuse")
+TIMED = (
+    "Timed: a model's forward and backward passes at rank 16, dropout 0.05{}. Estimates add the optimizer."
+)
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,13 @@ class Kind:
     # Where a run must agree with the preset. A CPU has no time for the usual number of tokens.
     alike_in: tuple[str, ...] = ADAPTER
 
-    def columns(self) -> dict[str, list[object]]:
+    def columns(self) -> dict[str, list[Any]]:
         preset, settings = PRESETS[self.preset].settings, map(WORKLOAD_SETTINGS.__getitem__, self.alike_in)
         return {s.column: [preset.get(s.name, s.default)] for s in settings} | {"phase": ["gradient", "step"]}
 
 
-TYPICAL = Kind("Typical fine-tune", f"{TIMED} at rank 16 and dropout 0.05.", "typical")
-QLORA = Kind("4-bit", f"{TIMED} on a 4-bit base at rank 16.", "qlora")
+TYPICAL = Kind("Typical fine-tune", TIMED.format(""), "typical")
+QLORA = Kind("4-bit", TIMED.format(", on a 4-bit base"), "qlora")
 PAPER = Kind(
     "The paper's protocol",
     "Timed as in “Scaling DoRA”: forward and backward passes over 8 × 4096 tokens, at rank 384.",
@@ -63,7 +67,7 @@ def rows(kind: Kind) -> list[Row]:
     if most and (own := runs.own(snapshot(), chosen, OURS, most)):
         found += comparisons.stored(Selection(ADAPTERS, where={**chosen, "run_id": own}))
     if kind.preset:
-        where = {**kind.columns(), **chosen, "source": ["measured", "imported"]}
+        where: Row = {**kind.columns(), **chosen, "source": ["measured", "imported"]}
         alike = comparisons.stored(Selection(OURS, [kind.baseline], where, [WITHOUT_EXTRAS]), MAX_ROWS)
         hidden = None if SIZE_GRID_MODEL in chosen["model"] else (SIZE_GRID_MODEL, True)
         found += [row for row in alike if (row["model"], row["shipped"]) != hidden]
@@ -73,7 +77,9 @@ def rows(kind: Kind) -> list[Row]:
             estimated = _estimated(*job.of_row(row), row["implementation"], row["baseline"])
             found += [{**estimate, "of": row} for estimate in estimated]
     if kind is YOURS:
-        stored = runs.own_estimates(snapshot(), chosen, MAX_OWN_RUNS)
+        stored = runs.own_estimates(
+            snapshot(), chosen | {"gpu": chosen["gpu"] or FEATURED["gpu"]}, MAX_OWN_RUNS
+        )
         return found + [estimate for row in stored for estimate in _estimated(*job.of_row(row))]
     return found + _preset_rows(kind, chosen)
 
@@ -111,12 +117,8 @@ def _with_other_formula(of_one_job: Sequence[Row]) -> Row:
 def _estimated(flags: Row, pasted: str | None, ours: str = "", baseline: str = "") -> list[Row]:
     with suppress(InputError):  # a model that is not known here has none
         linked = job.resolve(flags, pasted, ours, baseline)
-        names = (
-            [ours]
-            if ours
-            else [j.implementation for j in linked.question.job.side_by_side() if j.method.fused]
-        )
-        if found := linked.comparisons(names):
+        is_open = not ours and linked.question.job.workload.dropout and linked.ours in BOTH_FORMULAS
+        if found := linked.comparisons([*(BOTH_FORMULAS if is_open else [linked.ours]), "lora"]):
             return [_with_other_formula(found)]
     return []
 

@@ -126,8 +126,8 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
     report.note(*notes)
     for row in [row for row in estimates if row["implementation"] in (OURS, OURS_WITH_DROPOUT)][-1:]:
         report.note(
-            f"The estimate is of one GPU and {described(row)}. Your DoRA is taken to be PEFT's. The estimate's",
-            "proportions are applied to your own times, so the gain here can differ from what these links open.",
+            f"The estimate is of {described(row)}. Your DoRA is taken to be PEFT's.",
+            "The estimate's proportions are applied to your own times, so these links can show another gain.",
             accuracy.error_of(row["estimate"]),
         )
         job.draw_links(row["target"][1])
