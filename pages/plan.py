@@ -67,7 +67,7 @@ def draw(linked: job.LinkedJob) -> None:
     own = estimate(found.question.job, found.question.gpu)
     report.chart(plan.memory_chart(own), "Estimated memory per GPU, by part, against the capacity")
     report.table(plan.limits(found.fields()))
-    report.note(*map(job.FORM.with_titles, found.assumptions))
+    report.note(comparisons.while_true(job.FORM.with_titles(" ".join(found.assumptions))))
 
 
 report.title("Will it fit, and what will it cost?")

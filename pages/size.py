@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from perf.estimate import accuracy, wording
+from perf.estimate import wording
 from perf.ui import comparisons, job, size
 from perf.ui.kit import link, report
 from perf.ui.size import curves, maps
@@ -20,8 +20,8 @@ of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for 
 measured = comparisons.of_ours(of_this_size)[:1]
 for row in [*measured, *estimated]:
     report.paragraph(comparisons.sentence(row))
-if linked and not estimated:
-    report.paragraph(linked.why_no_estimate())
+if linked and (cause := linked.why_no_estimate()):
+    report.paragraph(cause)
 
 against = link.tabs("against", "Curves against", size.AXES, "seq_len")
 (held,) = size.AXES.keys() - {against}
@@ -37,7 +37,7 @@ if linked and estimated:
         "A curve of speedup or time ends where the job no longer fits.",
         "Estimated memory includes the CUDA context, and a stored peak does not.",
         wording.HOST_BOUND if estimated[0]["estimate"].host_bound else None,
-        accuracy.error_of(estimated[0]["estimate"]),
+        comparisons.error_of(estimated[0]),
         *linked.question.notes,
     )
 

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from perf.estimate import accuracy, wording
+from perf.estimate import wording
 from perf.ui import comparisons
 from perf.ui.comparisons import chart
 from perf.ui.kit import filters, link, report
@@ -22,7 +22,7 @@ def draw(kind: kinds.Kind) -> None:
     chart.draw(rows)
     untimed = [row for row in rows if not row["speedup"]]
     report.note(*(f"{row['name']} on {row['gpu']}: {comparisons.why_none(row)}" for row in untimed))
-    report.note(*[accuracy.error_of(row["estimate"]) for row in rows if "estimate" in row][:1])
+    report.note(*[comparisons.error_of(row) for row in rows if "estimate" in row][:1])
     if not rows:
         st.info("Nothing of this kind is stored or can be estimated. Run the benchmark, or import results.")
 

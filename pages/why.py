@@ -6,7 +6,7 @@ from dataclasses import replace
 import polars as pl
 import streamlit as st
 
-from perf.estimate import accuracy, wording
+from perf.estimate import wording
 from perf.store import runs, traces
 from perf.ui import comparisons, job, result, why
 from perf.ui.kit import link, report
@@ -102,7 +102,7 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
     ideas = ["fused", "fused_reuse", *(["fused_adapter_dropout"] if compared["dropout"] else [])]
     every = linked.comparisons(list(dict.fromkeys([linked.baseline, *ideas, linked.ours, "lora"])))
     comparisons.record(every)
-    estimates, estimate = [row["estimate"] for row in every], compared["estimate"]
+    estimates = [row["estimate"] for row in every]
     profiles = ({"profile_ms": each.profile_ms, "operators": each.operators()} for each in estimates)
     draw_breakdown(
         why.timed([{**row, **profile} for row, profile in zip(every, profiles, strict=True)]),
@@ -110,8 +110,8 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
         lambda before, after: replace(linked, baseline=before).comparisons([after])[0],
         f"Estimated, not measured: {described(compared)}.",
         "The rest is attention, the head, the loss, and waiting for the host.",
-        wording.HOST_BOUND if estimate.host_bound else None,
-        accuracy.error_of(estimate),
+        wording.HOST_BOUND if compared["estimate"].host_bound else None,
+        comparisons.error_of(compared),
     )
     report.heading("The GPU and the host")
     columns = {
@@ -140,8 +140,8 @@ if link.tabs("explain", "Explain", SOURCES, "estimate" if is_estimate else "run"
         report.answer("No timed run matches this selection.")
 elif not (reading := job.read()).job:
     refusal("This job cannot be estimated.", reading.problem)
-elif estimated := reading.job.comparisons():
-    explain_estimate(reading.job, estimated[0])
-else:
-    report.answer(reading.job.why_no_estimate())
+elif cause := reading.job.why_no_estimate():
+    report.answer(cause)
     job.draw_links(link.subject())
+else:
+    explain_estimate(reading.job, reading.job.comparisons()[0])

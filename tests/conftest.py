@@ -1,4 +1,7 @@
 import os
+import shutil
+import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -34,15 +37,35 @@ def bitsandbytes(monkeypatch):
         yield pytest.importorskip("bitsandbytes")
 
 
-@pytest.fixture
-def server(data_dir):
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    """It takes longer to start, and to find the devices, than most tests take."""
     # Here, because the library's tests also run where only a training stack is installed.
-    from perf.jobs import queue
     from tests.server import Server
 
-    started = Server()
-    started.start()
-    yield started
-    started.stop()
+    folders = {name: tmp_path_factory.mktemp("server") for name in ("DORABENCH_DATA", "DORABENCH_LOCKS")}
+    with Server(environment=folders, stdout=subprocess.DEVNULL) as started:
+        yield started
+
+
+@pytest.fixture
+def server(shared_server, data_dir, monkeypatch):
+    """The dashboard, on this test's store."""
+    from perf.jobs import queue
+
+    store = shared_server.environment["DORABENCH_DATA"]
+    data_dir.symlink_to(store)
+    monkeypatch.setenv("DORABENCH_LOCKS", str(shared_server.environment["DORABENCH_LOCKS"]))
+    yield shared_server
     for job in queue.jobs():
         queue.cancel(job)
+    for path in store.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.fixture
+def visitor(server):
+    from scripts.visitor import Visitor
+
+    with closing(Visitor(server.url)) as opened:
+        yield opened

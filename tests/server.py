@@ -12,16 +12,27 @@ from perf import paths
 class Server:
     """By default `streamlit run app.py`, on a free loopback port."""
 
-    def __init__(self, command=(sys.executable, "-m", "streamlit", "run", paths.APP), **popen):
-        self.command, self.popen = command, popen
+    def __init__(
+        self, command=(sys.executable, "-m", "streamlit", "run", paths.APP), environment=(), **popen
+    ):
+        self.command, self.environment, self.popen = command, dict(environment), popen
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
 
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     def start(self):
         option = "--port" if "serve" in self.command else "--server.port"
-        environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"}
+        # On a CPU, bitsandbytes would compile its operators anew in every job.
+        environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true", "TORCH_COMPILE_DISABLE": "1"}
+        environment |= {name: str(value) for name, value in self.environment.items()}
         self.process = subprocess.Popen(
             [*self.command, f"{option}={self.port}"], env=environment, **self.popen
         )

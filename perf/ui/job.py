@@ -21,7 +21,7 @@ from perf.store import runs
 from perf.ui import comparisons, result
 from perf.ui.kit import access, config_upload, fields, filters, link
 from perf.ui.kit.data import store
-from perf.ui.kit.text import refusal
+from perf.ui.kit.text import refusal, title_of
 from perf.workload.implementations import BASELINES, FULL_TRAINING, IMPLEMENTATIONS, implementation
 from perf.workload.request import inapplicable
 from perf.workload.setting import Row, flags_of
@@ -52,31 +52,27 @@ class LinkedJob:
     def hardware(self) -> str:
         return catalog.gpu_name(self.flags.get("gpu", self.question.gpu.name).partition(",")[0])
 
-    @property
-    def gpus(self) -> list[catalog.Gpu]:
-        """Its own, if a time can be estimated on that."""
-        return [gpu for gpu in pricing.priced_gpus() if gpu.name == self.hardware]
-
-    def why_no_estimate(self) -> str:
+    def why_no_estimate(self) -> str | None:
         if not self.ours:
             return "Nothing in this job can be fused, so there is no speedup to estimate."
-        return f"No time can be estimated for {self.hardware}. Choose a GPU to see an estimate."
+        if not _is_timed(self.baseline, self.question.job):
+            return f"No time can be estimated for {title_of(self.baseline)}. Choose another baseline."
+        if self.hardware not in [gpu.name for gpu in pricing.priced_gpus()]:
+            return f"No time can be estimated for {self.hardware}. Choose a GPU to see an estimate."
+        return None
 
     def query(self, **changes: Any) -> dict[str, Any]:
         """Of a link to this job, with some flags changed."""
         pair = {"implementation": self.ours, "baseline": self.baseline}
         return {**FORM.as_parameters({**self.flags, **changes}), PASTED: self.pasted, **pair}
 
-    def comparisons(
-        self, names: Sequence[str] = (), gpus: Sequence[catalog.Gpu] = (), **settings: Any
-    ) -> list[Row]:
+    def comparisons(self, names: Sequence[str] = (), gpus: Sequence[str] = (), **settings: Any) -> list[Row]:
         """Of these implementations on these GPUs, by default its own, with some settings changed."""
-        job = self.question.job.with_settings(**settings)
-        cards = tuple(gpu.name for gpu in gpus or self.gpus if self.ours)
-        estimates = {
-            name: _estimates(replace(job, implementation=name), cards) if cards else []
-            for name in (self.baseline, *(names or [self.ours]))
-        }
+        if self.why_no_estimate():
+            return []
+        job, cards = self.question.job.with_settings(**settings), tuple(gpus or [self.hardware])
+        wanted = (self.baseline, *(names or [self.ours]))
+        estimates = {name: _estimates(replace(job, implementation=name), cards) for name in wanted}
         loras = estimates.get(LORA) or [None] * len(cards)
         return [
             self._compared(*sides, settings)
@@ -111,6 +107,13 @@ class LinkedJob:
         }
 
 
+def _is_timed(name: str, job: Job) -> bool:
+    return (
+        implementation(name).estimated == "time and memory"
+        and job.workload.phase in implementation(name).phases
+    )
+
+
 def _time(estimate: Estimate) -> float | None:
     return estimate.step_ms if estimate.fits else None
 
@@ -122,23 +125,21 @@ def _estimates(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
 
 
 def resolve(flags: Row, pasted: str | None = None, ours: str = "", baseline: str = "") -> LinkedJob:
-    """`ours` and `baseline` hold if they can be estimated. Raises InputError."""
+    """`ours` holds if it can be estimated. Raises InputError."""
     asked = dict(flags)
     if "gpu" in flags:
         known = [name for name in flags["gpu"].split(",") if catalog.gpu_name(name) in catalog.gpus()]
         asked["gpu"] = ",".join(known) or OPENING["gpu"]
     question = ask(asked, pasted, access.can_change(), config_upload.tool())
     job = question.job.with_settings(model=flags["model"]) if pasted and "model" in flags else question.job
-    timed = [method for method in IMPLEMENTATIONS.values() if method.estimated == "time and memory"]
-    possible = [method.name for method in timed if job.workload.phase in method.phases]
     rivals = [each.method for each in job.side_by_side() if each.method.is_dora == job.method.is_dora]
     fused = [method.name for method in rivals if method.fused]
-    if not fused or ours not in possible:
+    if not fused or not _is_timed(ours, job):
         ours = min(fused, key=comparisons.preference, default="")
     if ours and job.method.fused:
         job = replace(job, implementation=ours)
-    if baseline not in possible:
-        baseline = next(name for name in BASELINES if name in possible) if job.method.is_dora else LORA
+    if not baseline:
+        baseline = next(name for name in BASELINES if _is_timed(name, job)) if job.method.is_dora else LORA
     return LinkedJob(flags, pasted, replace(question, job=job), ours, baseline)
 
 
@@ -252,6 +253,8 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
     if is_open:
         with st.container(border=True):
             FORM.draw(more, given, settled)
+            usual = reading.job.baseline if reading.job else BASELINE
+            link.select("baseline", "Baseline", {name: title_of(name) for name in IMPLEMENTATIONS}, usual)
             pasting = link.bound(PASTED, link.one(PASTED, str) or "", ["plan_model"])
             st.text_area("A model's config.json, in place of the model", **pasting)
     if reading.problem:

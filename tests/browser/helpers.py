@@ -19,6 +19,20 @@ def choose(page, key, option, label=None):
     page.locator("h1").first.click()  # closes the list
 
 
+def enter(page, key, text):
+    settle(page)
+    control(page, key).locator("input").fill(text)
+    page.keyboard.press("Enter")
+
+
+def upload(page, *files):
+    """Into the box for a training config, which each upload empties."""
+    settle(page)
+    if not page.locator("input[type=file]").count():
+        page.get_by_role("button", name="Drop your config").click()
+    page.locator("input[type=file]").set_input_files(files)
+
+
 def control(page, key):
     return page.locator(f".st-key-{key}")
 
@@ -40,6 +54,10 @@ def download(page, label, folder):
         page.get_by_test_id("stPopoverBody").get_by_role("button", name=label).click()
     started.value.save_as(file := folder / started.value.suggested_filename)
     return file
+
+
+def answer(page):
+    return main(page).locator(".answer").first
 
 
 def main(page):

@@ -1,105 +1,145 @@
-"""Pointing at things, and keeping one's place while doing so."""
+"""Pointing at things, changing a job, and what fits on a screen."""
 
 import csv
 
 import polars as pl
 from playwright.sync_api import expect
 
-from tests.browser.helpers import bars, choose, download, main, parameters, points, settle
+from tests.browser.helpers import (
+    answer,
+    bars,
+    choose,
+    control,
+    download,
+    enter,
+    main,
+    parameters,
+    points,
+    settle,
+    upload,
+)
+from tests.helpers import EXAMPLE_CONFIGS
 
-PINNED = "until=2027-06-01T00:00:00Z"
-# Every element that scrolls sideways, and every text of a chart that reaches beyond it.
+# Every element that scrolls within the page, and every text of a chart that reaches beyond it.
 CUT = """() => [
     ...document.querySelectorAll('[data-testid=stMain], [data-testid=stMain] *')
 ].filter(element => {
     if (element.tagName !== 'text') {
         const scrolls = ['auto', 'scroll'].includes(getComputedStyle(element).overflowX);
-        return scrolls && element.scrollWidth > element.clientWidth + 2;
+        const hidesRows = element.matches('.table-frame') && element.scrollHeight > element.clientHeight + 2;
+        return hidesRows || (scrolls && element.scrollWidth > element.clientWidth + 2);
     }
     const own = element.getBoundingClientRect(), chart = element.closest('svg').getBoundingClientRect();
     return own.width > 0 && (own.left < chart.left - 2 || own.right > chart.right + 2);
 }).map(element => element.textContent.slice(0, 80))"""
 
 
-def keeps_its_place(page, **filters):
-    expected = {name: [value] for name, value in filters.items()} | {"until": [PINNED.partition("=")[2]]}
-    assert expected.items() <= parameters(page).items()
+def menu(page, title):
+    settle(page)
+    before = main(page).locator("h1").inner_text()
+    control(page, "menu").get_by_role("link", name=title, exact=True).click()
+    expect(main(page).locator("h1")).not_to_have_text(before)
+    settle(page)
 
 
-def test_a_point_opens_its_result_or_its_breakdown(server, visit):
-    page = visit(f"{server.url}/?model=Llama-3.1-8B&{PINNED}")
-    expect(main(page)).to_contain_text('FuseCallback(dropout="adapter")')
-    points(page, "2.61× measured").first.click()
-    expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first 2 layers only)")
-    keeps_its_place(page, model="Llama-3.1-8B")
-
-    page.get_by_role("link", name="Speedup").click()
-    points(page, "estimated: Llama-3.1-8B on H100").click()
-    expect(main(page)).to_contain_text("Estimated, not measured: Llama-3.1-8B on H100")
-    expect(main(page)).to_contain_text("The costliest operators")
-    keeps_its_place(page, model="Llama-3.1-8B")
-
-
-def test_filters_and_a_cut_off_hold_through_results_cells_and_gaps(server, visit):
-    mistral = {"model": "Mistral-Sm-24B", "gpu": "H200", "precision": "bf16"}
-    page = visit(f"{server.url}/?job=all&model=Mistral-Sm-24B&gpu=H200&precision=bf16&{PINNED}")
-    page.get_by_role("link", name="Result", exact=True).click()
-    expect(main(page).locator(".answer")).to_contain_text("Mistral-Sm-24B on H200")
-    page.go_back()
-    page.get_by_role("link", name="Open", exact=True).click()
-    expect(main(page).locator(".answer")).to_contain_text("not measured here: Mistral-Sm-24B on H200")
-    keeps_its_place(page, **mistral)
-
-    page.goto(f"{server.url}/size?precision=bf16&{PINNED}")
-    page.locator(".heat-map a:not(.gap)").first.click()
-    expect(main(page)).to_contain_text("What exactly was measured?")
-    keeps_its_place(page, precision="bf16")
-    page.go_back()
-    page.locator('.heat-map a.gap[href*="run_gpu=H200"]').first.click()
-    expect(main(page).locator("pre", has_text="dorabench run")).to_contain_text("--device cuda")
-    keeps_its_place(page, precision="bf16")
-
-
-def test_the_size_page_keeps_its_set_up_and_downloads_what_it_shows(server, visit, tmp_path):
-    page = visit(f"{server.url}/size?setup=94174f36")
-    choose(page, "baseline", "fused", "Fused")
-    expect(main(page).locator(".answer")).to_contain_text("linear-2048x2048: PEFT's DoRA has 0.6")
-    expect(page.get_by_test_id("stAlert")).to_have_count(0)
-
-    page.goto(f"{server.url}/size?setup=94174f36")
+def downloaded(page, folder):
     settle(page)
     page.get_by_role("button", name="Share").click()
-    frame = pl.read_parquet(download(page, "Parquet", tmp_path))
-    with download(page, "CSV", tmp_path).open(encoding="utf-8-sig") as file:
-        assert [row["figure"] for row in csv.DictReader(file)] == frame["figure"].to_list()
-    in_map = frame.filter(figure="by model and GPU", model="Gemma3-27B", gpu="H200")["mean_speedup"].item()
-    drawn = frame.filter(implementation="peft", rank=64, seq_len=128).row(0, named=True)
+    frame = pl.read_parquet(download(page, "Parquet", folder))
+    with download(page, "CSV", folder).open(encoding="utf-8-sig") as file:
+        assert [(row["speedup"] and float(row["speedup"])) or None for row in csv.DictReader(file)] == frame[
+            "speedup"
+        ].to_list()
+    markdown = download(page, "Markdown", folder).read_text(encoding="utf-8")
+    page.keyboard.press("Escape")
+    return frame.filter(implementation="fused_adapter_dropout"), markdown
+
+
+def test_the_first_screen_holds_its_chart_and_a_points_figure_reaches_every_download(server, visit, tmp_path):
+    page = visit(server.url)
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert server.listening_on() == {"127.0.0.1"}
+    for words in ("Times the speed of PEFT's DoRA", "Estimated", "Plain LoRA", "2.61× measured"):
+        expect(main(page).locator("svg").get_by_text(words, exact=True)).to_be_in_viewport(ratio=1)
+    expect(points(page, "estimated").last).to_be_in_viewport()
+    expect(main(page).locator(".figure")).to_have_count(3)
+    expect(main(page)).to_contain_text('FuseCallback(dropout="adapter")')
+
+    points(page, "2.61× measured").click()
+    expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first 2 layers only)")
+    for next_page in ("Why faster", "Speedup"):
+        ours, markdown = downloaded(page, tmp_path)
+        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["2.61", "2.15"]
+        assert ours["baseline"].item() == "peft" and "2.61× the speed" in markdown
+        menu(page, next_page)
+
+    point = points(page, "estimated: Llama-3.1-8B on H100")
+    figure = point.get_attribute("aria-label").split()[1]
+    point.click()
+    expect(answer(page)).to_contain_text(f"{figure} the speed")
+    expect(main(page)).to_contain_text("The costliest operators")
+    ours, markdown = downloaded(page, tmp_path)
+    assert f"≈{ours['speedup'].item():.1f}×" == figure and ours["command"].item() in markdown
+
+
+def test_a_job_is_changed_in_the_explorer_and_travels_to_plan(server, visit, tmp_path):
+    page = visit(f"{server.url}/size")
+    choose(page, "plan_model", "Qwen3-8B")
+    choose(page, "plan_quantization", "nf4")
+    enter(page, "plan_rank", "8 16")
+    expect(main(page)).to_contain_text("more than one number")
+    enter(page, "plan_rank", "24")
+    expect(main(page)).to_contain_text("rank 24")
+    main(page).get_by_text("PEFT's own dropout").click()
+    expect(answer(page)).to_contain_text("for fused DoRA with reused norms")
+    expect(main(page).locator("svg").get_by_text("The GPU's capacity")).to_be_visible()
+    figure = answer(page).inner_text().partition("≈")[2].partition(" ")[0]
+
+    settle(page)
+    page.get_by_role("button", name="Share").click()
+    rows = pl.read_parquet(download(page, "Parquet", tmp_path)).filter(implementation="fused_reuse")
+    in_map = rows.filter(model="Qwen2.5-7B", gpu="H100")["speedup"].item()
     markdown = download(page, "Markdown", tmp_path).read_text(encoding="utf-8")
-    for figure in (
-        f"{in_map:.2f}×",
-        f"| 64 | 128 | {drawn['time_ms']:.4g} |",
-        f"| {drawn['peak_mib']:.4g} |",
-    ):
-        assert figure in markdown
+    assert (
+        rows["seq_len"].n_unique() > 4
+        and f"≈{in_map:.1f}× estimated" in markdown
+        and "512 tokens" in markdown
+    )
+    page.keyboard.press("Escape")
+
+    menu(page, "Plan")
+    expect(answer(page)).to_contain_text("Qwen3-8B on RTX 4090")
+    expect(main(page)).to_contain_text(f"{figure} as fast")
+    expect(main(page).locator(".figure.estimated")).to_have_count(4)
+    enter(page, "plan_tokens", "1B")
+    expect(main(page)).to_contain_text("1B tokens")
+    upload(page, EXAMPLE_CONFIGS / "axolotl.yaml")
+    expect(answer(page)).to_contain_text("SmolLM2-135M")
+    expect(main(page)).to_contain_text("optimizer adamw_8bit")
+    upload(page, EXAMPLE_CONFIGS / "adapter_config.json")
+    expect(main(page)).to_contain_text("adapter_config.json is a config of PEFT.")
+    expect(main(page)).not_to_contain_text("axolotl.yaml")
+    assert "plan_optimizer" not in parameters(page) and parameters(page)["plan_tokens"] == ["1B"]
 
 
-def test_nothing_is_cut_on_a_phone_or_a_laptop(server, visit):
-    page = visit("about:blank")
-    for width, paths in {
-        390: ["", "why", "compare", "throughput"],
-        1024: [""],
-        1280: ["?job=all", "size", "why"],
-    }.items():
-        page.set_viewport_size({"width": width, "height": 900})
-        for path in paths:
-            page.goto(f"{server.url}/{path}")
+def test_nothing_is_cut_on_a_phone_or_a_laptop_and_a_table_sorts_its_estimates_too(server, visit):
+    page = visit(server.url)
+    page.set_viewport_size({"width": 1280, "height": 900})
+    for title in ("", "Why faster", "At my size", "Plan", "Result", "Compare", "Throughput", "Speedup"):
+        if title:
+            menu(page, title)
+        for width in (390, 1280) if title else (1024, 1280):
+            page.set_viewport_size({"width": width, "height": 900})
             expect(main(page).locator("svg.marks [aria-roledescription]").first).to_be_attached()
-            settle(page)
-            assert page.evaluate(CUT) == [], (width, path)
-            if not path:
-                assert max(bar.bounding_box()["width"] for bar in bars(page).all()) > width / 5
-                expect(main(page).locator("svg text", has_text="2.61× measured")).to_be_visible()
+            page.wait_for_function(f"() => !({CUT})().length")
+            if title == "Speedup":
+                assert max(bar.bounding_box()["width"] for bar in bars(page).all()) > 390 / 5
 
-    times = main(page).locator("table.rows").last
-    times.get_by_role("button", name="Norm (ms)").click()
-    expect(times.locator("tbody tr").first).to_contain_text("lora")
+    main(page).get_by_text("Times and memory, as a table").click()
+    table = main(page).locator("table.rows")
+    table.get_by_role("button", name="Speedup").click()
+    figures = [text for text in table.locator('td[data-title="Speedup"]').all_inner_texts() if text]
+    assert figures == sorted(figures, key=lambda text: float(text.strip("≈×"))) and "≈" in "".join(figures)
+    main(page).get_by_text("All results").click()
+    expect(bars(page, "published")).to_have_count(16)
+    assert page.evaluate(CUT) == []

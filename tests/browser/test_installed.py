@@ -44,9 +44,9 @@ def test_the_installed_command_serves_every_page_and_runs_a_benchmark(wheel, tmp
 
     (server := Server([home / "bin" / "dorabench", "serve"], cwd=tmp_path)).start()
     try:
-        page = visit(f"{server.url}/?run_model=linear-48x40&run_rank=4&run_seq_len=8")
+        page = visit(f"{server.url}/")
         expect(bars(page, "measured").first).to_be_visible()
-        for _, title, _ in PAGES[::-1]:
+        for title in [entry.title for entry in PAGES[::-1]]:
             before = main(page).locator("h1").inner_text()
             page.get_by_role("link", name=title, exact=True).click()
             expect(main(page).locator("h1")).not_to_have_text(before)
@@ -54,7 +54,9 @@ def test_the_installed_command_serves_every_page_and_runs_a_benchmark(wheel, tmp
             expect(page.get_by_test_id("stException")).to_have_count(0)
             if title not in ("Run", "Import", "SQL"):
                 expect(main(page).locator('[role="graphics-symbol"]').first).to_be_attached()
-        page.get_by_role("link", name="Run", exact=True).click()
+        page.goto(
+            f"{server.url}/run?run_model=linear-48x40&run_rank=4&run_seq_len=8&run_impl=peft&run_impl=fused"
+        )
         page.get_by_role("button", name="Run benchmark").click()
         expect(main(page)).to_contain_text("Finished")
     finally:

@@ -4,12 +4,11 @@ import pytest
 
 from perf.dora import FuseCallback, measure
 from perf.errors import InputError
-from perf.store.database import Store
-from perf.ui.views import kinds
 from tests.dora.helpers import dora_llama
 from tests.dora.test_trainer import trainer_of
 from tests.helpers import invoke, stored
 from tests.importers.helpers import cells
+from tests.ui.helpers import answer, cards, points
 
 OWN = "FROM results WHERE import_id IS NOT NULL ORDER BY phase, implementation"
 
@@ -59,10 +58,6 @@ def test_the_store_gives_the_speedup_and_interval_that_measure_printed(job):
     assert (row["speedup"], row["speedup_low"], row["speedup_high"]) == pytest.approx(
         found.speedup(found.fused[0])
     )
-    home = kinds.stored(
-        Store().at(None), kinds.KINDS["yours"], "peft", {"model": [], "gpu": [], "precision": []}
-    )
-    assert row["speedup"] in home["speedup"]
 
 
 def test_a_training_run_that_has_grown_replaces_itself_and_leaves_the_measurement(job, tmp_path):
@@ -71,6 +66,21 @@ def test_a_training_run_that_has_grown_replaces_itself_and_leaves_the_measuremen
     )
     invoke("import", job[0], "--replace")
     assert cells(stored(OWN), "n") == [5, 5, 5, 3]
+
+
+def test_a_measurement_shows_on_the_home_page_beside_the_estimate_for_its_job(job, tmp_path, visitor):
+    def on_a_t4(record):
+        (run := record["runs"][0]).update(device="cuda")
+        run["environment"]["device_name"] = "Tesla T4"
+        for result, ms in zip(run["results"], (30.0, 20.0, 10.0), strict=True):
+            result["samples_ms"] = [ms, 1.01 * ms, 1.02 * ms]
+
+    invoke("import", edited(job, tmp_path, on_a_t4))
+    drawn = visitor.open("/")
+    measured, estimated = [point for point in points(drawn) if "rank 4, " in point["settings"]]
+    assert (measured["value"], estimated["source"]) == ("3.00× yours", "estimated")
+    assert measured["label"] == estimated["label"] and cards(drawn)[0][0] == "3.00×"
+    assert estimated["figure"] in answer(visitor.open(estimated["url"]))
 
 
 def test_a_gpus_record_of_lora_whose_stock_run_did_not_fit(job, tmp_path):

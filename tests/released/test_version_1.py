@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -19,15 +18,16 @@ from perf.store.schema import to_table
 from perf.ui import navigation
 from perf.workload.request import Device, Request, plan_for
 from perf.workload.setting import as_text
-from scripts.visitor import Visitor
 from tests.helpers import printed_json, store_run
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "version-1.json").read_text(encoding="utf-8"))
 ASKED = """
 import streamlit as st
-from perf.ui.views import plan_form
-settled = plan_form.read().settled
+from perf.ui import job
+from perf.ui.kit import link
+link.begin("plan")
+settled = job.read().settled
 st.session_state["asked"] = settled | {"tokens": int(settled["tokens"])}
 """
 DEVICES = {
@@ -46,15 +46,16 @@ def test_link_parameters():
     assert set(RELEASED["link_parameters"].split()) <= set(navigation.PARAMETERS)
 
 
-def test_a_shared_link_to_any_page_shows_the_rows_that_it_showed(server):
-    with closing(Visitor(server.url)) as visitor:
-        for link in RELEASED["shared_links"]:
-            drawn = visitor.open(link)
-            alerts = [a.body for a in drawn.of_kind("alert") if a.format in (a.WARNING, a.ERROR)]
-            # A plan is an estimate, which has since been corrected. Its link says so, and nothing else.
-            corrected = link.startswith("/plan")
-            assert [text for text in alerts if not (corrected and "revised" in text)] == [], link
-            assert f"{server.url}{link.partition('?')[0]}" in drawn.text()
+def test_a_shared_link_to_any_page_shows_the_rows_that_it_showed(server, visitor):
+    sizes = {"94174f36": "1.59× the speed of PEFT", "2a3056e3": "1.61× the speed of the paper"}
+    for link in RELEASED["shared_links"]:
+        drawn = visitor.open(link)
+        alerts = [a.body for a in drawn.of_kind("alert") if a.format in (a.WARNING, a.ERROR)]
+        # A plan is an estimate, which has since been corrected. Its link says so, and nothing else.
+        corrected = link.startswith("/plan")
+        assert [text for text in alerts if not (corrected and "revised" in text)] == [], link
+        assert f"{server.url}{link.partition('?')[0]}" in drawn.text()
+        assert sizes.get(dict(parse_qsl(link)).get("setup"), "") in drawn.text()
 
 
 @pytest.mark.parametrize("link", [link for link in RELEASED["shared_links"] if link.startswith("/plan")])

@@ -27,6 +27,12 @@ def test_the_verdict_and_the_exit_status(after, verdict, status):
     assert invoke("compare", "before", "after").exit_code == status
 
 
+def test_a_run_is_not_compared_with_itself():
+    store_run("only", {"fused": around(10)})
+    with pytest.raises(InputError, match="the same run"):
+        invoke("compare", "only", "onl")
+
+
 def test_a_threshold_ignores_a_small_certain_change():
     store_run("a1", {"fused": around(10)})
     store_run("b1", {"fused": around(10.4)})

@@ -1,117 +1,107 @@
 from datetime import datetime
-from html import unescape
 
-import pytest
-from perf.ui.views.comparisons import Selection, comparisons
-from perf.ui.views.panels import headline, ranked_table
+import polars as pl
 
+from perf.store.comparisons import Selection, pairs
 from perf.store.database import Store
-from perf.ui.kit import markup
-from perf.ui.views import panels, view
+from perf.ui import comparisons
+from perf.ui.comparisons import chart
+from perf.ui.speedup.cards import cards
 from tests.helpers import store_run
+from tests.ui.helpers import timed
 
 LATER = datetime(2026, 7, 1)
+DIFFERENCES = {
+    **{"rank": 16, "layers": 1, "seq_len": 32, "batch": 2, "grad_accum": 2, "precision": "bf16"},
+    **{"adapter_precision": "bf16", "dropout": 0.1, "loss_tokens": 4, "checkpointing": True},
+    **{"backend": "triton", "machine_id": "other", "threads": 1, "quantization": "nf4"},
+    "target_modules": "q_proj,v_proj",
+}
 
 
-def timed(speedup):
-    return {"peft": [10.0 * speedup, 10.1 * speedup], "fused": [10.0, 10.1]}
+def compared(most=100, **selection):
+    selection = Selection(**{"implementations": ["fused"], "where": {"gpu": ["Test GPU"]}} | selection)
+    return comparisons.of_frame(pl.DataFrame(pairs(Store().at(None), selection, most)))
 
 
-def frame_of(gpu="Test GPU"):
-    return comparisons(Store(), Selection("measured", "gradient", "peft", ["fused"], gpu=[gpu]))
+def speedups(rows):
+    return [row["speedup"] and round(row["speedup"], 6) for row in rows]
 
 
-def speedups(frame):
-    return [speedup and round(speedup, 6) for speedup in frame["speedup"]]
-
-
-def bar_labels(frame):
-    return list(map(tuple, panels.labelled(frame.drop_nulls("speedup").to_dicts())))
-
-
-def test_the_default_view_is_the_papers_leaderboard():
-    frame = comparisons(Store(), view.DEFAULT.selection()).filter(source="published")
-    assert (len(bar_labels(frame)), frame["status"].to_list().count("oom")) == (16, 2)
-    assert unescape(str(headline(frame, "gradient", "peft"))) == (
-        "Forward and backward: the paper reports <strong>1.46–1.87×</strong> for its own kernels over "
-        "its copy of PEFT 0.18's norm on B200, H200 and RTX PRO 6000."
-    )
-
-
-@pytest.mark.parametrize(
-    "difference",
-    [
-        {"rank": 16},
-        {"layers": 1},
-        {"seq_len": 32},
-        {"batch": 2},
-        {"grad_accum": 2},
-        {"precision": "bf16"},
-        {"adapter_precision": "bf16"},
-        {"dropout": 0.1},
-        {"loss_tokens": 4},
-        {"checkpointing": True},
-        {"backend": "triton"},
-        {"machine_id": "other"},
-        {"threads": 1},
-        {"quantization": "nf4"},
-        {"target_modules": "q_proj,v_proj"},
-    ],
-    ids=lambda difference: next(iter(difference)),
-)
-def test_no_bar_mixes_configurations_and_no_two_read_alike(difference):
-    store_run("a", timed(2), threads=2)
-    store_run("b", timed(3), **{"threads": 2} | difference)
-    frame = frame_of()
-    assert speedups(frame) == [3, 2] and len(set(bar_labels(frame))) == 2
+def test_no_point_mixes_configurations_and_no_two_read_alike():
+    store_run("usual", timed(2), threads=2)
+    for speedup, (column, value) in enumerate(DIFFERENCES.items(), 3):
+        store_run(column, timed(speedup), **{"threads": 2, column: value})
+    rows = compared()
+    assert speedups(rows) == list(range(len(DIFFERENCES) + 2, 1, -1))
+    assert len(set(map(tuple, chart.labelled(rows)))) == len(rows)
 
 
 def test_the_newest_run_counts_and_not_the_best():
     store_run("a", timed(3))
     store_run("b", timed(2), created_at=LATER)
     store_run("c", {"fused": [1.0]}, created_at=datetime(2026, 8, 1))
-    assert speedups(frame_of()) == [2]
+    assert speedups(compared()) == [2]
 
 
 def test_a_later_success_replaces_a_failure():
     store_run("a", {"peft": "oom", "fused": "oom"}, backend=None)
     store_run("b", timed(2), created_at=LATER)
-    assert speedups(frame_of()) == [2]
+    assert speedups(compared()) == [2]
 
 
-def test_the_table_says_why_there_is_no_speedup():
+def test_each_run_is_set_against_its_fairest_baseline():
+    store_run("train", {"peft": [90.0], "peft_paper": [70.0], "lora": [12.0], "fused": [10.0]})
+    store_run("decode", {"peft": [50.0], "peft_cached": [20.0], "fused": [10.0]}, phase="inference")
+    store_run("lora", {"lora": [15.0], "fused_lora": [10.0]}, rank=2)
+    rows = compared(implementations=["fused", "fused_lora"])
+    assert [(row["baseline"], row["speedup"]) for row in rows] == [
+        ("peft", 9),
+        ("peft_cached", 2),
+        ("lora", 1.5),
+    ]
+
+
+def test_a_shortened_list_keeps_the_slowest_and_the_failed():
+    for rank in range(1, 9):
+        store_run(str(rank), {"peft": [float(rank)], "fused": [4.0]}, rank=rank)
+    store_run("failed", {"peft": [1.0], "fused": "oom"}, rank=99)
+    rows = compared(most=4)
+    assert speedups(rows) == [2, 1.75, 0.5, 0.25, None] and rows[0]["matches"] == 9
+
+
+def test_a_row_says_why_it_has_no_speedup():
     store_run("a", {"peft": "oom", "fused": [1234.5]})
     store_run("b", {"peft": [1.0], "fused": "mismatch"}, rank=1)
     store_run("c", {"fused": [1.0]}, rank=2)
-    frame = frame_of()
-    assert set(ranked_table(frame, "peft").select("Time (ms)", "peft (ms)", "Note").rows()) == {
-        ("1,234", "out of memory", ""),
-        (None, "1.00", "fused failed its check."),
-        ("1.00", None, "peft was not in this run."),
+    rows = compared()
+    assert {comparisons.sentence(row).partition("there is no speedup. ")[2] for row in rows} == {
+        "PEFT's DoRA ran out of memory.",
+        "Fused failed its check.",
+        "PEFT's DoRA did not run.",
     }
-    assert headline(frame, "gradient", "peft") is None
+    assert cards(rows, newest_alone=False) == []
 
 
-def test_a_stalled_sample_gives_a_bar_and_no_absurd_interval():
-    store_run("a", {"peft": [2.0, 2.0, 2.0], "fused": [1.0, 1.0, 1e5]})
-    store_run("b", timed(1.5), rank=1)
-    frame = frame_of()
-    assert ranked_table(frame, "peft")["95% interval"].to_list() == ["too noisy", "1.44–1.57"]
-    assert len(bar_labels(frame)) == 2
+def test_a_noisy_run_is_no_headline():
+    store_run("a", {"peft": [2.0, 3.0, 4.0], "fused": [1.4, 2.0, 3.0]})
+    (noisy,) = compared()
+    assert noisy["speedup"] == 1.5 and noisy["speedup_high"] > 10 * noisy["speedup_low"] / 3
+    assert cards([noisy])[0].value == "Too noisy" and "1.50" not in comparisons.sentence(noisy)
+    store_run("b", timed(1.25), rank=1)
+    rows = compared()
+    assert [row["interval"] for row in rows] == ["too noisy", "1.20–1.30"]
+    assert cards(rows, newest_alone=False)[0].value == "1.25×"
 
 
 def test_widened_products_never_pass_for_fusion():
     store_run("a", timed(3), backend="torch_widened")
-    assert "3.00×</strong> the speed" in (alone := headline(frame_of(), "gradient", "peft"))
-    assert "widening" in alone
+    (alone,) = cards(compared(), newest_alone=False)
+    assert alone.value == "3.00×" and "widening" in alone.meaning
     store_run("b", timed(2))
-    assert speedups(frame_of()) == [2, 3]
-    assert "<strong>2.00×</strong>" in headline(frame_of(), "gradient", "peft")
+    assert speedups(rows := compared()) == [2, 3]
+    assert cards(rows, newest_alone=False)[0].value == "2.00×"
 
 
-def test_stored_text_stays_text():
-    gpu = "=1+1'); <img src=x>"
-    store_run("a", timed(2), gpu=gpu)
-    frame = frame_of(gpu)
-    assert "&lt;img src=x&gt;" in headline(frame, "gradient", "peft")
-    assert "&lt;img src=x&gt;" in markup.table(ranked_table(frame, "peft"), {})
+def test_sources_differ_in_shape_and_not_only_in_colour():
+    assert len({(mark.shape, mark.hollow) for mark in chart.MARKS.values()}) == len(chart.MARKS)

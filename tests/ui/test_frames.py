@@ -1,55 +1,73 @@
 import polars as pl
 import pytest
-from perf.ui.views.comparisons import Selection, comparisons
 
+from perf.store import runs, traces
 from perf.store.database import Store
-from perf.ui.views import explanation, sizes, sql_chart
-from tests.helpers import store_run
+from perf.ui import size, sql, why
+from perf.ui.run.sweep_form import values_in
+from perf.ui.throughput.fine_tunes import projected
 
 
 def test_the_pareto_front_is_of_doras_that_nothing_beats_in_both():
     points = {"peft": (9, 9), "factored": (4, 2), "fused": (3, 3), "fused_reuse": (3, 4), "lora": (1, 1)}
-    rows = [(name, "ok", *costs) for name, costs in points.items()]
-    frame = sizes.with_pareto_front(
-        pl.DataFrame(rows, ["implementation", "status", "time_ms", "peak_mib"], orient="row")
-    )
-    assert frame.filter("on_front")["implementation"].to_list() == ["factored", "fused"]
+    rows = [{"run_id": "a", "implementation": n, "time_ms": t, "peak_mib": p} for n, (t, p) in points.items()]
+    front = [row["implementation"] for row in rows if size.is_on_the_pareto_front(row, rows)]
+    assert front == ["factored", "fused"]
 
 
 @pytest.mark.parametrize(("time_ms", "norm", "rest"), [(10, 6, 4), (4, 3, 1)])
 def test_a_profile_adds_up_to_the_timed_median(time_ms, norm, rest):
-    parts = explanation.parts({"time_ms": time_ms, "profile_ms": {"norm": 6.0, "the rest": 2.0}})
+    parts = why.parts({"time_ms": time_ms, "profile_ms": {"norm": 6.0, "the rest": 2.0}})
     assert (parts["norm"], parts["the rest"], sum(parts.values())) == (norm, rest, time_ms)
 
 
-def test_a_shortened_list_keeps_the_slowest_and_the_failed():
-    for rank in range(1, 9):
-        store_run(str(rank), {"peft": [float(rank)], "fused": [4.0]}, rank=rank)
-    store_run("failed", {"peft": [1.0], "fused": "oom"}, rank=99)
-    frame = comparisons(
-        Store(), Selection("measured", "gradient", "peft", ["fused"], gpu=["Test GPU"]), most=4
-    )
-    assert frame["speedup"].to_list() == [2, 1.75, 0.5, 0.25, None] and frame["matches"][0] == 9
+def test_every_shipped_run_is_explained_by_bars_as_long_as_its_times():
+    store = Store().at(None)
+    results, speedups = runs.shipped(store)
+    shipped = {row["run_id"] for row in results}
+    for run in shipped:
+        rows = why.timed([row for row in results if row["run_id"] == run])
+        pair = next(
+            r
+            for r in speedups
+            if (r["run_id"], r["baseline"], r["implementation"]) == (run, "peft", "fused_reuse")
+        )
+        cause = why.cause(rows, pair | {"lora_time_ms": rows["lora"]["time_ms"]})
+        assert ("The norm takes" if rows["peft"]["profile_ms"] else "as long as plain LoRA") in cause
+        lengths = dict(why.parts_chart(rows).data.group_by("implementation").agg(pl.col("ms").sum()).rows())
+        assert lengths == pytest.approx({name: row["time_ms"] for name, row in rows.items()})
+    assert runs.most_telling(store, {"model": [], "gpu": [], "precision": []}, list(shipped)) in traces.kept()
 
 
 def test_a_querys_chart_is_of_its_first_fraction_whatever_the_columns_are_called():
     frame = pl.DataFrame({"gpu": ["a", None], "rank": [8, 64], 'x.y["z"]': [1.5, float("inf")], "n": [3, 4]})
-    plot = sql_chart.bars(frame)
+    plot = sql.bars(frame)
     assert plot.data.rows() == [("0\na, 8", 1.5), ("1\n64", None)]
     assert plot.spec()["encoding"]["x"]["title"] == ['x.y["z"]']
-    assert sql_chart.bars(frame.select("gpu")) is None and sql_chart.bars(frame.select("n")) is None
+    assert sql.bars(frame.select("gpu")) is None and sql.bars(frame.select("n")) is None
 
 
-def test_thread_counts_and_quantization_are_set_ups_of_their_own():
-    def found():
-        selection = Selection("measured", "gradient", "peft", ["fused"], gpu=["Test GPU"])
-        return sizes.listed_setups(sizes.setups(Store().at(None), selection), [])
+@pytest.mark.parametrize(
+    ("text", "kind", "values"),
+    [
+        ("4", int, ["4"]),
+        ("8 16", int, ["8", "16"]),
+        ("8,16, 128;256", int, ["8", "16", "128", "256"]),
+        ("512, 4,096", int, ["512", "4,096"]),
+        ("0,0.1 0,05", float, ["0", "0.1", "0,05"]),
+        ("q_proj, v_proj; all-linear", str, ["q_proj, v_proj", "all-linear"]),
+    ],
+)
+def test_a_sweeps_axis_is_the_values_that_were_typed(text, kind, values):
+    assert values_in(text, kind) == values
 
-    store_run("a", {"peft": [2.0], "fused": [1.0]}, threads=8)
-    (first,) = found()
-    store_run("b", {"peft": [3.0], "fused": [1.0]}, threads=1)
-    store_run("c", {"peft": [4.0], "fused": [1.0]}, threads=8, quantization="nf4")
-    setups = found()
-    assert len(setups) == 3 and "8 threads" in sizes.setup_label(setups[first])
-    speedups = [sizes.cells(Store().at(None), setup, "peft")["speedup"].max() for setup in setups.values()]
-    assert sorted(speedups) == [2, 3, 4]
+
+def test_an_estimate_scales_only_the_gap_between_a_users_lora_and_dora():
+    estimated = {"peft": 30.0, "fused_reuse": 15.0, "fused_adapter_dropout": 8.0, "lora": 10.0}
+    both = projected({"peft": 140.0, "lora": 100.0}, estimated)
+    assert both == {"fused_reuse": 110, "fused_adapter_dropout": 96}
+    assert projected({"lora": 100.0}, estimated) == {
+        "peft": 300,
+        "fused_reuse": 150,
+        "fused_adapter_dropout": 80,
+    }

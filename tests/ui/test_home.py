@@ -1,76 +1,83 @@
-import polars as pl
-import pytest
-from perf.ui.views.kinds import KINDS
+import re
+from datetime import datetime
 
-from perf.store import runs, traces
-from perf.store.database import Store
-from perf.ui.views import explanation, headline, kinds, speedup_chart
 from tests.helpers import store_run
+from tests.ui.helpers import TYPICAL, answer, cards, page_links, points, samples, text, timed, warnings
 
-NO_FILTERS = {"model": [], "gpu": [], "precision": []}
-TYPICAL = {"model": "Llama-3.1-8B", "rank": 16, "dropout": 0.05, "checkpointing": True}
-TIMES = {"peft": [90.0], "lora": [12.0], "fused_reuse": [20.0], "fused_adapter_dropout": [10.0]}
-
-
-def figures(store, kind="typical", formula="adapter", **filters):
-    stored = kinds.stored(store, KINDS[kind], formula, NO_FILTERS | filters)
-    estimates = kinds.as_comparisons(
-        kinds.featured(kinds.estimates(store, KINDS[kind], formula), None), stored
-    )
-    frame = pl.concat([stored, estimates], how="diagonal_relaxed")
-    return headline.figures(frame, kinds.published(store, NO_FILTERS | filters), paper_first=False)
+TIMES = samples(peft=9000, lora=1200, fused_reuse=2000, fused_adapter_dropout=1000)
 
 
-def test_each_figure_is_of_one_source_and_of_real_jobs_alone():
-    found = figures(Store().at(None))
-    assert [figure.kind for figure in found] == ["measured"] * 3 + ["estimated", "published"]
-    assert [figure.value for figure in found if figure.kind != "estimated"] == [
-        *("1.82–2.61×", "0.79–0.91×", "−29 to +4%", "1.46–1.87×")
-    ]
-    assert found[3].value.startswith("≈") and found[3].source.startswith("Estimated")
+def test_three_cards_say_what_was_timed_under_which_formula_and_that_no_gpu_has_run_it(visitor):
+    drawn = visitor.open("/")
+    measured, estimated, papers = cards(drawn)
+    assert "forward and backward" in answer(drawn)
+    assert measured[0] == "1.82–2.61×" and measured[2].startswith("Measured for 3 models on CPU")
+    assert measured[1].endswith("This needs adapter-only dropout. With PEFT's own it is 1.19–1.34×.")
+    assert estimated[0].startswith("≈") and "With PEFT's own it is ≈" in estimated[1]
+    assert estimated[2].startswith("Estimated") and estimated[2].endswith("No GPU has run our kernels yet.")
+    assert papers[0] == "1.46–1.87×" and "not our code" in papers[1]
+    assert cards(visitor.open("/?formula=peft"))[0][0] == "1.19–1.34×"
 
-
-@pytest.mark.parametrize(
-    ("formula", "speed", "of_lora"), [("adapter", "9.00×", "0.83×"), ("peft", "4.50×", "1.67×")]
-)
-def test_ones_own_run_comes_first_and_stays_out_of_the_shipped_figure(formula, speed, of_lora):
-    shipped = figures(Store().at(None), formula=formula)[0]
     store_run("mine", TIMES, **TYPICAL)
-    store_run("unlike", TIMES | {"peft": [990.0]}, **TYPICAL | {"checkpointing": False})
-    found = figures(Store().at(None), formula=formula)
-    assert [(figure.value, figure.kind) for figure in found[:2]] == [(speed, "yours"), (of_lora, "yours")]
-    assert shipped in found
+    assert "No GPU has run" not in text(visitor.open("/"))
 
 
-def test_yours_sets_each_run_against_its_fairest_baseline():
-    store_run("train", TIMES)
-    store_run("decode", {"peft": [50.0], "peft_cached": [20.0], "fused_reuse": [10.0]}, phase="inference")
-    frame = kinds.stored(Store().at(None), KINDS["yours"], "adapter", NO_FILTERS)
-    assert set(frame.select("implementation", "baseline", "speedup").rows()) == {
-        ("fused_adapter_dropout", "peft", 9),
-        ("fused_reuse", "peft_cached", 2),
+def test_ones_own_run_comes_first_and_stays_out_of_the_shipped_figure(visitor):
+    store_run("mine", TIMES, **TYPICAL)
+    for query, own, shipped in (("", "9.00×", "1.82–2.61×"), ("formula=peft", "4.50×", "1.19–1.34×")):
+        assert [card[0] for card in cards(visitor.open(f"/?{query}"))][:2] == [own, shipped]
+
+
+def test_the_run_that_was_just_measured_is_the_headline_whatever_it_is(visitor):
+    store_run("older", TIMES, **TYPICAL)
+    store_run("repeat", samples(peft=9000, fused_reuse=3000), **TYPICAL, created_at=datetime(2026, 6, 2))
+    assert cards(visitor.open("/"))[0][0] == "3.00×"
+    store_run("unlike", samples(peft=15, factored=10), created_at=datetime(2026, 6, 3))
+    value, meaning, source = cards(visitor.open("/"))[0]
+    assert value == "1.50×" and "factored norm" in meaning and "Jun 03" in source and "linear-64x32" in source
+
+
+def test_the_papers_leaderboard_has_our_estimate_beside_each_point(visitor):
+    drawn = visitor.open("/?job=paper")
+    published = [point["label"] for point in points(drawn) if point["source"] == "published"]
+    assert len(published) == 16 and len(re.findall(r'"Note" class="">[^<]*out of memory', text(drawn))) == 2
+    assert {point["label"] for point in points(drawn) if point["source"] == "estimated"} <= set(published)
+    assert cards(visitor.open("/?job=all&source=published"))[0][0] == "1.46–1.87×"
+
+
+def test_every_filter_gives_figures_or_the_way_to_them(visitor):
+    expected = {
+        "gpu=L4&job=qlora": "Estimated, not measured, for 5 models on L4",
+        "gpu=T4&model=Qwen3-VL-32B": "does not fit",
+        "gpu=H200&model=Gemma3-27B": "Other results for these filters",
+        "gpu=H100&model=Qwen2.5-1.5B&precision=fp32": "Estimated, not measured, for Qwen2.5-1.5B on H100",
+        "job=yours&gpu=L4": "Nothing of this kind is stored",
+        "model=linear-2048x2048": "4.29×",
     }
+    for query, words in expected.items():
+        drawn = visitor.open(f"/?{query}")
+        assert words in text(drawn) and warnings(drawn) == [], query
+        assert "Measure it yourself" in page_links(drawn)
+    for query in ("", "job=all", "precision=bf16", "gpu=CPU+(Intel+Xeon)"):
+        assert (
+            "linear-" not in (shown := text(visitor.open(f"/?{query}"))) and "widened back end" not in shown
+        )
 
 
-def test_a_measurement_takes_the_place_of_its_estimate():
-    estimates = kinds.estimates(Store().at(None), KINDS["typical"], "adapter").filter(model="Llama-3.1-8B")
-    measured = estimates.filter(gpu="H100")
-    assert set(kinds.as_comparisons(estimates, measured)["gpu"]) == set(estimates["gpu"]) - {"H100"}
+def test_an_empty_selection_leads_to_the_form_for_it(visitor):
+    for query, flags in {
+        "model=linear-48x40&precision=fp32": "--model linear-48x40 --precision fp32",
+        "model=Qwen2.5-1.5B&gpu=RTX+4090": "--phase gradient --rank 16 --seq-len 2048",
+    }.items():
+        drawn = visitor.open(f"/?source=measured&{query}")
+        assert "No measured result matches this selection" in text(drawn)
+        form = visitor.open(page_links(drawn)["Run this benchmark"])
+        assert flags in text(form) and "cannot run" not in text(form)
 
 
-def test_sources_differ_in_shape_and_not_only_in_colour():
-    assert len({(mark.shape, mark.hollow) for mark in speedup_chart.MARKS.values()}) == len(
-        speedup_chart.MARKS
-    )
-
-
-def test_every_shipped_run_is_explained_by_bars_as_long_as_its_times():
-    store = Store().at(None)
-    shipped = {row["run_id"] for row in runs.shipped(store)[0]}
-    for run in shipped:
-        rows = explanation.in_order(store.rows("FROM results WHERE run_id = $run", run=run))
-        sentence, bars = explanation.sentence(rows, estimated=False), explanation.parts_chart(rows).data
-        assert ("The norm takes" if rows[0]["profile_ms"] else "as long as plain LoRA") in sentence
-        lengths = dict(bars.group_by("implementation").agg(pl.col("ms").sum()).rows())
-        assert lengths == pytest.approx({row["implementation"]: row["time_ms"] for row in rows})
-    assert runs.most_telling(store, NO_FILTERS, list(shipped), list(explanation.STEPS)) in traces.kept()
+def test_stored_text_stays_text(visitor):
+    store_run("a", timed(2), gpu="=1+1'); <img src=x>", model="<img src=y>")
+    for page in ("", "?job=all", "size?run=a", "result", "why"):
+        drawn = visitor.open(f"/{page}")
+        markup = "".join(part.body for part in drawn.of_kind("html"))
+        assert "&lt;img src=x&gt;" in markup and "<img" not in markup, page

@@ -1,43 +1,24 @@
 """The pages as the server sends them; tests/browser looks at them in a browser."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import datetime
-from html import unescape
 from urllib.parse import parse_qs, urlencode, urlsplit
-
-import pytest
 
 from perf.ui.navigation import PAGES
 from scripts.visitor import Visitor
 from tests.helpers import invoke, store_run
+from tests.ui.helpers import answer, cards, map_cells, page_links, points, shared_link, text, timed, warnings
 
 PATHS = ["", *(page.script.removeprefix("pages/").removesuffix(".py") for page in PAGES[1:])]
 WITH_CHARTS = ["", "size", "why", "compare", "result", "throughput", "plan", "sql"]
 MINE = "gpu=Test+GPU"
 
 
-@pytest.fixture
-def visitor(server):
-    with closing(Visitor(server.url)) as opened:
-        yield opened
-
-
-def shared_link(drawn):
-    (link,) = [part.code_text for part in drawn.of_kind("code") if part.code_text.startswith("http")]
-    return link
-
-
-def warnings(drawn):
-    return [alert.body for alert in drawn.of_kind("alert") if alert.format == alert.WARNING]
-
-
-def timed(speedup):
-    return {"peft": [10.0 * speedup, 10.1 * speedup], "fused": [10.0, 10.1]}
-
-
 def test_every_page_answers_from_the_shipped_results_and_its_link_opens_the_same(visitor, server):
-    kinds = ["?job=qlora", "?job=paper", "?job=yours", "?job=all", "?gpu=H200", "why?gpu=T4"]
+    kinds = ["size?setup=94174f36", "size?plan_gpu=T4&plan_quantization=nf4", "run?plan_rank=8"]
+    kinds += ["?job=qlora", "?job=paper", "?job=yours", "?job=all", "?gpu=H200", "why?gpu=T4"]
     for path in [
         *PATHS,
         *kinds,
@@ -50,9 +31,7 @@ def test_every_page_answers_from_the_shipped_results_and_its_link_opens_the_same
         )
         again = visitor.open(shared_link(drawn))
         assert warnings(drawn) == warnings(again) == [], path
-        assert [part.body for part in again.of_kind("html")][:2] == [
-            part.body for part in drawn.of_kind("html")
-        ][:2]
+        assert (answer(again), cards(again)) == (answer(drawn), cards(drawn))
         assert shared_link(again) == shared_link(drawn)
     assert not server.has_loaded_torch()
 
@@ -67,28 +46,43 @@ def test_odd_links_and_sparse_rows_raise_on_no_page(visitor, tmp_path):
     odd = dict.fromkeys(
         ("run", "workload", "before", "after", "setup", "cell", "until", "rows", "group", "label"), "'<i>"
     )
-    queries = [
-        *(
-            "model=nothing",
-            "model=linear-64x32",
-            "model=<b>x</b>",
-            "model=m&group=tag:a.b[0]",
-            "model=unknown",
-            "job=yours&estimate=x@y",
-        ),
-        *("phase=step&source=published&baseline=factored", "phase=inference&baseline=lora&source=imported"),
-        *(
-            "run=failed&before=failed&after=failed",
-            "run=lonely&after=lonely",
-            "run=long_context-08",
-            "until=1999-01-01",
-        ),
-        *("run=dora_models-2026-03-15-rtx_pro_6000-r384&training=all&curve=num_gpus", urlencode(odd)),
-        "plan_model=Ling-Plus&plan_gpu=Ascend+910B&plan_mfu=0.3&threshold=-4",
-        "plan_config={&plan_tp=0&sql=SELECT+NULL,+[1],+{a:1},+now(),+1::HUGEINT,+'x'::BLOB,+INTERVAL+1+DAY",
+    sparse = [
+        "model=nothing",
+        "model=linear-64x32",
+        "model=<b>x</b>",
+        "model=m&group=tag:a.b[0]",
+        "model=unknown",
     ]
-    for path in [*WITH_CHARTS, "sql"]:
-        for query in queries:
+    named = ["run=failed&before=failed&after=failed", "run=lonely&after=lonely", "run=long_context-08"]
+    named += [
+        "run=dora_models-2026-03-15-rtx_pro_6000-r384&training=all&curve=num_gpus",
+        "run=lonely&explain=estimate",
+    ]
+    views = ["phase=step&source=published&baseline=factored", "phase=inference&baseline=lora&source=imported"]
+    jobs = [
+        "plan_model=Ling-Plus&plan_gpu=Ascend+910B&plan_mfu=0.3",
+        "plan_config={&plan_tp=0",
+        "plan_impl=full&cell=1x",
+    ]
+    jobs += [
+        "plan_model=linear-8x8&baseline=matmuls",
+        "plan_num_gpus=4&plan_impl=lora",
+        "plan_precision=fp8-cs",
+    ]
+    # Each page gets the links that it reads.
+    queries = {
+        "": [*sparse, *views, "job=yours"],
+        "size": [*sparse, *named, *views, *jobs],
+        "why": [*sparse, *named, *jobs],
+        "result": [*sparse, *named],
+        "compare": [*sparse, *named[:2], "threshold=-4"],
+        "throughput": [*sparse, named[3]],
+        "plan": [*named, *jobs],
+        "run": [*named, *jobs],
+        "sql": ["sql=SELECT+NULL,+[1],+{a:1},+now(),+1::HUGEINT,+'x'::BLOB,+INTERVAL+1+DAY"],
+    }
+    for path, own in queries.items():
+        for query in [*own, "until=1999-01-01", urlencode(odd)]:
             assert visitor.open(f"/{path}?{query}").of_kind("heading")
 
 
@@ -117,36 +111,23 @@ def test_a_shared_link_outlasts_later_runs_and_notices_changed_rows(visitor):
     assert all("have changed" in " ".join(warnings(visitor.open(link))) for link in links)
 
 
-def test_the_size_page_shows_losses_and_gaps_and_averages_matched_pairs(visitor):
-    store_run("a", timed(4), rank=4)
-    store_run("b", timed(0.25 * 0.81), seq_len=32)
-    store_run("c", {"peft": "oom", "fused": [1.0]}, rank=4, seq_len=32)
-    text = unescape(visitor.open(f"/size?{MINE}").text())
-    assert (
-        "0.90× the speed of PEFT's DoRA, as a geometric mean over 2 of 3 sizes" in text
-        and "slower at 1 of" in text
+def test_filters_and_a_cut_off_hold_through_every_kind_of_link(visitor):
+    kept = {"precision": ["bf16"], "until": ["2027-06-01T00:00:00Z"]}
+    query = urlencode(kept, doseq=True)
+    home, explorer = visitor.open(f"/?{query}"), visitor.open(f"/size?setup=94174f36&{query}")
+    links = [point["url"] for drawn in (home, explorer) for point in points(drawn)]
+    links += [*page_links(explorer).values(), *re.findall(r'href="([^"]*)"', text(home) + text(explorer))]
+    assert map_cells(explorer) and all(
+        kept.items() <= parse_qs(urlsplit(link).query).items() for link in links
     )
-    assert "<strong>0.20×</strong>" in text and "<small>2 of 3</small>" in text
-
-    (gap,) = [part.partition('"')[0] for part in text.split('href="') if "Not measured" in part]
-    assert "--rank 8 --seq-len 16 --batch 1 --grad-accum 1" in visitor.open(gap).text()
 
 
-def test_every_filter_gives_figures_or_the_way_to_them(visitor):
-    expected = {
-        "gpu=L4&job=qlora": "Estimated: ",
-        "gpu=T4&model=Qwen3-VL-32B": "does not fit, fused or not",
-        "gpu=H200&model=Gemma3-27B": "the paper reports",
-        "gpu=H100&model=Qwen3-8B&precision=fp32": "estimate --model Qwen3-8B --gpu H100 --precision fp32",
-        "model=GPT25B": "Nothing of this kind is stored",
-        "model=linear-2048x2048": "4.29×",
-    }
-    for query, words in expected.items():
-        drawn = visitor.open(f"/?{query}")
-        assert words in drawn.text() and warnings(drawn) == [], query
-        assert "Measure it yourself" in [part.label for part in drawn.of_kind("page_link")]
-    for query in ("", "job=all", "precision=bf16", "gpu=CPU+(Intel+Xeon)"):
-        assert "linear-" not in (text := visitor.open(f"/?{query}").text()) and "widened back end" not in text
+def test_compare_refuses_one_run_as_both_sides_and_warns_when_peft_itself_moved(visitor):
+    for day, ms in ((1, 10), (2, 120)):
+        times = [ms * (1 + step / 200) for step in range(5)]
+        store_run(f"run{day}", {"peft": times, "fused": times}, created_at=datetime(2026, 6, day))
+    assert "Stock PEFT itself took 12.0 times as long in B" in answer(visitor.open(f"/compare?{MINE}"))
+    assert "A and B are the same run" in answer(visitor.open("/compare?before=run1&after=run1"))
 
 
 def test_ten_visitors_at_once_each_get_their_own_answer(server):
@@ -159,24 +140,3 @@ def test_ten_visitors_at_once_each_get_their_own_answer(server):
 
     with ThreadPoolExecutor(10) as pool:
         assert list(pool.map(headline, range(10))) == [f"{2 + index}.00" for index in range(10)]
-
-
-def test_a_sweep_says_which_cells_cannot_fit_and_is_refused_if_none_can(visitor):
-    huge = "/run?mode=sweep&sweep_model=linear-4000000x4000000"
-    some, none = visitor.open(f"{huge}&sweep_model=linear-8x8").text(), visitor.open(huge).text()
-    assert "Not every cell can run here" in some and "cannot fit" in some and "8 cells" in some
-    assert "This sweep cannot run" in none and "cannot fit" in none
-
-
-def test_a_sweeps_numbers_are_read_as_people_type_them(visitor):
-    sweep = "/run?mode=sweep&sweep_model=linear-8x8&"
-    files = [part.code_text for part in visitor.open(f"{sweep}sweep_seq_len=1,024").of_kind("code")]
-    assert any("seq_len = [1024]" in text for text in files)
-    for odd in ("sweep_rank=1.5", f"sweep_rank={10**400}", "sweep_dropout=nan", "sweep_dropout=inf"):
-        assert "This sweep cannot run" in visitor.open(sweep + odd).text(), odd
-
-
-def test_a_job_that_is_too_large_here_still_gets_its_command(visitor):
-    drawn = visitor.open("/run?run_gpu=H200&run_model=linear-4000000x4000000")
-    assert "cannot fit" in drawn.text() and [button.disabled for button in drawn.of_kind("button")] == [True]
-    assert any("--model linear-4000000x4000000" in part.code_text for part in drawn.of_kind("code"))

@@ -9,6 +9,8 @@ from typing import Any
 
 import polars as pl
 
+from perf.estimate import accuracy
+from perf.store import runs
 from perf.store.comparisons import Selection, pairs
 from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
@@ -26,6 +28,7 @@ FUSED = {
     "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
 }
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "did not run"}
+NEVER_RUN = "No GPU has run our kernels yet."
 WIDENED = (
     "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
     "instead. That gain is real, but not from fusing DoRA."
@@ -148,6 +151,16 @@ def why_none(row: Row) -> str:
         if message and status != "oom":
             notes.append(message)
     return " ".join(dict.fromkeys(notes))
+
+
+def while_true(text: str) -> str:
+    """Without saying that no GPU has run our kernels, once the store has such a run."""
+    return text.replace(f" {NEVER_RUN}", "") if runs.has_fused_on_a_gpu(snapshot()) else text
+
+
+def error_of(row: Row) -> str:
+    """Of estimates like this one."""
+    return while_true(accuracy.error_of(row["estimate"]))
 
 
 def shared_facts(rows: Sequence[Row]) -> list[str]:

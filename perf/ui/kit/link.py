@@ -40,7 +40,7 @@ def urls(targets: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
     """For each page's path and parameters, with the shared ones, under the visitor's own address."""
     root, shared = (st.context.url or "").rstrip("/").removesuffix(f"/{page()}"), carrying()
     return [
-        f"{root}/{path}?{urlencode(_as_texts({**shared, **query}), doseq=True)}".rstrip("?")
+        f"{root}/{path}?{urlencode(sorted(_as_texts({**shared, **query}).items()), doseq=True)}".rstrip("?")
         for path, query in targets
     ]
 

@@ -89,11 +89,10 @@ def stored_results(reading: job.Reading, **where: Sequence[Any]) -> list[Row]:
     alike = {WORKLOAD_SETTINGS[name].column: [settled[name], None] for name in ALIKE if name in settled}
     alike |= {"layers": [settled.get("layers")], "num_gpus": [settled.get("num_gpus", 1), None]}
     alike["phase"] = ["inference"] if settled.get("phase") == "inference" else ["gradient", "step"]
+    baseline = reading.job.baseline if reading.job else link.one("baseline", str) or "peft"
     # The paper calls its baseline peft, and a run without the cached one has no fairer.
-    baselines = dict.fromkeys([reading.job.baseline] if reading.job else link.values("baseline")) | {
-        "peft": None
-    }
-    selection = Selection(ADAPTERS, list(baselines), alike | where | {"source": _sources()})
+    baselines = [baseline, "peft"] if baseline in ("peft_paper", "peft_cached") else [baseline]
+    selection = Selection(ADAPTERS, baselines, alike | where | {"source": _sources()})
     loss_tokens = settled.get("loss_tokens")
     most = math.inf if loss_tokens in (None, settled.get("seq_len")) else loss_tokens
     rows = [row for row in comparisons.stored(selection, MAX_POINTS) if row["rank"] and row["seq_len"]]
@@ -110,7 +109,10 @@ def stored_for_the_model(reading: job.Reading) -> list[Row]:
 
     gpu = reading.job.hardware if reading.job else reading.flags.get("gpu")
     names = sorted({row["model"] for row in runs.models(snapshot()) if is_it(row)})
-    found = stored_results(reading, model=names, gpu=[None if gpu == "unknown" else gpu]) if names else []
+    where: Row = {"model": names, "gpu": [None if gpu == "unknown" else gpu]}
+    found = stored_results(reading, **where) if names else []
+    if found and (named := link.values("run")) and not any(row["run_id"] in named for row in found):
+        found += stored_results(reading, **where, run_id=named)  # a newer run of the job hides it
     return list(filter(is_it, found))
 
 

@@ -35,7 +35,9 @@ def draw_models_by_gpus(reading: job.Reading, linked: job.LinkedJob) -> list[Row
     found = comparisons.of_ours(size.stored_results(reading, rank=[work.rank], seq_len=[work.seq_len]))
     stored = {(catalog.find(row["model"]), row["gpu"]): row for row in reversed(found)}
     names = {*job.POPULAR_GPUS, linked.hardware, *(gpu for _, gpu in stored)}
-    gpus = sorted((gpu for gpu in pricing.priced_gpus() if gpu.name in names), key=lambda gpu: gpu.memory_mib)
+    gpus = [
+        gpu.name for gpu in sorted(pricing.priced_gpus(), key=lambda g: g.memory_mib) if gpu.name in names
+    ]
     jobs = {catalog.find(work.model) or work.model: linked}
     for model in [*job.POPULAR_MODELS, *(model for model, gpu in stored if gpu in catalog.gpus())]:
         with suppress(InputError):  # it lacks the job's layers

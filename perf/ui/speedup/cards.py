@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from perf.store import runs
-from perf.ui.comparisons import ESTIMATED, chart, figure, titles
-from perf.ui.kit.data import snapshot
+from perf.ui.comparisons import ESTIMATED, NEVER_RUN, chart, figure, titles, while_true
 from perf.ui.kit.report import Figure
 from perf.ui.kit.text import TOO_NOISY, listed, sentence_case, span
 from perf.workload.implementations import implementation
@@ -68,8 +66,7 @@ def _meaning(rows: Sequence[Row]) -> str:
 def _source(rows: Sequence[Row]) -> str:
     first, what = rows[0], f"{_some(rows, 'name', 'models')} on {_some(rows, 'gpu', 'kinds of GPU')}"
     if first["source"] == ESTIMATED:
-        unchecked = "" if runs.has_fused_on_a_gpu(snapshot()) else " No GPU has run our kernels yet."
-        return f"Estimated, not measured, for {what}.{unchecked}"
+        return while_true(f"Estimated, not measured, for {what}. {NEVER_RUN}")
     if first["source"] == "published":
         return f"Published in “Scaling DoRA” for {what}, at rank {span((row['rank'] for row in rows), '{}')}."
     if len(rows) > 1 or first["shipped"]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate import pricing
 from perf.store import runs
 from perf.store.comparisons import WITHOUT_EXTRAS, Selection
 from perf.ui import comparisons, job
@@ -127,7 +126,7 @@ def _preset_rows(kind: Kind, chosen: runs.Filters) -> list[Row]:
     """A few estimates, until a filter names a model or a GPU. The paper's points have one each."""
 
     def estimated(model: str, gpu: str, precision: str | None = None) -> list[Row]:
-        if model not in catalog.configs() or gpu not in [each.name for each in pricing.priced_gpus()]:
+        if model not in catalog.configs():  # any other name would be looked up on the hub
             return []
         flags = {"model": model, "gpu": gpu, "preset": kind.preset}
         return _estimated(flags | {"precision": precision} if precision else flags, None, "", kind.baseline)

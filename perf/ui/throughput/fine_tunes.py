@@ -8,11 +8,10 @@ import streamlit as st
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate import accuracy
 from perf.estimate.job import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
 from perf.importers import gpus
 from perf.importers.completion import ANY_DORA
-from perf.ui import job
+from perf.ui import comparisons, job
 from perf.ui.kit import link, report
 from perf.ui.kit.text import described, listed, title_of
 from perf.ui.throughput import FIGURES, RATES
@@ -128,6 +127,6 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
         report.note(
             f"The estimate is of {described(row)}. Your DoRA is taken to be PEFT's.",
             "The estimate's proportions are applied to your own times, so these links can show another gain.",
-            accuracy.error_of(row["estimate"]),
+            comparisons.error_of(row),
         )
         job.draw_links(row["target"][1])

@@ -1,0 +1,145 @@
+"""One job has one figure, on every page that a link takes it to."""
+
+import shlex
+from datetime import datetime
+from functools import cache
+
+from perf.estimate.pricing import STREAMING, Operations
+from perf.estimate.record import DryRun
+from perf.store import estimates
+from perf.workload.request import ANY_GPU, Request, plan_for
+from perf.workload.settings import settings_labels
+from tests.helpers import printed_json, store_run
+from tests.ui.helpers import (
+    TYPICAL,
+    answer,
+    commands,
+    map_cells,
+    page_links,
+    points,
+    samples,
+    shared_link,
+    text,
+    warnings,
+)
+
+# Between them these have every kind of point.
+CHARTS = (
+    "/",
+    "/?formula=peft&job=qlora",
+    "/?job=paper&model=Mistral-Sm-24B&gpu=H200",
+    "/?job=yours",
+    "/?job=all&baseline=factored&phase=inference&model=Qwen3-VL-8B",
+    "/size?plan_gpu=H100&formula=peft",
+    "/size?plan_model=Qwen2.5-1.5B&plan_gpu=T4&plan_quantization=nf4&plan_batch=2&against=rank&baseline=lora",
+)
+
+
+def store_every_kind():
+    times = samples(peft=4000, lora=1500, fused_reuse=2100, fused_adapter_dropout=1200)
+    store_run("mine", times, **TYPICAL, created_at=datetime(2026, 6, 3))
+    store_run("theirs", times, **TYPICAL | {"seq_len": 1024, "loss_tokens": 1024}, source="imported")
+    store_run("decode", samples(peft=50, peft_cached=20, fused_reuse=10), phase="inference")
+    workload = plan_for(Request(model="Qwen3-8B", preset="typical", rank=24, seq_len=512), ANY_GPU).workload
+    estimates.keep(
+        DryRun(workload, "peft", [Operations("the rest", "aten::mul", STREAMING, 1, 1e9, 1e6)], 1e3, "")
+    )
+
+
+def settings_in(command):
+    """Of `dorabench run`, in words."""
+    from typer.main import get_command
+
+    from perf.cli import app
+
+    flags = get_command(app).commands["run"].make_context("run", shlex.split(command)[2:]).params
+    request = Request(
+        **{name: value for name, value in flags.items() if name not in ("config", "device", "form")}
+    )
+    plan = plan_for(request, ANY_GPU)
+    return ", ".join(settings_labels(vars(plan.workload))), plan.implementations
+
+
+def test_every_link_from_every_kind_of_point_gives_that_points_figure(visitor):
+    store_every_kind()
+    opened, kinds = cache(visitor.open), set()
+    for chart in CHARTS:
+        with_a_speedup = [point for point in points(opened(chart)) if point["speedup"]]
+        for kind, point in {point.get("mark") or point["source"]: point for point in with_a_speedup}.items():
+            kinds.add(kind.partition(",")[0].lower())
+            figure, landed = point["figure"], opened(point["url"])
+            links, is_estimate = page_links(landed), point["source"] == "estimated"
+            same = [point["url"], shared_link(landed), links["At my size"], links["Why faster"]]
+            for link in same + ([] if is_estimate else [links["Result"]]):
+                assert f"{figure} the speed" in answer(opened(link)), (chart, kind, link)
+                assert warnings(opened(link)) == []
+            assert links["Explore its size"] == links["At my size"] and links["Plan it"] == links["Plan"]
+            if is_estimate and "Llama-3.1-8B&plan_gpu=H100" not in links["Plan"]:
+                assert figure.lstrip("≈") in answer(opened(links["Plan"])), (chart, kind)
+            settings, implementations = settings_in(*commands(opened(links["Measure it"])))
+            assert settings in point["settings"], (chart, kind)
+            assert (
+                all(f"={name}" in point["url"] for name in implementations if name != "lora")
+                or not is_estimate
+            )
+    assert kinds == {"yours", "measured", "imported", "published", "estimated"}
+
+
+def test_a_maps_cells_open_their_own_figures(visitor):
+    store_every_kind()
+    cells = map_cells(visitor.open("/size?formula=peft"))
+    assert [figure for _, figure in cells if "≈" not in figure] == ["1.90×"]
+    for link, figure in [*cells[::9], *(cell for cell in cells if "≈" not in cell[1])]:
+        assert f"{figure} the speed" in answer(visitor.open(link))
+
+
+def test_an_estimates_command_gives_its_time(visitor):
+    drawn = visitor.open("/why?plan_model=Qwen2.5-1.5B&plan_gpu=T4&plan_rank=8&plan_quantization=nf4")
+    (command,) = commands(drawn)
+    times = {
+        row["implementation"]: row["step_ms"]
+        for row in printed_json(*shlex.split(command)[1:])["side_by_side"]
+    }
+    assert f"≈{times['peft'] / times['fused_adapter_dropout']:.1f}× the speed" in answer(drawn)
+
+
+def test_a_job_that_does_not_fit_has_no_speedup_anywhere(visitor):
+    for page in ("size", "why", "plan"):
+        shown = answer(visitor.open(f"/{page}?plan_model=Llama-3.1-8B&plan_gpu=T4"))
+        assert "does not fit" in shown and "×" not in shown
+
+
+def test_filters_alone_open_the_same_result_on_every_page_and_name_its_phase(visitor):
+    filters = "model=Mistral-Sm-24B&gpu=H200&precision=bf16"
+    for page in ("why", "result"):
+        assert "(forward and backward): 1.87×" in answer(visitor.open(f"/{page}?{filters}"))
+    for kind in ("all", "paper"):
+        assert "1.87× published" in [
+            point["value"] for point in points(visitor.open(f"/?job={kind}&{filters}"))
+        ]
+
+
+def test_the_menu_carries_the_filters_and_what_the_page_shows_and_nothing_stale(visitor):
+    explorer = page_links(
+        visitor.open("/size?gpu=H100&baseline=lora&plan_rank=64&formula=peft&until=2030-01-01")
+    )
+    assert (
+        explorer["Speedup"]
+        == explorer["SQL"].replace("sql", "")
+        == "/?gpu=H100&until=2030-01-01&formula=peft"
+    )
+    assert "plan_rank=64" in explorer["Why faster"] and "baseline=lora" in explorer["Why faster"]
+    home = page_links(visitor.open("/?job=all&baseline=lora&plan_rank=64&estimate=x@y&run=a"))
+    assert home["Why faster"] == "/why?"
+
+
+def test_an_estimate_that_a_link_names_by_its_id_opens(visitor):
+    store_every_kind()
+    workload = estimates._identified(
+        plan_for(Request(model="Qwen3-8B", preset="typical", rank=24, seq_len=512), ANY_GPU).workload
+    )
+    drawn = visitor.open(f"/why?explain=estimate&estimate={workload['workload_id']}@L40S")
+    assert "Qwen3-8B on L40S: forward and backward, bf16, rank 24, 512 tokens" in text(drawn)
+    yours = visitor.open("/?job=yours")
+    assert points(visitor.open(shared_link(yours)))[-1]["what"] == points(yours)[-1]["what"]
+    assert points(yours)[-1]["what"].startswith("Qwen3-8B")
