@@ -40,7 +40,10 @@ def estimate(
     if check:
         if gpu or config or any(value is not None for value in flags.values()):
             raise InputError("--check has workloads of its own, and takes only --format.")
-        cases = [one._asdict() | {"error_percent": one.error_percent} for one in accuracy.checks()]
+        cases = [
+            one._asdict() | {"traits": one.traits._asdict(), "error_percent": one.error_percent}
+            for one in accuracy.checks()
+        ]
         rows = cases if for_programs else accuracy.summary()
         print_rows(list(rows[0]), rows, form)
         return

@@ -19,7 +19,21 @@ TIME, RATIO = "Public fine-tunes: time", "Public fine-tunes: DoRA over LoRA"
 MEMORY, OTHER_MEMORY = "Public fine-tunes: allocated memory", "Public fine-tunes: other figures of memory"
 FULL_TIME = "Public full training: time"
 OWN_MODEL_CODE = ("litgpt",)
-FEWEST_LIKE_CASES = 3
+FEWEST_LIKE_CASES, HIGH_RANK = 3, 128
+
+
+class Traits(NamedTuple):
+    """What makes two cases alike, the most telling first."""
+
+    high_rank: bool
+    old_gpu: bool
+    host_bound: bool
+    gpu: str
+
+    @staticmethod
+    def of(found: Estimate) -> "Traits":
+        high_rank = found.job.workload.rank > HIGH_RANK
+        return Traits(high_rank, found.gpu.is_before_ampere, found.host_bound, found.gpu.name)
 
 
 class Check(NamedTuple):
@@ -27,8 +41,7 @@ class Check(NamedTuple):
     case: str
     measured: float
     estimated: float
-    gpu: str
-    host_bound: bool
+    traits: Traits
 
     @property
     def error_percent(self) -> float:
@@ -44,33 +57,30 @@ def _against_the_paper() -> Iterator[Check]:
     for row in _rows(paths.PUBLISHED / "dora_models.csv"):
         if (row["implementation"], row["phase"], row["status"]) == ("peft", "gradient", "ok"):
             found = _estimate(row | {"impl": "peft_paper", "preset": "paper"})
-            case, kind = f"{row['model']} on {row['gpu']}, rank {row['rank']}", (row["gpu"], found.host_bound)
-            yield Check(PAPER_TIME, case, float(row["mean_ms"]), found.step_ms or 0, *kind)
-            yield Check(PAPER_MEMORY, case, float(row["peak_mib"]), found.peak_mib, *kind)
+            case = f"{row['model']} on {row['gpu']}, rank {row['rank']}"
+            yield Check(PAPER_TIME, case, float(row["mean_ms"]), found.step_ms or 0, Traits.of(found))
+            yield Check(PAPER_MEMORY, case, float(row["peak_mib"]), found.peak_mib, Traits.of(found))
 
 
 def _against_fine_tunes() -> Iterator[Check]:
     loras: dict[str, Check] = {}
     for row in _rows(paths.ESTIMATES / "fine_tuning.csv"):
-        job = ", ".join(
-            [row["source"], row["model"], row["gpu"], row["quantization"], f"{row['seq_len']} tokens"]
-        )
-        case, found = f"{job}, {row['impl']}", _estimate(row)
+        found = _estimate(row)
+        job = "{source}, {model}, {gpu}, {0}, {seq_len} tokens".format(found.job.workload.quantization, **row)
+        case = f"{job}, {row['impl']}"
         if row["step_ms"]:
             mean = estimate(found.job.with_settings(seq_len=int(row["mean_seq_len"])), found.gpu)
             kind = FULL_TIME if row["impl"] == FULL_TRAINING else TIME
-            time = Check(kind, case, float(row["step_ms"]), mean.step_ms or 0, row["gpu"], mean.host_bound)
-            yield time
+            yield (time := Check(kind, case, float(row["step_ms"]), mean.step_ms or 0, Traits.of(mean)))
             if row["impl"] == "lora":
                 loras[job] = time
             elif row["impl"] == "peft" and (lora := loras.get(job)):
-                yield Check(
-                    RATIO, job, time.measured / lora.measured, time.estimated / lora.estimated, *time[4:]
-                )
+                ratios = time.measured / lora.measured, time.estimated / lora.estimated
+                yield Check(RATIO, job, *ratios, time.traits)
         if row["peak_mib"]:
             comparable = row["peak_kind"] == "allocated" and row["source"] not in OWN_MODEL_CODE
             kind = MEMORY if comparable else OTHER_MEMORY
-            yield Check(kind, case, float(row["peak_mib"]), found.peak_mib, row["gpu"], found.host_bound)
+            yield Check(kind, case, float(row["peak_mib"]), found.peak_mib, Traits.of(found))
 
 
 def _estimate(row: Row) -> Estimate:
@@ -90,13 +100,13 @@ def _rows(path: Path) -> list[dict[str, str]]:
 
 
 def like(found: Estimate) -> list[Check]:
-    """The timed cases of its GPU. Where those are few, all that the same side binds, the host or the GPU."""
-    if found.job.implementation == FULL_TRAINING:
-        return [check for check in checks() if check.kind == FULL_TIME]
-    times = [check for check in checks() if check.kind in (TIME, PAPER_TIME)]
-    alike = [check for check in times if check.host_bound == found.host_bound]
-    on_its_gpu = [check for check in alike if check.gpu == found.gpu.name]
-    return on_its_gpu if len(on_its_gpu) >= FEWEST_LIKE_CASES else alike
+    """The timed cases, narrowed by each trait for as long as enough of them are left."""
+    kinds = (FULL_TIME,) if found.job.implementation == FULL_TRAINING else (TIME, PAPER_TIME)
+    cases = [check for check in checks() if check.kind in kinds]
+    for place, trait in enumerate(Traits.of(found)):
+        if len(fewer := [check for check in cases if check.traits[place] == trait]) >= FEWEST_LIKE_CASES:
+            cases = fewer
+    return cases
 
 
 def memory_checks(job: Job) -> list[Check]:
@@ -114,13 +124,13 @@ def spread(found: Sequence[Check]) -> dict[str, float] | None:
 
 def error_of(found: Estimate) -> str:
     cases = like(found)
-    errors, gpus = [check.error_percent for check in cases], {check.gpu for check in cases}
+    errors, gpus = [check.error_percent for check in cases], {check.traits.gpu for check in cases}
     if len(cases) == 1:
         return f"The one public run like this is estimated {_range(errors)} off its measured time."
     where = f" on {found.gpu.name}" if gpus == {found.gpu.name} else ""
     return (
-        f"For {len(cases)} public runs like this one{where}, none of them fused, the estimated time is off by "
-        f"{_range(errors)}. No GPU has run our kernels yet."
+        f"For {len(cases)} public runs like this one{where}, none of them fused, the estimated time is off "
+        f"by {_range(errors)}. No GPU has run our kernels yet."
     )
 
 

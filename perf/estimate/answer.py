@@ -153,7 +153,7 @@ class Answer:
             "longest_seq_len": search.largest_setting(question, "seq_len") if complete else None,
             "memory_checked": bool(checked),
             "memory_error": accuracy.spread(checked),
-            "memory_checked_on": ", ".join(sorted({check.gpu for check in checked})) or None,
+            "memory_checked_on": ", ".join(sorted({check.traits.gpu for check in checked})) or None,
             "tflops_per_gpu": own.step_ms and self.timed.job.gflop / own.step_ms,
             "tokens": question.tokens,
             "mean_seq_len": question.mean_seq_len,

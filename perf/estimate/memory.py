@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from perf.estimate.job import Job
-from perf.estimate.sketch.model import dtype_of
+from perf.estimate.sketch.model import dtype_of, stored_dtype
 from perf.estimate.sketch.tensors import FP32, NF4
 from perf.estimate.terms import BLOCK, LOGITS, Term, terms_of
 from perf.workload import settings
@@ -64,7 +64,7 @@ def _moments(
 
 def _resident(job: Job, terms: Sequence[Term], stage_share: float) -> dict[str, float]:
     shape, work, layout = job.shape, job.workload, job.layout
-    size = FP32 if work.upcast else dtype_of(work.precision)
+    size = stored_dtype(work)
     blocks = Counter(shape.blocks[: work.layers]) if work.layers else shape.block_counts
     dense = stage_share * (shape.stated_params + sum(n * _weights(b)[0] for b, n in blocks.items()))
     routed = stage_share * sum(n * _weights(b)[1] for b, n in blocks.items())

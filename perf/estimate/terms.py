@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from perf.estimate.job import DPO, Job
 from perf.estimate.pricing import STREAMING, Call
-from perf.estimate.sketch.model import Model
-from perf.estimate.sketch.tensors import HALF, Slot, Tape, Tensor, pointwise
+from perf.estimate.sketch.model import Model, dtype_of, stored_dtype
+from perf.estimate.sketch.tensors import Slot, Tape, Tensor, pointwise
 from perf.workload.implementations import NORM, REST
 from perf.workload.settings import ADAMW_8BIT, CHUNKED_LOSS, LOSS_CHUNK_TOKENS, MUON, PLAIN_LOSS
 from perf.workload.shape import Block
@@ -17,6 +17,7 @@ from perf.workload.shape import Block
 BLOCK, HEAD, LOGITS, REFERENCE, STEP = "block", "last norm", "logits", "reference pass", "step"
 # Fused AdamW reads a weight, its gradient and two moments, and writes them back.
 OPTIMIZER_PASSES = 8
+LAUNCHES_BEFORE_THE_BLOCKS = 15
 LAUNCHES_PER_TENSOR = {ADAMW_8BIT: 1, MUON: 25}
 Piece = Callable[[Model, Tensor], Tensor]
 
@@ -52,7 +53,7 @@ class _Sketcher:
         self.job, self.flash_attention, self.reference = job, flash_attention, reference
         self.training = job.workload.phase != "inference" and not reference
         self.tokens = job.tokens / (job.workload.grad_accum * job.layout.tp * job.layout.cp)
-        self.dtype = 0.0  # of the hidden state, which a block may widen
+        self.dtype: float = stored_dtype(job.workload)  # of the hidden state, which a block may widen
 
     def single_layer(self) -> Term:
         (matrix,) = self.job.shape.blocks[0].linears
@@ -64,11 +65,14 @@ class _Sketcher:
 
     def model(self) -> list[Term]:
         shape, work = self.job.shape, self.job.workload
-        first, *later = shape.blocks[: work.layers]
-        blocks = Counter(later) if work.layers else shape.block_counts - Counter([first])
+        first, dtype = shape.blocks[0], self.dtype
+        blocks = Counter(shape.blocks[: work.layers]) if work.layers else shape.block_counts
         # The first block's input needs a gradient only for checkpointing's sake, and is not yet widened.
-        terms = [self.block(first, 1, needs_dx=work.checkpointing or not work.rank)]
-        terms += [self.block(block, count) for block, count in blocks.items()]
+        needs_dx = work.checkpointing or not work.rank
+        terms = [self.block(first, 1, needs_dx)]
+        for block, count in (blocks - Counter([first])).items():
+            is_alike = block == first and needs_dx and self.dtype == dtype
+            terms.append(replace(terms[0], count=count) if is_alike else self.block(block, count))
         terms.append(self.term(HEAD, 1, Model.norm, self.tokens))
         return [*terms, self.logits(self.tokens * (work.loss_tokens or work.seq_len) / work.seq_len)]
 
@@ -105,7 +109,7 @@ class _Sketcher:
         work = self.job.workload
         tape = Tape(work.grad_accum, work.autocast and work.precision != "fp32", self.training)
         model = Model(self.job, tape, self.flash_attention, adapted=not self.reference)
-        x = Tensor(tape, tokens, columns or self.job.shape.hidden, self.dtype or model.stored)
+        x = Tensor(tape, tokens, columns or self.job.shape.hidden, self.dtype)
         x.slot = Slot(x.numel, x.dtype) if needs_dx and self.training else None
         y = piece(model, x)
         if name == BLOCK:
@@ -150,10 +154,10 @@ def _fused_loss(model: Model, hidden: Tensor) -> Tensor:
 def _step(job: Job, terms: list[Term]) -> Term:
     """What is not a layer's: the embedding and the positions, the look at the adapters, and the optimizer."""
     work, method, calls = job.workload, job.method, Counter[Call]()
-    size = HALF if work.adapter_precision != "fp32" or not work.rank else 2 * HALF
+    size = dtype_of(work.adapter_precision) if work.rank else stored_dtype(work)
     trained = size * sum(term.count * term.trained for term in terms)
     if job.shape.hidden:
-        calls[Call(REST, "aten::embedding", STREAMING, 0, 0)] = 15 * work.grad_accum
+        calls[Call(REST, "aten::embedding", STREAMING, 0, 0)] = LAUNCHES_BEFORE_THE_BLOCKS * work.grad_accum
     if method.own_backend and method.reuses_norms and method.is_dora:
         calls[Call(NORM, "fingerprint", STREAMING, 0, 3 * trained)] = work.grad_accum
     if work.optimizer:

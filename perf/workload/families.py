@@ -76,7 +76,7 @@ NORMED_QUERIES = (
     "minimax",
 )
 NORMED_OUTPUTS = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
-BIASED_ATTENTION = ("qwen2",)
+BIASED_ATTENTION, PARTLY_ROTATED = ("qwen2",), ("phi3",)
 ALWAYS_A_SHARED_EXPERT = ("llama4_text",)
 # Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
 LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -6,7 +6,8 @@ import pytest
 
 from perf.errors import InputError
 from perf.estimate.admission import admit
-from perf.estimate.memory import Scenario, peak_mib
+from perf.estimate.job import Job
+from perf.estimate.memory import peak_mib
 from perf.workload.request import Device, Request, plan_for
 from perf.workload.shape import known_shape
 
@@ -30,7 +31,7 @@ def test_what_cannot_fit_is_refused_with_the_layers_that_can():
     layers = int(re.search(r"(\d+) of its 64 layers would fit", message)[1])
     assert (command["--layers"], command["--seq-len"]) == (str(layers), "4096")
     workload = admitted(**flags, layers=layers).workload
-    assert 0.75 < peak_mib(Scenario(known_shape("Qwen3-VL-32B"), workload, "peft")) / 24_000 <= 0.85
+    assert 0.75 < peak_mib(Job(known_shape("Qwen3-VL-32B"), workload, "peft")) / 24_000 <= 0.85
 
 
 def test_where_no_layer_fits_the_suggestion_is_a_smaller_size():

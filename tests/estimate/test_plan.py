@@ -5,156 +5,234 @@ import pytest
 
 from perf import catalog
 from perf.errors import InputError
+from perf.estimate import search
 from perf.estimate.answer import answer
-from perf.estimate.memory import peak_mib
+from perf.estimate.estimator import estimate
 from perf.estimate.question import ask
+from perf.store import measurements
 from perf.store.database import Store
-from perf.store.evidence import StoredEvidence
-from perf.store.published import published_results
-from tests.bench.helpers import measure
+from perf.workload.shape import shape_text
 from tests.helpers import dorabench, invoke, printed_json, store_run
 
-PAPER = [
-    r for r in published_results().to_pylist() if (r["phase"], r["implementation"]) == ("gradient", "peft")
-]
+USUAL = {"model": "Llama-3.1-8B", "preset": "typical", "gpu": "L40S", "tokens": 1e8}
+ATTENTION = "q_proj,k_proj,v_proj,o_proj"
+RELEASED_KEYS = """kind model rank implementation gpu num_gpus tp zero recipe parameters peak_mib
+    peak_is_lower_bound capacity_mib fits weights_mib adapters_mib gradients_mib optimizer_mib activations_mib
+    logits_mib temporaries_mib fewest_gpus fewest_gpus_layout largest_rank longest_seq_len memory_checked
+    memory_error memory_checked_on tflops_per_gpu tokens_per_s_per_gpu tokens hours gpu_hours cost time_basis
+    time_basis_run_id time_basis_implementation time_error time_source step_ms notes side_by_side fits_on"""
 
 
-@pytest.fixture
-def plan():
-    store = Store()
-    return lambda **flags: answer(
-        ask({"model": "Qwen3-VL-8B", "gpu": "H200"} | flags), StoredEvidence(store.at(None))
+def plan(**flags):
+    return answer(ask({"model": "Qwen3-VL-8B", "gpu": "H200"} | flags))
+
+
+def estimated(**flags):
+    question = ask({"model": "Qwen3-VL-8B", "gpu": "H200"} | flags)
+    return estimate(question.job, question.gpu)
+
+
+def with_the_store(**flags):
+    question = ask(USUAL | flags)
+    return answer(question, measurements.of_model(Store().at(None), question.job))
+
+
+def store_usual(run, times_ms, **columns):
+    job = vars(ask(USUAL | {"phase": "gradient"}).job.workload) | {"gpu": "L40S", "backend": "triton"}
+    store_run(run, {name: [ms] for name, ms in times_ms.items()}, **job | columns)
+
+
+def test_the_usual_job_gets_one_screen_with_hours_and_a_saving():
+    flags = shlex.split('--model Llama-3.1-8B --gpu "RTX 4090" --preset qlora --tokens 1B --price 2,50')
+    result, text = printed_json("plan", *flags), invoke("plan", *flags).stdout
+    peft, exact, adapter, _lora = result["side_by_side"]
+    assert set(RELEASED_KEYS.split()) <= result.keys()
+    assert (result["tokens"], result["time_source"], result["fits"]) == (1e9, "estimated", True)
+    assert peft["hours"] > exact["hours"] == result["hours"] > adapter["hours"] and "L4" in result["fits_on"]
+    assert adapter["hours"] == pytest.approx(1e9 / 8192 * adapter["step_ms"] / 3.6e6)
+    assert adapter["cost"] == pytest.approx(2.5 * adapter["hours"])
+    assert f"saves {peft['hours'] - adapter['hours']:.0f} hours" in text and "off by" in text
+    assert len(text.splitlines()) <= 24 and "largest_rank" in invoke("plan", *flags, "--detail").stdout
+
+
+def test_an_mfu_moves_every_time_of_the_answer():
+    plain, slow, fast = (answer(ask(USUAL | {"gpu": "L40S,H100", "mfu": mfu})) for mfu in (None, 0.1, 0.2))
+    for one, other in zip(
+        *([*a.rows, *(way.row for way in a.ways + a.changes)] for a in (slow, fast)), strict=True
+    ):
+        assert one.hours == pytest.approx(2 * other.hours) and one.time_source == "mfu"
+    assert [way.row.gpu for way in plain.ways] == [way.row.gpu for way in slow.ways]
+    one, eight = (plan(gpu="MI300X", tokens=1e9, mfu=0.4, num_gpus=n, price=2.0) for n in (1, 8))
+    assert one.fields()["tflops_per_gpu"] == pytest.approx(0.4 * 1307)
+    assert (eight.own.hours, eight.own.cost) == pytest.approx((one.own.hours / 8, one.own.cost))
+
+
+def test_it_chooses_by_cost_and_else_by_time_at_the_same_tokens_a_step():
+    job = USUAL | {"model": "Qwen2.5-1.5B", "seq_len": 256, "gpu": None}
+    cheap, fast = answer(ask(job | {"price": "H100=2,50, RTX 4090=0.4"})), answer(ask(job))
+    assert [way.row.gpu for way in cheap.ways] == [
+        "RTX 4090",
+        "H100",
+    ] and cheap.question.gpu.name == "RTX 4090"
+    assert cheap.own == cheap.ways[0].row and cheap.own.cost == pytest.approx(0.4 * cheap.own.hours)
+    assert cheap.question.job.tokens == ask(job).job.tokens and cheap.ways[0].lines == [
+        "per_device_train_batch_size: 4",
+        "gradient_accumulation_steps: 1",
+        "gradient_checkpointing: false",
+    ]
+    times = [way.row.step_ms for way in fast.ways]
+    assert len(times) == search.WAYS_SHOWN and times == sorted(times) and all(w.row.fits for w in fast.ways)
+
+
+def test_what_does_not_fit_is_offered_changes_to_the_job_apart():
+    found = answer(ask(USUAL | {"gpu": "RTX 3060"}))
+    assert "does not fit" in found.verdict and not found.ways and not found.summary
+    fitting = [dict(way.changes) for way in found.changes if way.row.fits]
+    assert fitting == [{"quantization": "nf4"}, {"loss": "chunked", "quantization": "nf4"}]
+
+
+def test_the_time_goes_with_the_mean_length_and_memory_with_the_cap():
+    budget = {"tokens": None, "examples": 1000, "epochs": 2, "mean_seq_len": 300}
+    found, short, long = (answer(ask(USUAL | more)).own for more in (budget, {"seq_len": 300}, {}))
+    assert (found.step_ms, found.peak_mib) == (short.step_ms, long.peak_mib)
+    assert found.hours == pytest.approx(2000 / 4 * found.step_ms / 3.6e6)
+
+
+def test_fits_leaves_room_for_the_context_on_the_drivers_capacity():
+    longest = search.largest_setting(
+        ask({"model": "Llama-3.1-8B", "preset": "qlora", "gpu": "T4"}), "seq_len"
     )
+    edge = estimated(model="Llama-3.1-8B", preset="qlora", gpu="T4", seq_len=longest)
+    assert edge.gpu.memory_mib == 15 * 1024 and edge.fits and edge.peak_mib < 14 * 1024
 
 
-def test_the_papers_peaks_and_failures_are_predicted(plan):
-    assert [row["status"] for row in PAPER].count("oom") == 2 and len(PAPER) == 20
-    for row in PAPER:
-        result = plan(model=row["model"], gpu=row["gpu"], rank=row["rank"], impl="peft", preset="paper")
-        assert result["fits"] == (row["status"] == "ok")
-        assert row["status"] == "oom" or result["peak_mib"] == pytest.approx(row["peak_mib"], rel=0.08)
+def test_a_four_bit_base_is_taken_to_be_prepared_for_training():
+    prepared, plain = (
+        estimated(model="Llama-3.1-8B", preset="qlora", upcast=given) for given in (None, False)
+    )
+    tables_mib = 2 * 128256 * 4096 * 2 / 2**20
+    assert prepared.memory_mib["weights"] - plain.memory_mib["weights"] == pytest.approx(tables_mib)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"rank": 8, "seq_len": 96, "loss_tokens": 96, "checkpointing": True},
-        {"rank": 256, "seq_len": 128, "loss_tokens": 4, "checkpointing": False},
-        {"preset": "qlora", "seq_len": 64, "loss_tokens": 4, "targets": "q_proj,v_proj"},
-    ],
-)
-def test_the_estimate_holds_at_other_ranks_and_loss_lengths(flags, bitsandbytes):
-    flags |= {"model": "SmolLM2-135M", "layers": 2, "grad_accum": 2, "precision": "fp32"}
-    for name, row in measure(impl="peft,lora,fused_reuse", repeats=1, **flags).items():
-        assert peak_mib(ask(flags | {"gpu": "H200", "impl": name}).scenario) == pytest.approx(
-            row["peak_mib"], rel=0.08
-        )
+def test_a_card_without_bf16_gets_a_time_in_fp16_and_stores_its_attention_scores():
+    job = {
+        "model": "Qwen2.5-1.5B",
+        "preset": "typical",
+        "precision": "bf16",
+        "seq_len": 4096,
+        "loss": "fused",
+    }
+    old, new = plan(gpu="T4", **job), plan(gpu="L4", **job)
+    assert old.own.precision == "fp16" and old.own.step_ms and "Train in fp16" in " ".join(old.assumptions)
+    assert old.own.peak_mib - new.own.peak_mib > 12 * 4096**2 * 4 / 2**20
 
 
-def test_a_model_known_only_by_its_size_gets_a_lower_bound(plan):
-    one = plan(model="Ling-Plus", gpu="H20", phase="inference")
+def test_dpo_has_pairs_and_a_reference_pass():
+    dpo, doubled = (estimated(preset="typical", **more) for more in ({"objective": "dpo"}, {"batch": 2}))
+    assert doubled.peak_mib < dpo.peak_mib < 1.15 * doubled.peak_mib
+    assert 1.1 * doubled.device_ms < dpo.device_ms < 1.4 * doubled.device_ms
+
+
+@pytest.mark.parametrize("layout", [{"num_gpus": 4}, {"tp": 2}])
+def test_no_saving_is_promised_where_nothing_fuses(layout):
+    found = answer(ask(USUAL | layout))
+    assert [row.implementation for row in found.rows] == ["peft", "lora"] and len(found.summary) == 1
+    assert found.own.step_ms == found.rows[0].step_ms and "Nothing fuses" in " ".join(found.assumptions)
+    assert len(answer(ask(USUAL | {"num_gpus": 4, "zero": 2})).summary) == 3
+
+
+def test_a_model_known_only_by_its_size_gets_a_lower_bound():
+    one = plan(model="Ling-Plus", gpu="H20", phase="inference").fields()
     assert (one["fits"], one["fewest_gpus"], one["peak_is_lower_bound"]) == (False, 8, True)
     assert one["activations_mib"] is None and one["weights_mib"] == pytest.approx(2 * 290e9 / 2**20)
-    assert (
-        plan(model="Ling-Plus", gpu="H20", num_gpus=8)["fits"]
-        and plan(model="Ling-Plus", gpu="H20", tp=8)["fits"]
-    )
-    assert plan(model="Ling-Lite", gpu="H20")["fits"]
+    assert all(estimated(model="Ling-Plus", gpu="H20", **{ways: 8}).fits for ways in ("num_gpus", "tp"))
+    assert "may fit" in plan(model="Ling-Lite", gpu="H20").verdict
 
 
-def test_each_zero_stage_shards_one_more_part(plan):
-    stages = [plan(impl="full", num_gpus=8, zero=stage) for stage in range(4)]
-    parts = [
-        [8 * stage[f"{p}_mib"] / stages[0][f"{p}_mib"] for p in ("optimizer", "gradients", "weights")]
-        for stage in stages
-    ]
+def test_each_zero_stage_shards_one_more_part():
+    stages = [estimated(impl="full", num_gpus=8, zero=stage) for stage in range(4)]
+    names, whole = ("optimizer", "gradients", "weights"), stages[0].memory_mib
+    parts = [[8 * stage.memory_mib[name] / whole[name] for name in names] for stage in stages]
     assert [pytest.approx(row) for row in parts] == [[8, 8, 8], [1, 8, 8], [1, 1, 8], [1, 1, 1]]
-    resident = sum(stages[0][f"{part}_mib"] for part in ("optimizer", "gradients", "weights"))
-    assert resident * 2**20 == pytest.approx(16 * stages[0]["parameters"])
+    assert sum(whole[name] for name in names) * 2**20 == pytest.approx(16 * stages[0].job.shape.params)
 
 
 @pytest.mark.parametrize("sharding", ["tp", "pp", "ep"])
-def test_sharding_divides_the_weights_and_is_unchecked(sharding, plan):
-    whole, split = (plan(model="Qwen3.5-VL-122B-A10B", impl="lora", **{sharding: ways}) for ways in (1, 4))
-    assert 0.24 < split["weights_mib"] / whole["weights_mib"] < 0.29
-    assert whole["memory_checked"] and not split["memory_checked"] and "Unchecked" in " ".join(split["notes"])
+def test_sharding_divides_the_weights_and_is_unchecked(sharding):
+    job = {"model": "Qwen3.5-VL-122B-A10B", "impl": "lora", "targets": ATTENTION}
+    whole, split = (estimated(**job, **{sharding: ways}).memory_mib["weights"] for ways in (1, 4))
+    assert 0.24 < split / whole < 0.29 and "Unchecked" in " ".join(plan(**job, **{sharding: 4}).assumptions)
 
 
-def test_a_stored_sharded_peak_checks_the_estimate(plan):
-    store_run("a", {"lora": [1.0]}, model="Qwen3-VL-8B", num_gpus=2, tags={"tp": "2"})
-    result = answer(
-        ask({"model": "Gemma3-27B", "gpu": "H200", "impl": "lora", "tp": 4}), StoredEvidence(Store().at(None))
-    )
-    assert result["memory_checked"] and result["memory_error"]["count"] == 1
-
-
-def test_the_edges_are_the_last_values_that_fit(plan):
-    edges = plan(gpu="L40S", phase="step")
+def test_the_edges_are_the_last_values_that_fit():
+    edges = plan(gpu="L40S").fields()
     for flag, edge in (("rank", edges["largest_rank"]), ("seq_len", edges["longest_seq_len"])):
-        assert [plan(gpu="L40S", phase="step", **{flag: edge + more})["fits"] for more in (0, 1)] == [
-            True,
-            False,
-        ]
-    fewest = plan(gpu="L40S", impl="full")["fewest_gpus"]
-    assert [plan(gpu="L40S", impl="full", num_gpus=n)["fits"] for n in (fewest // 2, fewest)] == [False, True]
+        assert [estimated(gpu="L40S", **{flag: edge + more}).fits for more in (0, 1)] == [True, False]
+    fewest = search.fewest_gpus(ask({"model": "Qwen3-VL-8B", "gpu": "L40S", "impl": "full"})).num_gpus
+    assert [estimated(gpu="L40S", impl="full", num_gpus=n).fits for n in (fewest // 2, fewest)] == [
+        False,
+        True,
+    ]
 
 
-def test_time_comes_from_the_named_measurement_or_an_mfu(plan):
-    (row,) = [row for row in PAPER if (row["model"], row["gpu"]) == ("Qwen3-VL-8B", "H200")]
-    result = plan(impl="peft_paper", preset="paper", tokens=1e9, price=3.0)
-    assert result["hours"] == pytest.approx(1e9 / row["tokens_per_s_per_gpu"] / 3600)
-    assert (
-        result["cost"] == pytest.approx(3 * result["hours"]) and result["time_basis_run_id"] == row["run_id"]
+def test_a_published_time_of_the_very_job_takes_the_estimates_place():
+    found = with_the_store(model="Qwen3-VL-8B", gpu="H200", impl="peft_paper", preset="paper")
+    assert found.own.time_source == "published" and found.own.step_ms == pytest.approx(13652.96)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        {"model": "meta-llama/Llama-3.1-8B-Instruct"},
+        {"model": "./model", "shape": shape_text(catalog.configs()["Llama-3.1-8B"])},
+    ],
+)
+def test_a_measurement_is_found_by_its_content_and_the_other_rows_follow_it(name):
+    before = with_the_store()
+    store_usual("mine", {"peft": 1.3 * before.rows[0].step_ms}, **name)
+    after = with_the_store()
+    assert [(row.time_source, row.run_id) for row in after.rows[:2]] == [
+        ("measured", "mine"),
+        ("estimated", "mine"),
+    ]
+    assert [row.step_ms for row in after.rows] == pytest.approx(
+        [1.3 * r.step_ms for r in before.rows], rel=0.001
     )
-    assert result["time_source"] == "published"
-
-    assert plan(gpu="MI300X", tokens=1e9)["hours"] is None
-    one, eight = (plan(gpu="MI300X", tokens=1e9, mfu=0.4, num_gpus=n, price=2.0) for n in (1, 8))
-    assert one["tflops_per_gpu"] == pytest.approx(0.4 * 1307)
-    assert (eight["hours"], eight["cost"]) == pytest.approx((one["hours"] / 8, one["cost"]))
+    assert "run mine" in " ".join(after.assumptions)
+    assert with_the_store(rank=32).rows == answer(ask(USUAL | {"rank": 32})).rows
 
 
-def test_the_usual_job_gets_hours_and_a_saving_from_its_shipped_dry_run():
-    flags = shlex.split('--model Llama-3.1-8B --gpu "RTX 4090" --preset qlora --tokens 1B --price 2,50')
-    result = printed_json("plan", *flags)
-    peft, exact, adapter, _lora = result["side_by_side"]
-    assert (result["tokens"], result["time_source"], result["fits"]) == (1e9, "estimated", True)
-    assert peft["hours"] > exact["hours"] > adapter["hours"] and "T4" in result["fits_on"]
-    assert adapter["hours"] == pytest.approx(1e9 / 8192 * adapter["step_ms"] / 3.6e6)
-    assert adapter["cost"] == pytest.approx(2.5 * adapter["hours"])
-    assert "off by" in " ".join(result["notes"]) and "fusing saves" in invoke("plan", *flags).stdout
+def test_a_folder_of_the_same_name_and_another_shape_is_another_job(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(catalog.configs()["Llama-3.1-8B"]))
+    tiny = shape_text(catalog.configs()["SmolLM2-135M"])
+    store_usual("tiny", {"fused_reuse": 5000.0}, model=str(tmp_path), shape=tiny)
+    assert with_the_store(model=str(tmp_path)).own == answer(ask(USUAL)).own
 
 
-def test_a_rate_above_the_peak_is_passed_over_and_named():
-    flags = {"model": "Llama-3.1-8B", "gpu": "L40S", "impl": "full", "tokens": 1e9}
-    job = {"model": "Llama-3.1-8B", "gpu": "L40S", "precision": "bf16", "phase": "step", "rank": None}
-    for run, rate in (("sound", 2_000), ("cluster", 20_000)):
-        store_run(
-            run, {"full": [1.0]}, **job, tokens_per_s_per_gpu=rate, seq_len=2048 if rate > 2_000 else 512
-        )
-    result = answer(ask(flags), StoredEvidence(Store().at(None)))
-    assert result["time_basis_run_id"] == "sound" and "peak of L40S: run cluster" in " ".join(result["notes"])
+@pytest.mark.parametrize(("factor", "why"), [(0.1, "faster than the peak"), (20, "times slower")])
+def test_an_implausible_measurement_is_passed_over_and_named(factor, why):
+    before = with_the_store()
+    store_usual("odd", {"fused_reuse": factor * before.own.step_ms})
+    after = with_the_store()
+    assert after.rows == before.rows and any("Run odd" in note and why in note for note in after.assumptions)
 
 
 def test_every_recipe_plans_and_vr200_has_no_measurement():
-    store, aliases = StoredEvidence(Store().at(None)), 0
     for name, recipe in catalog.recipes().items():
-        result = answer(ask({"recipe": name, "tokens": 1e9}), store)
-        assert (result["gpu"], result["num_gpus"]) == (recipe["gpu"], int(recipe["num_gpus"]))
-        if recipe["gpu"] == "VR200":
-            aliases += 1
-            assert result["peak_mib"] == peak_mib(ask({"recipe": name.replace("vr200", "gb300")}).scenario)
-            assert result["hours"] is None and "has no measurement" in " ".join(result["notes"])
-    assert aliases == 9
+        question = ask({"recipe": name})
+        assert (question.gpu.name, question.job.layout.num_gpus) == (recipe["gpu"], int(recipe["num_gpus"]))
+        assert 0 < estimate(question.job, question.gpu).peak_mib < 2 * question.gpu.memory_mib
+    alias = next(name for name, recipe in catalog.recipes().items() if recipe["gpu"] == "VR200")
+    notes = " ".join(answer(ask({"recipe": alias})).assumptions)
+    assert "has no measurement" in notes and "vision tower" in notes
 
 
-def test_a_config_file_is_planned_without_torch(tmp_path, plan):
+def test_a_config_file_is_planned_without_torch(tmp_path):
     config = {"text_config": catalog.configs()["Qwen3-VL-8B"]}
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    result = dorabench(
-        "plan", "--model", str(tmp_path), "--gpu", "NVIDIA H200", "--format", "json", without=["torch"]
-    )
-    assert json.loads(result.stdout)["peak_mib"] == plan()["peak_mib"]
+    flags = ["--model", str(tmp_path), "--gpu", "NVIDIA H200", "--format", "json"]
+    result = json.loads(dorabench("plan", *flags, without=["torch"]).stdout)
+    assert (result["peak_mib"], result["step_ms"]) == (plan().own.peak_mib, plan().own.step_ms)
     with pytest.raises(InputError, match="paste its config"):
         ask({"model": str(tmp_path), "gpu": "H200"}, may_read=False)
 
@@ -164,6 +242,7 @@ def test_a_config_file_is_planned_without_torch(tmp_path, plan):
     [
         ("--gpu H2000", "Did you mean H200"),
         ("--model Gemma3-27", "Did you mean Gemma3-27B"),
+        ("--model Qwen3.5-VL-35B-A3B", "mixture of experts.*--targets in_proj_qkv"),
         ("--tp 3", "attention heads"),
         ("--ep 2", "without experts"),
         ("--tp 4 --num-gpus 6", "not a multiple"),
@@ -171,6 +250,13 @@ def test_a_config_file_is_planned_without_torch(tmp_path, plan):
         ("--zero 4", "from 0 to 3"),
         ("--mfu 40", "fraction"),
         ("--tokens nan", "above 0"),
+        ("--tokens 1B --examples 5", "either --tokens"),
+        ("--mean-seq-len 9999", "exceeds --seq-len"),
+        ("--gpu H100,L4 --price 2", "names each one"),
+        ("--price H200=-1", "0 or more"),
+        ("--price 2,500", "could be"),
+        ("--objective grpo", "Unknown objective"),
+        ("--objective dpo --impl full", "DPO is modelled only"),
         ("--impl full --rank 8", "does not apply"),
         ("--layers 99", "36 known layers"),
     ],

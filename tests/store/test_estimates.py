@@ -1,25 +1,28 @@
 import re
+import shutil
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 
 from perf import catalog, paths
-from perf.estimate import jobs
+from perf.estimate.estimator import estimate
+from perf.estimate.pricing import priced_gpus
+from perf.estimate.question import ask
 from perf.store import estimates
 from perf.store.database import Store
 from perf.workload.settings import Workload
 from tests.helpers import store_run, stored
 
-USUAL = "FROM estimates WHERE preset = 'typical' AND model = '{}' AND gpu = '{}' AND implementation = '{}'"
+USUAL = (
+    "FROM estimates WHERE preset = 'typical' AND model = '{}' AND gpu = 'L40S' AND implementation = 'lora'"
+)
+RELEASED = Path(__file__).with_name("fixtures") / "released.dry-run"
 
 
-def usual(model="Llama-3.1-8B", gpu="L40S", implementation="peft"):
-    (row,) = stored(USUAL.format(model, gpu, implementation))
-    return row
-
-
-def test_every_preset_model_and_gpu_is_shipped_with_its_error():
+def test_every_preset_model_and_gpu_is_listed_with_its_error():
     rows = stored("FROM estimates WHERE implementation IN ('peft', 'lora', 'fused_reuse')")
-    cards = {gpu.name: gpu for gpu in jobs.priced_gpus()}
+    cards = {gpu.name: gpu for gpu in priced_gpus()}
     usual_jobs = [row for row in rows if row["preset"] != "paper"]
     assert len(usual_jobs) == 2 * 3 * len(catalog.models()) * len(cards)
     assert {row["model"] for row in rows if row["preset"] == "paper"} == catalog.models().keys()
@@ -27,26 +30,30 @@ def test_every_preset_model_and_gpu_is_shipped_with_its_error():
     assert all(row["time_error_percent"] > 0 < row["memory_error_percent"] for row in rows)
 
 
-@pytest.mark.parametrize(("slower", "factor"), [(1.3, 1.3), (0.1, 1)], ids=["plausible", "above the peak"])
-def test_a_measurement_calibrates_every_estimate_of_its_gpu_and_no_other(slower, factor):
-    measured, others = usual(), [("Qwen3-8B", "L40S", "lora"), ("Qwen3-8B", "RTX 4090", "lora")]
-    before = [usual(*job)["time_ms"] for job in others]
-    store_run("mine", {"peft": [slower * measured["time_ms"]]}, gpu="L40S", **vars(Workload.of(measured)))
-    assert [usual(*job)["time_ms"] for job in others] == pytest.approx([factor * before[0], before[1]])
-    assert usual()["measured_run_id"] == ("mine" if factor != 1 else None)
+def test_a_measurement_is_named_beside_its_estimate_and_changes_none():
+    (before,) = stored(USUAL.format("Qwen3-8B"))
+    store_run("mine", {"lora": [20 * before["time_ms"]]}, gpu="L40S", **vars(Workload.of(before)))
+    assert stored(USUAL.format("Qwen3-8B")) == [before | {"measured_run_id": "mine"}]
 
 
-def test_a_torn_dry_run_is_named_and_the_others_stay():
+def test_a_dry_run_that_a_release_stored_is_listed_and_a_torn_one_is_named():
     paths.dry_runs_dir().mkdir(parents=True)
+    shutil.copy(RELEASED, paths.dry_runs_dir())
     (torn := paths.dry_runs_dir() / f"torn{estimates.SUFFIX}").write_bytes(b"PAR1")
-    assert list(Store().problems) == [torn] and usual()["time_ms"] > 0
+    store, sql = Store(), USUAL.format("Llama-3.2-1B")
+    (own,), (earlier,) = store.at(None).rows(sql), store.at(datetime(2026, 1, 1)).rows(sql)
+    assert list(store.problems) == [torn] and earlier["shipped"] and not own["shipped"]
+    assert (own["workload_id"], round(own["peak_mib"])) == ("de30701fa313f6fa", 6118)
+    assert own["workload_id"] == earlier["workload_id"] and own["time_ms"] == pytest.approx(
+        earlier["time_ms"], rel=0.01
+    )
 
 
 def test_our_launches_are_priced_at_the_host_time_that_the_manual_reports():
     manual = (paths.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
     names, _, figures = manual.partition("### Host time")[2].split("\n\n")[2].splitlines()
     measured = dict(zip(re.findall(r"\w+", names), map(float, re.findall(r"[\d.]+", figures)), strict=True))
-    rows = stored("FROM estimates WHERE model = 'Llama-3.1-8B' AND gpu = 'H100' AND preset = 'typical'")
-    host_ms = {row["implementation"]: row["host_ms"] for row in rows}
+    question = ask({"model": "Llama-3.1-8B", "preset": "typical", "gpu": "H100"})
+    host_ms = {job.implementation: estimate(job, question.gpu).host_ms for job in question.job.side_by_side()}
     for name in ("fused_reuse", "fused_adapter_dropout"):
         assert host_ms[name] / host_ms["lora"] == pytest.approx(measured[name], abs=0.02)

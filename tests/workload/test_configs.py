@@ -62,7 +62,7 @@ EXPECTED = {
         EVERY_LAYER.replace("k_proj,", ""),
         "bf16",
     ),
-    "trl.yaml": ("meta-llama/Llama-3.1-8B-Instruct", 16, 0.05, 2048, 1, 4, True, "nf4", "all-linear", "bf16"),
+    "trl.yaml": ("meta-llama/Llama-3.1-8B-Instruct", 16, 0.05, 2048, 1, 4, True, "nf4", "all-linear", "fp32"),
 }
 AXOLOTL, TRL = "base_model: Qwen3-8B\nadapter: lora\n", "model_name_or_path: Qwen3-8B\nuse_peft: true\n"
 FACTORY = "model_name_or_path: Qwen3-8B\nfinetuning_type: lora\n"
@@ -155,7 +155,6 @@ def test_a_key_means_what_its_tool_means(text, column, value):
         (FACTORY + "quantization_bit: 8", "quantization_bit: 8"),
         (FACTORY + "quantization_bit: 4", "double_quantization"),
         (FACTORY + "use_unsloth: true", "use_unsloth"),
-        (TRL, "TRL keeps the base in fp32"),
         (TRL + "lora_modules_to_save: [lm_head]", "lora_modules_to_save"),
         (TRL + "packing: true", "packing"),
         ("peft_type: LORA\ntarget_modules: '.*(q|v)_proj'", "every linear layer is adapted"),
@@ -281,6 +280,16 @@ def test_plan_takes_a_config_and_a_models_own_quantization(tmp_path):
 
     four_bits = planned(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     assert (four_bits["quantization"], four_bits["precision"]) == ("nf4", "fp16")
-    with pytest.raises(InputError, match="stored in awq, which cannot be counted"):
+    with pytest.raises(InputError, match="stored in awq, which is neither counted nor fused"):
         planned(quant_method="awq")
     assert "stored in awq" in planned("--quantization", "none", quant_method="awq")["notes"][0]
+
+
+def test_aliases_are_read_until_they_could_multiply_the_file():
+    def file(aliases):
+        uses = "".join(f"copy_{n}: *shared\n" for n in range(aliases))
+        return f"{AXOLOTL}lora_r: &rank 32\nlora_alpha: *rank\nfirst: &shared {{a: 1}}\n{uses}".encode()
+
+    assert configs.parse("few.yaml", file(3)).stated["rank"].value == 32
+    with pytest.raises(InputError, match="more than 24 aliases"):
+        configs.parse("many.yaml", file(300))

@@ -33,6 +33,7 @@ def test_the_paper_preset_is_the_papers_protocol():
         "loss": "plain",
         "autocast": True,
         "liger": False,
+        "upcast": False,
     }
 
 
@@ -101,7 +102,8 @@ def test_a_folder_is_not_taken_for_the_catalogs_model_of_its_name(tmp_path, monk
         ("meta-llama/Meta-Llama-3.1-8B-Instruct", "Llama-3.1-8B"),
         ("mistralai/Mistral-7B-Instruct-v0.1", "Mistral-7B"),
         ("HuggingFaceTB/SmolLM2-135M", "SmolLM2-135M"),
-        ("meta-llama/Meta-Llama-3-8B", None),
+        ("meta-llama/Meta-Llama-3-8B", "Llama-3-8B"),
+        ("meta-llama/Meta-Llama-3-70B", None),
     ],
 )
 def test_a_hub_id_and_its_twin_have_the_catalogs_shape_and_keep_their_name(hub_id, name):

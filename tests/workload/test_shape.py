@@ -9,6 +9,7 @@ from perf.errors import InputError
 from perf.workload import families
 from perf.workload.shape import known_shape, shape_of, shape_text
 
+GEMMAS_PAIR = ["sliding_attention", "full_attention"]
 POSITIONS = re.compile("wpe|embed_positions")
 # transformers cannot build these from their defaults alone.
 NO_DEFAULT = {
@@ -43,6 +44,14 @@ def built_parameters(config):
         *((family, {}) for family in (*families.GATED, *families.UNGATED) if family in CONFIG_MAPPING),
         ("llama4_text", {"num_local_experts": 128, "interleave_moe_layer_step": 2}),
         ("qwen3_moe", {"mlp_only_layers": [0, 1, 2]}),
+        (
+            "gemma4_text",
+            {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "layer_types": 3 * GEMMAS_PAIR},
+        ),
+        (
+            "gemma4_text",
+            {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+        ),
         ("qwen2_moe", {"decoder_sparse_step": 2}),
     ],
 )
@@ -112,3 +121,25 @@ def test_only_the_layers_that_have_experts_count_them(dense, billions):
 def test_a_pattern_of_experts_must_cover_the_layers():
     with pytest.raises(InputError, match="each of the 61 layers"):
         shape_of(DEEPSEEK_V3 | {"moe_layer_freq": [0, 1]})
+
+
+def test_gemmas_sparse_config_is_filled_in_with_its_defaults():
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    config = {
+        "model_type": "gemma3",
+        "text_config": {"model_type": "gemma3_text", **sizes},
+        "vision_config": {"a": 1},
+    }
+    assert shape_of(config) == known_shape("google/gemma-3-4b-it") and shape_of(config).has_vision_tower
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        *(("Qwen/Qwen2.5-0.5B", 0.49), ("Qwen/Qwen2.5-3B-Instruct", 3.09), ("Qwen/Qwen3-0.6B", 0.6)),
+        *(("Qwen/Qwen3-1.7B", 1.72), ("Qwen/Qwen3-14B", 14.77), ("microsoft/Phi-4-mini-instruct", 3.84)),
+        *(("meta-llama/Meta-Llama-3-8B-Instruct", 8.03), ("mistralai/Mistral-7B-Instruct-v0.3", 7.25)),
+    ],
+)
+def test_popular_models_are_known_by_their_hub_ids(name, billions):
+    assert known_shape(name).params / 1e9 == pytest.approx(billions, abs=0.01)

@@ -17,6 +17,11 @@ def dtype_of(precision: str) -> int:
     return FP32 if precision == "fp32" else HALF
 
 
+def stored_dtype(work: settings.Workload) -> int:
+    """Of all that is not quantized."""
+    return FP32 if work.upcast else dtype_of(work.precision)
+
+
 class Model:
     """Each method runs one piece on `tape`. Without `adapted` it is the base model, as DPO's reference is."""
 
@@ -25,7 +30,7 @@ class Model:
         self.tape, self.flash_attention, self.adapted = tape, flash_attention, adapted
         self.full = job.implementation == FULL_TRAINING
         self.compute = dtype_of(self.work.precision)
-        self.stored = FP32 if self.work.upcast else self.compute
+        self.stored = stored_dtype(self.work)
         self.trained: list[Tensor] = []
 
     def parameter(
@@ -114,13 +119,19 @@ class Model:
                 self.tape.launch("aten::_to_copy")
         if self.shape.family.startswith(families.NORMED_QUERIES):
             if self.work.liger and self.shape.family.startswith("gemma"):  # they come transposed
-                query, key = (_reshaped(each, each.rows, each.columns) for each in (query, key))
+                query, key = _copied(query, 1), _copied(key, 1)
             query, key = self.norm(query), self.norm(key)
         if self.work.liger:
             query, key = _ligers("triton::rope", [query, key])
         else:
             query, key = self._rotated(query), self._rotated(key)
-        return self.project(self._attend(query, key, value, block), self.layers([outward]))[0]
+        if (
+            self.shape.family in families.PARTLY_ROTATED
+        ):  # the rest of each head is sliced off and joined again
+            output = _copied(self._attend(_copied(query, 4), _copied(key, 4), value, block), 0)
+        else:
+            output = self._attend(query, key, value, block)
+        return self.project(output, self.layers([outward]))[0]
 
     def _other_mixer(self, x: Tensor, block: Block) -> Tensor:
         """Gated, latent or linear attention, roughly: its layers, and a few passes over each one's output."""
@@ -141,13 +152,13 @@ class Model:
         straight, turned = x * angles, x.like()
         tape.launch(
             "aten::cat",
-            pointwise("aten::neg", x.view(x.columns / 2), strided=True),
+            pointwise("aten::neg", x.view(x.columns / 2)),
             x.view(x.columns / 2),
             turned,
         )
 
         def backward(dy: Tensor) -> Sequence[Tensor]:
-            half = pointwise("aten::neg", dy.view(dy.columns / 2), strided=True)
+            half = pointwise("aten::neg", dy.view(dy.columns / 2))
             halves = [half.pass_to("aten::slice_backward", dy.rows, dy.columns) for _ in range(2)]
             return [pointwise("aten::clone", pointwise("aten::add", halves[0], halves[1]), strided=True)]
 
@@ -265,6 +276,17 @@ def _activation(x: Tensor) -> Tensor:
 def _softmax(x: Tensor) -> Tensor:
     y = pointwise("aten::_log_softmax", x)
     x.tape.record([y], [x], lambda dy: [pointwise("aten::_log_softmax_backward_data", dy, y)])
+    return y
+
+
+def _copied(x: Tensor, passes_back: int) -> Tensor:
+    def backward(dy: Tensor) -> Sequence[Tensor]:
+        for _ in range(passes_back):
+            dy = pointwise("aten::clone", dy)
+        return [dy]
+
+    y = pointwise("aten::clone", x)
+    x.tape.record([y], [x], backward)
     return y
 
 

@@ -208,7 +208,7 @@ def pointwise(operator: str, first: Tensor, second: Tensor | None = None, stride
         largest = first if first.numel >= second.numel else second
         operands, result = [first, second], largest.like(max(first.dtype, second.dtype))
         strided = strided or (first.nbytes != second.nbytes and second.dtype != BOOL)
-    if strided:
+    if strided or any(each.base and each.base.columns > each.columns for each in operands):
         first.tape.launch(operator, *operands, result, unit=STRIDED, work=result.numel)
     else:
         first.tape.launch(operator, *operands, result)

@@ -88,7 +88,7 @@ def parse(name: str, content: bytes) -> ConfigFile:
     tool = next((tool for tool in TOOLS if tool.wrote(file)), None)
     if tool is None:
         hint = (
-            "It is a model's own: give its folder as the model."
+            "It is a model's own config: give its folder as the model."
             if file.has("architectures")
             else NAME_THE_FLAGS
         )
