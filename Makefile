@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: run test lint pytest test-oldest estimates
+.PHONY: run test lint pytest test-oldest tables
 
 # make run HOST=0.0.0.0 serves colleagues too; changes then need the operator's token.
 HOST = 127.0.0.1
@@ -24,9 +24,8 @@ pytest: .venv/installed-dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || $(BIN)/playwright install chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# After a change to perf/dora, the benchmark or the catalog. It takes about a quarter of an hour.
-estimates: .venv/installed-dev
-	$(BIN)/python -m scripts.ship_estimates
+# After a change to the shipped results, the estimator or the catalog.
+tables: .venv/installed-dev
 	$(BIN)/python -m scripts.print_tables
 
 # The lowest version in each of pyproject.toml's ranges, in an environment of its own.

@@ -1,17 +1,22 @@
 """Prints the tables of figures into the README and the manual: python -m scripts.print_tables.
 
-Each stands between two comments that name it. A test holds them to the shipped results.
+Each stands between two comments that name it. The output of `plan` follows its command.
+A test holds them to the shipped results and to the estimator.
 """
 
 import io
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from tempfile import TemporaryDirectory
 
+from typer.testing import CliRunner
+
 from perf import paths
+from perf.cli import app
 from perf.estimate import accuracy
 from perf.estimate.answer import answer
 from perf.estimate.question import ask
@@ -24,6 +29,7 @@ from perf.workload.settings import UNQUANTIZED, model_label
 
 DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
+PLAN = re.compile(r"(?ms)^(\$ dorabench (plan [^\n]*))\n.*?^(```)$")
 ADAPTER, REUSE = "fused_adapter_dropout", "fused_reuse"
 USUAL_MODEL, SIZE_GRID_MODEL = "Llama-3.1-8B", "SmolLM2-135M"
 Lines = Iterator[dict[str, object]]
@@ -186,7 +192,11 @@ def reprinted(document: str, store: Snapshot) -> str:
         print_rows(list(lines[0]), lines, Format.markdown, file := io.StringIO())
         return f"{found[1]}{file.getvalue()}{found[3]}"
 
-    return TABLE.sub(table, document)
+    def output(found: re.Match[str]) -> str:
+        lines = CliRunner().invoke(app, shlex.split(found[2]), catch_exceptions=False).stdout.splitlines()
+        return "\n".join([found[1], *map(str.rstrip, lines), found[3]])
+
+    return PLAN.sub(output, TABLE.sub(table, document))
 
 
 def main() -> None:

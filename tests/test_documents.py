@@ -9,6 +9,4 @@ def test_the_tables_are_those_of_the_shipped_results(path):
     text = path.read_text(encoding="utf-8")
     emptied = print_tables.TABLE.sub(r"\1\3", text)
     assert emptied != text
-    assert print_tables.reprinted(emptied, Store().at(None)) == text, (
-        "python -m scripts.print_tables mends it"
-    )
+    assert print_tables.reprinted(emptied, Store().at(None)) == text, "make tables mends it"

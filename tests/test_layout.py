@@ -26,14 +26,18 @@ def test_imports_point_one_way():
     assert result.returncode == 0 and "0 broken" in result.stdout, result.stdout
 
 
-def test_every_runnable_implementation_can_be_installed():
+def test_every_runnable_implementation_gives_an_output():
     workload = small_plan(phase="inference").workload
     subject = Subject(find_blueprint(workload), workload, torch.device("cpu"))
     for name in RUNNABLE:
+        if IMPLEMENTATIONS[name].compiled or IMPLEMENTATIONS[name].needs_gpu:
+            continue  # tests/bench runs those
         if (package := IMPLEMENTATIONS[name].package) and not find_spec(package):
             continue
         with contenders.install(name, subject, "torch") as contender:
-            assert callable(contender.forward)
+            with subject.autocast(), contender.window():
+                output, _ = subject.micro_batch(contender.forward)
+            assert output.shape[:2] == subject.inputs.shape[:2] and output.isfinite().all(), name
 
 
 def test_every_setting_is_a_flag_a_link_parameter_a_sweep_key_and_a_column():

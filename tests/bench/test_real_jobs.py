@@ -42,6 +42,20 @@ def test_every_implementation_runs_on_nf4(precision, phase, device, tmp_path, bi
     assert (rows["fused"]["quantization"], rows["fused"]["tags"]) == ("nf4", {"weights": "pretrained"})
 
 
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_an_upcast_base_is_fp32_and_still_fuses(quantization, tmp_path, bitsandbytes):
+    flags = {
+        "model": saved_llama(tmp_path),
+        "preset": "typical",
+        "quantization": quantization,
+        "upcast": True,
+    }
+    flags["precision"] = "bf16"
+    assert subject_of(**flags).model.get_submodule("base_model.model.head").weight.dtype == torch.float32
+    rows = measure(repeats=1, **flags)
+    assert failures(rows) == {} and rows["fused_reuse"]["backend"] != "peft" and rows["peft"]["upcast"]
+
+
 @pytest.mark.parametrize(
     "model", ["linear-512x512", "SmolLM2-135M", "Qwen2.5-7B", "Gemma3-27B", "Qwen3.5-27B"]
 )

@@ -1,6 +1,8 @@
 import threading
+from unittest.mock import MagicMock
 
 import pytest
+from huggingface_hub.errors import GatedRepoError
 
 from perf.errors import InputError
 from perf.workload import models
@@ -21,3 +23,12 @@ def test_a_hub_that_hangs_is_given_up_on_and_not_asked_again_at_once(monkeypatch
             models.own_config("someone/slow")
     released.set()
     assert asked == ["someone/slow"]
+
+
+def test_a_gated_model_says_to_log_in(monkeypatch):
+    def gated(*_):
+        raise GatedRepoError("401", response=MagicMock())
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
+    with pytest.raises(InputError, match=r"someone/gated is gated.*hf auth login"):
+        models.own_config("someone/gated")
