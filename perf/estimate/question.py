@@ -182,8 +182,9 @@ def _checked(job: Job) -> Job:
         raise InputError(
             f"--layers {work.layers} is more than the {len(shape.blocks)} known layers of {work.model}."
         )
-    if job.objective == DPO and not (work.rank and work.phase != "inference" and work.loss == PLAIN_LOSS):
-        raise InputError("DPO is modelled only for training an adapter, with the plain loss.")
+    trains_adapter = shape.hidden and work.rank and work.phase != "inference"
+    if job.objective == DPO and not (trains_adapter and work.loss == PLAIN_LOSS):
+        raise InputError("DPO is modelled only for training a language model's adapter, with the plain loss.")
     experts = {matrix.name for block in shape.blocks for matrix in block.linears if matrix.copies > 1}
     if work.rank and experts & (target_names(work.target_modules) or experts):
         attention = dict.fromkeys(m.name for b in shape.blocks for m in b.linears[: b.before_attention + 1])

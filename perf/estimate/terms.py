@@ -61,7 +61,10 @@ class _Sketcher:
         def layer(model: Model, x: Tensor) -> Tensor:
             return model.project(x, model.layers([matrix]))[0]
 
-        return self.term(BLOCK, 1, layer, self.tokens, self.job.workload.checkpointing, columns=matrix.inputs)
+        work = self.job.workload
+        term = self.term(BLOCK, 1, layer, self.tokens, work.checkpointing, columns=matrix.inputs)
+        # The benchmark holds the output's gradient throughout.
+        return replace(term, peak=term.peak + self.training * self.tokens * matrix.outputs * self.dtype)
 
     def model(self) -> list[Term]:
         shape, work = self.job.shape, self.job.workload

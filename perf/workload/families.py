@@ -77,6 +77,8 @@ NORMED_QUERIES = (
 )
 NORMED_OUTPUTS = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
 BIASED_ATTENTION, PARTLY_ROTATED = ("qwen2",), ("phi3",)
+# Their activation is a formula of many operations, which saves about so many more tensors in fp32.
+ACTIVATIONS_IN_PYTHON = {"apertus": 2, "gpt2": 3, "gptj": 3, "phi": 3}
 ALWAYS_A_SHARED_EXPERT = ("llama4_text",)
 # Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
 LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

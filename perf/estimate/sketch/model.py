@@ -224,6 +224,8 @@ class Model:
         if gated and method.blocks and all(layer.adapter for layer, _ in layers):
             return fused.gated_mlp(x, [layer for layer, _ in layers], method, bool(self.work.dropout))
         hidden = self.project(x, inward)
+        for _ in range(families.ACTIVATIONS_IN_PYTHON.get(self.shape.family, 0)):
+            hidden = [_activation(hidden.pop().to(FP32)).scaled()]
         hidden = [_activation(hidden.pop(0)) * hidden.pop() if gated else _activation(hidden.pop())]
         return self.project(hidden[0], [down])[0]
 
