@@ -30,7 +30,8 @@ rows = curved + [row for row in stored if row[held] == settled.get(held)]
 if rows:
     curves.draw(rows, against, settled.get(against) or rows[0][against], linked.ours if linked else None)
 if measured:  # Why faster and Result then open on the figure that stands first here
-    link.about({**link.subject(), **measured[0]["target"][1]})
+    named = {"implementation": link.values("implementation") or link.subject().get("implementation")}
+    link.about(link.subject() | link.of_result(measured[0]) | named)
 job.draw_links(link.subject())
 if linked and estimated:
     report.note(

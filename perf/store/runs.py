@@ -8,6 +8,7 @@ import pyarrow as pa
 from perf.store.comparisons import AT_THE_LEADERBOARDS_RANK
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
+from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.settings import IMPLIED
 
 # For each filtered column, the values that pass. No values at all let everything pass.
@@ -34,12 +35,12 @@ MOST_TELLING = f"""
     GROUP BY run_id, workload_id, gpu, phase, rank, source, shipped
     ORDER BY count(*) > 1 DESC, if({IS_OWN}, max(created_at), NULL) DESC NULLS LAST,
         phase IS DISTINCT FROM 'inference' DESC, {AT_THE_LEADERBOARDS_RANK} DESC, count(operators) > 0 DESC,
-        count(profile_ms) > 0 DESC, count(*) DESC, max(created_at) DESC, run_id, workload_id, gpu
+        count(profile_ms) > 0 DESC, count_if(implementation IN $steps) DESC, max(created_at) DESC, run_id
     LIMIT 1"""
 OWN = f"""
     SELECT run_id FROM results
     WHERE {IS_OWN} AND (source = 'measured' OR implementation IN $ours) AND {MATCH}
-    GROUP BY run_id ORDER BY max(created_at) DESC, run_id LIMIT $most"""
+    GROUP BY run_id ORDER BY count(*) > 1 DESC, max(created_at) DESC, run_id LIMIT $most"""
 
 # A set-up is all that is left of a result without its rank and its tokens. Links hold its id, so what was
 # added later leaves the ids of older set-ups as they were.
@@ -78,11 +79,13 @@ def newest(
 
 def most_telling(store: Snapshot, filters: Filters, listed: Sequence[str]) -> str | None:
     """The run with which a page opens, of those `listed`."""
-    return next((row["run_id"] for row in store.rows(MOST_TELLING, listed=list(listed), **filters)), None)
+    steps = [name for name, method in IMPLEMENTATIONS.items() if method.idea]
+    rows = store.rows(MOST_TELLING, listed=list(listed), steps=steps, **filters)
+    return next((row["run_id"] for row in rows), None)
 
 
 def own(store: Snapshot, filters: Filters, ours: Sequence[str], most: int) -> list[str]:
-    """The newest runs that the user measured, or imported with one of `ours`."""
+    """The newest that the user measured, or imported with one of `ours`. Those that compare come first."""
     return [row["run_id"] for row in store.rows(OWN, ours=list(ours), most=most, **filters)]
 
 

@@ -182,7 +182,7 @@ class Reading:
             return dict(self.flags)
         job = self.job.question.job
         values = job.workload.flags() | vars(job.layout) | {"objective": job.objective}
-        return {"gpu": self.job.hardware, **self.flags, **values, "impl": job.implementation}
+        return {"gpu": self.job.hardware, "price": None, **self.flags, **values, "impl": job.implementation}
 
 
 def read(row: Row | None = None, **defaults: Any) -> Reading:

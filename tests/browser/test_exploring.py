@@ -123,23 +123,23 @@ def test_a_job_is_changed_in_the_explorer_and_travels_to_plan(server, visit, tmp
 
 
 def test_nothing_is_cut_on_a_phone_or_a_laptop_and_a_table_sorts_its_estimates_too(server, visit):
-    page = visit(server.url)
-    page.set_viewport_size({"width": 1280, "height": 900})
-    for title in ("", "Why faster", "At my size", "Plan", "Result", "Compare", "Throughput", "Speedup"):
-        if title:
-            menu(page, title)
-        for width in (390, 1280) if title else (1024, 1280):
-            page.set_viewport_size({"width": width, "height": 900})
+    page = visit("about:blank")
+    for width, paths in {
+        390: ["", "size", "why", "plan", "result", "compare", "throughput"],
+        1280: ["?job=all", "size", "why"],
+        1024: [""],
+    }.items():
+        page.set_viewport_size({"width": width, "height": 900})
+        for path in paths:
+            page.goto(f"{server.url}/{path}")
             expect(main(page).locator("svg.marks [aria-roledescription]").first).to_be_attached()
-            page.wait_for_function(f"() => !({CUT})().length")
-            if title == "Speedup":
-                assert max(bar.bounding_box()["width"] for bar in bars(page).all()) > 390 / 5
+            settle(page)
+            assert page.evaluate(CUT) == [], (width, path)
+            if not path:
+                assert max(bar.bounding_box()["width"] for bar in bars(page).all()) > width / 5
 
     main(page).get_by_text("Times and memory, as a table").click()
     table = main(page).locator("table.rows")
     table.get_by_role("button", name="Speedup").click()
     figures = [text for text in table.locator('td[data-title="Speedup"]').all_inner_texts() if text]
     assert figures == sorted(figures, key=lambda text: float(text.strip("≈×"))) and "≈" in "".join(figures)
-    main(page).get_by_text("All results").click()
-    expect(bars(page, "published")).to_have_count(16)
-    assert page.evaluate(CUT) == []

@@ -31,7 +31,8 @@ def test_the_wheel_adds_only_perf_and_none_of_the_users_results(wheel):
     assert not [name for name in names if "data/results" in name or "__pycache__" in name]
 
 
-def test_the_installed_command_serves_every_page_and_runs_a_benchmark(wheel, tmp_path, visit):
+def test_the_installed_command_serves_every_page_and_runs_a_benchmark(wheel, tmp_path, visit, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     venv.create(home := tmp_path / "environment")
     python = home / "bin" / "python"
     subprocess.run(

@@ -96,7 +96,7 @@ def test_a_sweep_from_two_tabs_is_one_job_resumes_and_outlives_a_restart(server,
     first = visit(f"{server.url}/{SWEEP}")
     enter(first, "sweep_rank", "2 4")
     expect(main(first)).to_contain_text("2 cells: 0 finished, 2 to run")
-    assert parameters(first)["sweep_rank"] == ["2", "4"]
+    first.wait_for_url(lambda _: parameters(first).get("sweep_rank") == ["2", "4"])
     address = first.url
     for tab in (first, visit(address)):
         tab.set_viewport_size({"width": 1280, "height": 600})

@@ -141,7 +141,8 @@ def _point(row: Row, least: float, most: float) -> dict[str, Any]:
 
 def _lora(row: Row, point: Row) -> dict[str, Any] | None:
     """A tick beneath the point. It opens nothing, since the point's link is for another figure."""
-    if not row["lora_time_ms"] or LORA in (row["implementation"], row["baseline"]):
+    has_a_stored_one = "of" in row and row["of"]["lora_time_ms"]
+    if has_a_stored_one or not row["lora_time_ms"] or LORA in (row["implementation"], row["baseline"]):
         return None
     speedup = row["speedup"] * row["time_ms"] / row["lora_time_ms"]
     text = number({**row, "speedup": speedup})

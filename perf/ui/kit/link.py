@@ -186,6 +186,7 @@ def tabs(name: str, label: str, options: Mapping[str, str], default: str, resets
         list(options),
         format_func=options.__getitem__,
         required=True,
+        wrap=True,
         label_visibility="collapsed",
         **bound(name, value, resets),
     )

@@ -40,9 +40,9 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
         spelt = plan.flags() | {"quantization": given.get("quantization")}  # a model may have its own
         for parameter, texts in FORM.as_parameters(spelt).items():
             link.spell_out(parameter, texts)
-        if device.name != "cpu" and not link.subject():
+        if device.name != "cpu":
             flags, _ = job.of_row({**vars(plan.workload), "gpu": device.gpu, "implementation": "peft"})
-            link.about(job.FORM.as_parameters(flags))
+            link.about(link.subject() | job.FORM.as_parameters(flags))
         # A visitor's link must not make the server read its disk or the hub.
         plan = admit(plan, own_config(plan.workload.model) if access.can_change() else None)
         settled |= {"quantization": plan.workload.quantization}
@@ -115,7 +115,7 @@ def _cut_down(plan: Plan) -> None:
 
 def _devices(own: Sequence[Device]) -> tuple[dict[str, Device], Device]:
     """Those on offer, by name, and the chosen one. A GPU that the link asks for may be another machine's."""
-    gpu = link.one("run_gpu", str)
+    link.spell_out("run_gpu", gpu := link.one("run_gpu", str))
     suited = [device for device in own if device.gpu == gpu]
     if gpu and not suited and not gpu.startswith("CPU"):
         suited = [grid.device_elsewhere(gpu)]

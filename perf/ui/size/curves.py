@@ -39,7 +39,7 @@ def draw(rows: Sequence[Row], against: str, size: int, ours: str | None) -> None
                     Plot(_design(metric, against), shown, lists), f"{title} by {AXES[against].lower()}"
                 )
 
-    keys = [("■", implementation(name).color, title_of(name)) for name in lists["names"]]
+    keys = [("━", implementation(name).color, title_of(name)) for name in lists["names"]]
     keys += [(SYMBOLS[name], "inherit", MARKS[name].title) for name in SYMBOLS if name in points["source"]]
     if points["is_host_bound"].any():
         keys.append(("■", "#d9902f40", "The host sets the pace"))

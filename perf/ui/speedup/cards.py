@@ -51,16 +51,12 @@ def _meaning(rows: Sequence[Row]) -> str:
     text = f"to compare with {baselines}" if _value(rows) == TOO_NOISY else f"the speed of {baselines}"
     if rows[0]["widened"]:
         text += ", partly from widening emulated products"
-    if not all(implementation(row["implementation"]).fused for row in rows):
-        return f"{text}, for {ours}."
     others = _speaking([row["other_formula"] for row in rows if "other_formula" in row])
     own, other = _formula(rows), _formula(others)
-    text += {None: ".", "adapter": ". This needs adapter-only dropout.", "peft": ", with the same dropout."}[
-        own
-    ]
-    return (
-        text if other in (None, own) else f"{text} With {FORMULA_WORDS[str(other)]} it is {_value(others)}."
-    )
+    if not (own and all(implementation(row["implementation"]).fused for row in rows)):
+        return f"{text}, for {ours}."
+    text += ". This needs adapter-only dropout." if own == "adapter" else ", with the same dropout."
+    return f"{text} With {FORMULA_WORDS[other]} it is {_value(others)}." if other and other != own else text
 
 
 def _source(rows: Sequence[Row]) -> str:
