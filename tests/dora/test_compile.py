@@ -43,6 +43,7 @@ def compare_compiled(precision, dropout, device, backend):
     fuse(model)
     fused = outputs(torch.compile(model, fullgraph=True, backend=backend), x, dy, autocast)
     assert_within_twice_pefts_error(fused, stock, float64_outputs(model, x, dy))
+    assert what_ran(model).fused
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

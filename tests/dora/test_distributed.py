@@ -33,9 +33,10 @@ def train(model, batches, window):
 
 def sharded(model):
     mesh = distributed.init_device_mesh("cpu", (RANKS,))
-    for block in model.base_model.model.model.layers:
-        fully_shard(block, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    for module in (*model.base_model.model.model.layers, model):
+        # Asked for an average, torch 2.8's gloo returns the sum.
+        fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(True)
+    return model
 
 
 def rank_main(rank, rendezvous):

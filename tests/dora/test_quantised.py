@@ -12,6 +12,7 @@ from perf.dora import fuse, reuse_norms, unfuse, what_ran
 from tests.dora.helpers import (
     BF16,
     DEVICES,
+    F16,
     F32,
     Operations,
     assert_within_twice_pefts_error,
@@ -49,7 +50,14 @@ def dequantised(model):
 )
 @pytest.mark.parametrize(  # (input, compute, autocast)
     "precision",
-    [(F32, F32, None), (BF16, BF16, None), (BF16, BF16, BF16), (F32, BF16, BF16), (BF16, F32, BF16)],
+    [
+        (F32, F32, None),
+        (BF16, BF16, None),
+        (BF16, BF16, BF16),
+        (F32, BF16, BF16),
+        (BF16, F32, BF16),
+        (F16, F32, None),  # how transformers 4 loads a 4-bit model by default
+    ],
     ids=precision_id,
 )
 def test_nf4_has_at_most_twice_pefts_error(precision, dropout, nested, formula, device):
@@ -163,7 +171,7 @@ def test_nf4_copies_unfuses_and_compiles():
 def loaded_by_transformers(folder, adapter=None, **quantisation):
     llama().save_pretrained(folder)
     base = AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=BitsAndBytesConfig(**quantisation), device_map="cpu"
+        folder, quantization_config=BitsAndBytesConfig(**quantisation), device_map="cpu", dtype=F32
     )
     config = LoraConfig(**{"use_dora": True, "target_modules": "all-linear"} | (adapter or {}))
     return perturb(get_peft_model(base, config))

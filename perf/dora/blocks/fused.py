@@ -109,7 +109,7 @@ class FusedBlock(nn.Module):
         children = self._modules
         seen: list[Any] = [self.stock_forward(), *map(type, children.values())]
         for name, keys in self.fused_state.read:
-            attributes = vars(children.get(name, self))
+            attributes = children.get(name, self).__dict__  # torch 2.8 cannot compile `vars`
             seen += [attributes.get(key) for key in keys]
         return seen
 

@@ -64,7 +64,8 @@ class Fused(nn.Module):
     def adapter_for(self, x: Tensor) -> Adapter:
         """`fast_adapter`, for a call that is about to run. Refuses those that no kind of layer can take."""
         adapter = self.fast_adapter()
-        if torch.compiler.is_exporting():
+        # Not `is_exporting()`, which torch 2.8 takes for true under torch.compile as well.
+        if torch.compiler._is_exporting_flag:
             raise Unsupported("an exported model must run without this library")
         if not torch.compiler.is_compiling():
             if transforms_active():

@@ -17,7 +17,7 @@ from perf.dora.layers.adapter import Adapter, Unsupported
 from perf.dora.layers.base import UNUSUAL_INPUT, autocast_dtype, pefts_cache_is_on
 from perf.dora.layers.guard import Guard
 from perf.dora.ops import compiled, dropout, function, norm
-from perf.dora.ops.backends import TORCH, backend_for
+from perf.dora.ops.backends import backend_for
 from perf.dora.ops.gate import Gate
 from perf.dora.ops.projections import Casts, Frozen, Parameters, Projections, Settings, casts
 from perf.dora.ops.selective import hidden_from_policy, is_selective
@@ -113,11 +113,13 @@ def _decide(
         dtypes, *others = [
             layer.dtypes(given, autocast, each) for layer, each in zip(own, applied, strict=True)
         ]
-        if any(other != dtypes for other in others) or (settings and settings[0].dtypes[:2] != dtypes[:2]):
+        first = settings[0].dtypes if settings else dtypes
+        products_differ = first.base != dtypes.base or first.adapter != dtypes.adapter
+        if products_differ or any(other != dtypes for other in others):
             raise Unsupported(UNLIKE)
         # An operator chooses its back end when it runs.
-        torch_only = state.options.backend == "torch"
-        backend = TORCH if torch.compiler.is_compiling() else backend_for(torch_only, x.device, *dtypes[:2])
+        torch_only = state.options.backend == "torch" or torch.compiler.is_compiling()
+        backend = backend_for(torch_only, x.device, dtypes.base, dtypes.adapter)
         widths, scalings = tuple(each.b.shape[0] for each in applied), tuple(each.scaling for each in applied)
         dropped = dropout.dropout_for(applied[0].dropout, state.options.dropout, dtypes.dropout)
         rank, is_dora = applied[0].a.shape[0], applied[0].magnitude is not None
@@ -138,7 +140,7 @@ def _plan(
     plan = Plan(
         settings,
         [each[1:] for each in frozen],
-        (names, *((group.scalings, group.dtypes[:2]) for group in settings)),
+        (names, *((group.scalings, group.dtypes.base, group.dtypes.adapter) for group in settings)),
         tuple(size for each in adapters for size in (each.a.shape[1], each.b.shape[0])),
         Guard(layers, names, x) if is_kept else None,
     )
