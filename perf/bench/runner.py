@@ -1,7 +1,6 @@
 """A run from plan to rows: build, check, warm up, then time in interleaved rounds."""
 
 import gc
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -19,6 +18,7 @@ from perf.bench.trace import Trace
 from perf.bench.trial import Trial, judge
 from perf.errors import InputError
 from perf.estimate.admission import admit
+from perf.record_format import new_run_id
 from perf.store.schema import to_table
 from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.request import Plan
@@ -60,7 +60,7 @@ def run(
         allocator = memory.keep_freed_memory(device)
         if subject:
             _time(subject, trials, plan.repeats, progress)
-    run_id = f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+    run_id = new_run_id(started)
     shared = {
         "run_id": run_id,
         "created_at": started,

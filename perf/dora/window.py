@@ -6,7 +6,8 @@ No property of a tensor tells: fused optimizers, `.data` writes and PEFT's merge
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from operator import call, is_, itemgetter
+from functools import cache
+from operator import call, is_
 from typing import Any, NamedTuple, TypeVar
 from weakref import ref
 
@@ -18,56 +19,65 @@ from perf.dora.ops.torch_backend import cast, joined, sum_dtype
 Prepared = TypeVar("Prepared")
 # DataParallel's replicas and `functional_call` put plain tensors where the parameters were.
 PLAIN_TENSORS = (nn.Parameter, Tensor)
-_adapter_tables = itemgetter(
-    "lora_A", "lora_B", "lora_magnitude_vector", "lora_embedding_A", "lora_embedding_B"
-)
 # Weights are copied together, about this many at a time, so that a few operations read them all.
 CHUNK_ELEMENTS = 1 << 23
 SUMMED_TOGETHER = 256
 
 
-@torch.no_grad()
 def fingerprint(weights: Sequence[Tensor]) -> list[Tensor]:
     """Short weighted sums, in one tensor for each device. Flipped signs and swapped rows change them too."""
     kinds, sums = defaultdict(list), defaultdict(list)
     for weight in weights:
         kinds[weight.device, weight.dtype].append(weight)
-    with torch._C._DisableAutocast():
-        for (device, dtype), alike in kinds.items():
-            factors = torch.linspace(1, 2, SUMMED_TOGETHER, device=device, dtype=sum_dtype(dtype))
-            for chunk in _chunks(alike):
-                flat = cast(torch._utils._flatten_dense_tensors(chunk), factors.dtype)
-                sums[device].append(flat.view(-1, SUMMED_TOGETHER) @ factors)
-        return list(map(joined, sums.values()))
+    for (device, dtype), alike in kinds.items():
+        if device.type == "meta":  # offloaded
+            continue
+        factors = _factors(device, dtype)
+        for chunk in _chunks(alike):
+            flat = cast(torch._utils._flatten_dense_tensors(chunk), factors.dtype)
+            sums[device].append(torch.mv(flat.view(-1, SUMMED_TOGETHER), factors))
+    return list(map(joined, sums.values()))
+
+
+@cache
+def _factors(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.linspace(1, 2, SUMMED_TOGETHER, device=device, dtype=sum_dtype(dtype))
 
 
 def _chunks(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Each is padded to whole sums."""
     chunk, size = [], 0
-    for count, weight in enumerate(weights, 1):
-        chunk.append(weight)
-        size += weight.numel()
-        if size >= CHUNK_ELEMENTS or count == len(weights):
+    for weight in weights:
+        if size >= CHUNK_ELEMENTS:
             yield [*chunk, weight.new_zeros(-size % SUMMED_TOGETHER)]
             chunk, size = [], 0
+        chunk.append(weight)
+        size += weight.numel()
+    yield [*chunk, weights[0].new_zeros(-size % SUMMED_TOGETHER)]
 
 
 def _watched_weights(layers: Sequence[Any], names: Sequence[Sequence[str]]) -> list[Tensor]:
-    """Also each base weight's first row, which is enough to show that it was merged into or overwritten."""
+    """Also each base weight's first row, which is enough to show that it was merged into or overwritten.
+
+    It reads the modules' own tables, because `nn.Module` takes a microsecond to find an attribute there.
+    """
     weights: list[Any] = []
     for layer, active in zip(layers, names, strict=True):
         parts = layer._modules
         for name in active:
-            for table in _adapter_tables(parts):
-                if name in table._modules:
-                    weights.append(table._modules[name]._parameters.get("weight"))
-                elif name in table._parameters:
-                    weights.append(table._parameters[name])
+            if name not in (magnitudes := parts["lora_magnitude_vector"]._modules):
+                continue  # plain LoRA keeps nothing
+            if name in (all_a := parts["lora_A"]._modules):
+                a = all_a[name]._parameters.get("weight")
+                b = parts["lora_B"]._modules[name]._parameters.get("weight")
+            else:
+                a, b = layer.lora_embedding_A[name], layer.lora_embedding_B[name]
+            weights += a, b, magnitudes[name]._parameters.get("weight")
         base = parts["base_layer"]._parameters.get("weight")
         # A quantised weight takes a byte or less, and a sharded one is flat.
         if type(base) in PLAIN_TENSORS and base.ndim > 1 and base.element_size() > 1:
             weights.append(base[0])
-    return [weight for weight in weights if type(weight) in PLAIN_TENSORS and not weight.is_meta]
+    return [weight for weight in weights if type(weight) in PLAIN_TENSORS]
 
 
 class Kept(NamedTuple):
@@ -81,7 +91,7 @@ class Window:
     """What `reuse_norms` keeps for one stack of layers, such as a decoder's, which a pass runs in order."""
 
     def __init__(self) -> None:
-        self.layers: list[nn.Module] = []
+        self.layers: list[Any] = []
         self.places: dict[Hashable, int] = {}  # in the stack, for the state of each layer and block
         self.kept: dict[Hashable, Kept] = {}
         # One for each choice of adapters, since DPO and GRPO switch to a reference and back in every step.
@@ -123,8 +133,12 @@ class Window:
         """The same object for as long as the values are the same. It waits for each device once."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return object()  # a CUDA graph cannot wait, and must compute its norms on every replay
-        names = tuple(tuple(layer.active_adapters) for layer in self.layers)  # type: ignore[arg-type]
-        now, before = fingerprint(_watched_weights(self.layers, names)), self._fingerprints.get(names)
+        chosen = [layer._active_adapter for layer in self.layers]
+        names = tuple((active,) if isinstance(active, str) else tuple(active) for active in chosen)
+        # Without autograd's bookkeeping, a view of a parameter takes a third of the time.
+        with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+            now = fingerprint(_watched_weights(self.layers, names))
+        before = self._fingerprints.get(names)
         if before is None or _kinds(before) != _kinds(now) or not all(map(torch.equal, before, now)):
             self._fingerprints[names] = now
         return self._fingerprints[names]

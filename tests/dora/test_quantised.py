@@ -30,9 +30,9 @@ from tests.dora.helpers import (
 bnb = pytest.importorskip("bitsandbytes")
 
 
-def nf4(dtype=F32, compute=F32, device="cpu", nested=False, **config):
+def nf4(dtype=F32, compute=F32, device="cpu", nested=False, width=96, **config):
     torch.manual_seed(0)
-    layer = bnb.nn.Linear4bit(128, 96, compute_dtype=compute, quant_type="nf4", compress_statistics=nested)
+    layer = bnb.nn.Linear4bit(128, width, compute_dtype=compute, quant_type="nf4", compress_statistics=nested)
     layer.weight.data, layer.bias.data = layer.weight.data.to(dtype), layer.bias.data.to(compute)
     base = nn.Sequential(layer).to(device)
     base.is_loaded_in_4bit = True
@@ -97,12 +97,13 @@ def test_nf4_is_dequantised_no_more_often_than_under_lora(formula, reentrant):
     assert 2 <= count(model) <= count(nf4(lora_dropout=0.1, use_dora=False))
 
 
-@pytest.mark.parametrize("sequences", [1, 8, 256])
+@pytest.mark.parametrize("sequences", [*range(1, 9), 256])
+@pytest.mark.parametrize("width", [96, 128], ids=["oblong", "square"])
 @torch.no_grad()
-def test_decoding_goes_through_bitsandbytes_own_product(sequences, monkeypatch):
+def test_decoding_goes_through_bitsandbytes_own_product(width, sequences, monkeypatch):
     from perf.dora.layers import four_bit
 
-    model, x = nf4(), torch.randn(sequences, 1, 128)
+    model, x = nf4(width=width), torch.randn(sequences, 1, 128)
     expected = model(x)  # in training mode, where a CPU does not repack the weight
     fuse(model.eval())
     with reuse_norms(model):
@@ -126,10 +127,7 @@ def test_under_cudas_autocast_nf4_returns_the_dtype_that_pefts_lora_returns(give
         torch.set_autocast_enabled("cuda", False)
 
 
-COMPILES = pytest.mark.skipif(torch.__version__ < "2.11", reason="its compiler cannot trace a 4-bit weight")
-
-
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=COMPILES)])
+@pytest.mark.parametrize("compiled", [False, True])
 def test_no_dequantised_weight_waits_for_the_backward_pass(compiled):
     model, saved = nf4(), []
     fuse(model)
@@ -155,7 +153,6 @@ def test_nf4_stays_right_after_inference_has_repacked_it():
     )
 
 
-@COMPILES
 def test_nf4_copies_unfuses_and_compiles():
     model, x, dy = nf4(), torch.randn(4, 128), torch.randn(4, 96)
     stock_class, expected = type(layer_of(model)), outputs(model, x, dy)

@@ -208,7 +208,7 @@ def _run_compiled(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gat
         frozen = layer.frozen()
         dense = partial(frozen.dense, dtypes.base)
         # Dequantised again for the backward pass, or every such weight would stay alive until then.
-        weights.append(checkpoint(dense, use_reentrant=False) if frozen.multiply else dense())
+        weights.append(dense() if frozen.multiply is None else checkpoint(dense, use_reentrant=False))
         if adapter.magnitude is not None:
             gains.append(
                 adapter.magnitude / layer.compiled_norms(weights[-1], frozen.stored, adapter, dtypes)

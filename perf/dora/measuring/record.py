@@ -1,7 +1,6 @@
 """`dorabench.json`: a list of runs, each with its settings and times. It holds no text of the training's."""
 
 import json
-import secrets
 import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -13,7 +12,7 @@ from torch import nn
 
 from perf import environment
 from perf.dora.report import adapted_layers
-from perf.record_format import RECORD_NAME, VERSION, VERSION_KEY
+from perf.record_format import RECORD_NAME, VERSION, VERSION_KEY, new_run_id
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -49,7 +48,7 @@ def new_run(kind: str, model: Any, args: Any) -> dict[str, Any]:
     started = datetime.now(UTC).replace(tzinfo=None)
     return {
         "kind": kind,
-        "run_id": f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}",
+        "run_id": new_run_id(started),
         "started": started.isoformat(),
         "device": args.device.type,
         "environment": environment.describe(args.device),
