@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: run test lint pytest test-oldest estimates
+.PHONY: run test lint pytest test-oldest test-library estimates
 
 # make run HOST=0.0.0.0 serves colleagues too; changes then need the operator's token.
 HOST = 127.0.0.1
@@ -29,13 +29,24 @@ estimates: .venv/installed-dev
 	$(BIN)/python -m scripts.ship_estimates
 	$(BIN)/python -m scripts.print_tables
 
-# The lowest version in each of pyproject.toml's ranges, in an environment of its own.
+# The lowest version in each of pyproject.toml's ranges, with the oldest stack that the benchmark takes.
 test-oldest: .venv/installed-dev
 	$(BIN)/pip install uv
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(OLDEST)
-	$(BIN)/uv pip install --python $(OLDEST) --resolution lowest-direct -e ".[cluster,nf4]"
+	$(BIN)/uv pip install --python $(OLDEST) --resolution lowest-direct -e ".[cluster,nf4]" "bitsandbytes>=0.50" \
+		$$($(BIN)/python -c "from perf.bench.stack import LOWEST; print(*map('>='.join, LOWEST.items()))")
 	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis import-linter liger-kernel playwright pytest pytest-xdist trl
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
+
+# The library's tests, in an environment that holds only the oldest training stack.
+test-library: .venv/installed-dev
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis pytest pytest-xdist \
+		torch==2.8.0 transformers==4.56.2 peft==0.17.1 huggingface-hub==0.34.0 bitsandbytes==0.47.0 \
+		trl==0.23.0 liger-kernel==0.6.2 psutil==5.9.5 filelock==3.13.1
+	$(BIN)/uv pip install --python $(OLDEST) --no-deps .
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile tests/dora
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from perf import locks, paths, processes
-from perf.bench import hardware
+from perf.bench import hardware, stack
 from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
 from perf.errors import InputError
@@ -63,6 +63,7 @@ def run(
     require_writable(paths.results_dir())
     if trace and not (os.access(trace if trace.exists() else trace.parent, os.W_OK) and not trace.is_dir()):
         raise InputError(f"--trace {trace} is not a file that can be written.")
+    stack.require_recent()
     _quieten_libraries()
     if likely := hardware.likely_device(device):  # to refuse before PyTorch takes seconds to load
         plan = plan_for(request, likely)

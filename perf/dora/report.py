@@ -16,23 +16,16 @@ from perf.dora.layers.embedding import FusedEmbedding
 from perf.dora.layers.hooks import REPLACED, is_forward_replaced
 
 DORA, LORA = "DoRA", "LoRA"
-DROPOUT_NOTES = {
-    (
-        DORA,
-        "peft",
-    ): "Dropout follows PEFT's formula and random stream, which doubles the large matrix products. "
+DORA_NOTES = {
+    "peft": "Dropout follows PEFT's formula and random stream, which doubles the large matrix products. "
     'dropout="adapter" is faster: it drops only the adapter\'s inputs, as torchtune and axolotl do. That is '
     "the same in expectation and in eval mode, but a seed no longer gives PEFT's losses step by step.",
-    (
-        DORA,
-        "adapter",
-    ): "Dropout acts only on the adapter's inputs: PEFT's formula in expectation, with other masks.",
-    (
-        LORA,
-        "peft",
-    ): 'Dropout follows PEFT\'s random stream. dropout="adapter" is faster: it draws cheaper masks, '
+    "adapter": "Dropout acts only on the adapter's inputs: PEFT's formula in expectation, with other masks.",
+}
+LORA_NOTES = {
+    "peft": 'Dropout follows PEFT\'s random stream. dropout="adapter" is faster: it draws cheaper masks, '
     "but a seed no longer gives PEFT's losses step by step.",
-    (LORA, "adapter"): "Dropout follows PEFT's formula, with other masks.",
+    "adapter": "Dropout follows PEFT's formula, with other masks.",
 }
 NEVER_CALLED = "no call has reached it: it is unused so far, or another library's kernel reads its weights"
 
@@ -49,8 +42,8 @@ class FuseReport:
     method: str = DORA
 
     def __str__(self) -> str:
-        note = [DROPOUT_NOTES[self.method, self.dropout]] if self.dropout else []
-        return "\n".join([*self._lines(), *note])
+        notes = DORA_NOTES if self.method == DORA else LORA_NOTES
+        return "\n".join([*self._lines(), notes[self.dropout]] if self.dropout else self._lines())
 
     def _lines(self) -> list[str]:
         return [

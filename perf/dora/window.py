@@ -46,7 +46,7 @@ def _factors(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def _chunks(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Each is padded to whole sums."""
-    chunk, size = [], 0
+    chunk, size = list[Tensor](), 0
     for weight in weights:
         if size >= CHUNK_ELEMENTS:
             yield [*chunk, weight.new_zeros(-size % SUMMED_TOGETHER)]
