@@ -3,6 +3,7 @@
 They run in a child process, where PyTorch is changed to act as on CUDA. The caller needs no torch.
 """
 
+import atexit
 import gc
 import logging
 import os
@@ -35,6 +36,7 @@ def _prepare(as_cuda: bool) -> None:
     from perf.bench.dry import stand_ins
 
     stand_ins.install(as_cuda)
+    atexit.register(os._exit, 0)  # taking PyTorch down would add seconds
     gc.freeze()  # each trace starts with a collection, which need not visit the libraries
 
 

@@ -18,7 +18,7 @@ def shared_input(x: Tensor, layers: Sequence[Layer], method: Implementation, dro
     group = _Group(x, layers, method, drops)
     x, needs_dx = x.to(group.base), x.slot is not None
     ys = [x.like(group.output, width) for width in group.widths]
-    group.forward(x, group.drop(x), ys)
+    group.forward(x, group.drop(x, group.masks), ys)
     tape.saves()
     tape.record(ys, [x, group.adapters[0].a], lambda *dys: [group.backward(x, dys, needs_dx)])
     tape.part = REST
@@ -35,7 +35,7 @@ def gated_mlp(x: Tensor, layers: Sequence[Layer], method: Implementation, drops:
     # The activation's pass applies the gains, unless PEFT's dropout formula adds further terms.
     folded = method.is_dora and not inward.drops_from_base
     ys = [] if folded else [x.like(columns=own) for own in inward.widths]
-    inward.forward(x, inward.drop(x), ys)
+    inward.forward(x, inward.drop(x, inward.masks), ys)
     tape.saves()  # a checkpoint's second pass never reaches down
     h = x.like(columns=width)
     dropped = h.like() if drops else h
@@ -97,9 +97,8 @@ class _Group:
         self.a = [Tensor(tape, rank, x.columns, self.products, counted=counted) for _ in layers]
         self.b = [Tensor(tape, width, rank, self.products, counted=counted) for width in self.widths]
         if counted:
-            tape.launch(
-                "aten::_foreach_copy_", *self.a, *self.b, *(t for own in self.adapters for t in own[:2])
-            )
+            parameters = [each for own in self.adapters for each in (own.a, own.b)]
+            tape.launch("aten::_foreach_copy_", *self.a, *self.b, *parameters)
         if method.is_dora:
             self._norms()
         if method.is_dora and method.reuses_norms:
@@ -143,14 +142,14 @@ class _Group:
         for operator in operators:
             self.tape.launch(operator)
 
-    def drop(self, x: Tensor, masks: Tensors | None = None, dx: Tensor | None = None) -> Tensors:
+    def drop(self, x: Tensor, masks: Sequence[Tensor | None], dx: Tensor | None = None) -> Tensors:
         """The adapter's input under each mask. `dx` is masked in the same pass."""
         if not self.drops:
             return [x.view().to(self.products)]
         dropped = []
-        for mask in [[each] for each in (self.masks if masks is None else masks)] or [[]]:
+        for mask in masks or [None]:
             dropped.append(x.like())
-            _kernel("drop_kernel", x, dropped[-1], *mask, *([dx] if dx else []))
+            _kernel("drop_kernel", x, dropped[-1], *filter(None, (mask, dx)))
         return [each.to(self.products) for each in dropped]
 
     def _joined_a(self) -> Tensor:
@@ -168,13 +167,9 @@ class _Group:
         weights, self.dense = self.dense, []
         for index, (weight, b) in enumerate(zip(weights, self.b, strict=True)):
             y = ys[index] if ys else None
-            z = (
-                self.zs[index]
-                if self.zs
-                else y
-                if y and y.dtype == self.products
-                else x.like(self.products, b.rows)
-            )
+            z = self.zs[index] if self.zs else y  # plain LoRA computes in its output
+            if z is None or z.dtype != self.products:
+                z = x.like(self.products, b.rows)
             if self.drops_from_base and y:
                 dense = weight.to(self.base)
                 product(dropped[index], dense.to(self.products), x.columns, into=z)
@@ -186,6 +181,7 @@ class _Group:
             product(hidden, b, b.columns, thin=True, into=z)
             if weight.dtype == NF4 and x.rows <= MAX_TOKENS_OF_BITSANDBYTES:
                 self.tape.launch("aten::add_", z, z, product(x, weight.to(self.base), x.columns))
+                # In its first pass, DoRA has the weight at hand from the norm.
                 self.tape.rarer_calls[self.tape.calls[-1]] -= self.is_dora and self.tape.training
             else:
                 _add_product(z, x, weight.to(self.base))
@@ -250,9 +246,8 @@ class _Group:
         """They are cast while they are still joined."""
         a = self.adapters[0].a
         Tensor(self.tape, len(self.a) * a.rows, a.columns, self.products).to(a.dtype)
-        Tensor(self.tape, sum(self.widths), a.rows, FP32 if self.drops_from_base else self.products).to(
-            a.dtype
-        )
+        dtype_of_db = FP32 if self.drops_from_base else self.products
+        Tensor(self.tape, sum(self.widths), a.rows, dtype_of_db).to(a.dtype)
         if self.is_dora:
             self.on_gains("aten::div_", *(["aten::_to_copy"] if a.dtype != FP32 else []))
         for parameter in (each for adapter in self.adapters for each in adapter):
