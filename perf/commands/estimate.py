@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -89,8 +88,8 @@ def _follow(jobs: Sequence[tuple[Workload, str]]) -> dict[tuple[Workload, str], 
     """A dry run keeps a core busy, which would spoil a benchmark of the CPU."""
     from perf.store.estimates import keep
 
-    records = {}
-    with Progress() as progress, locks.holding(["cpu"], progress.waiting), closing(dry_runs(jobs)) as coming:
+    records, coming = {}, dry_runs(jobs)
+    with Progress() as progress, locks.holding(["cpu"], progress.waiting):
         progress.total = len(jobs)
         for job in jobs:
             progress.stage(f"Following {IMPLEMENTATIONS[job[1]].title}", 1)

@@ -62,11 +62,9 @@ def _identified(workload: Workload) -> dict[str, Any]:
 
 def keep(record: DryRun) -> None:
     """In the user's store, in place of an earlier one of the same job."""
-    row = (
-        record.as_row()
-        | _identified(record.workload)
-        | {"created_at": datetime.now(UTC).replace(tzinfo=None)}
-    )
+    row = record._asdict() | _identified(record.workload)
+    row["recorded"] = [entry._asdict() for entry in record.operations]
+    row["created_at"] = datetime.now(UTC).replace(tzinfo=None)
     paths.dry_runs_dir().mkdir(parents=True, exist_ok=True)
     with replacing(paths.dry_runs_dir() / f"{row['workload_id']}-{record.implementation}{SUFFIX}") as file:
         pq.write_table(pa.Table.from_pylist([row], STORED), file, compression="zstd")
@@ -103,7 +101,8 @@ def _dry_runs(path: Path) -> Iterator[dict[str, Any]]:
     if table["recorded"].null_count:
         raise ValueError("it is not a dry run")
     for row in table.to_pylist():
-        record = DryRun.of(row)
+        operations = [Operations(**entry) for entry in row["recorded"]]
+        record = DryRun(Workload.of(row), row["implementation"], operations, row["peak_mib"], row["versions"])
         for gpu in catalog.gpus().values():
             if can_price(gpu, row["precision"]):
                 yield listed(record.on(gpu), created_at=row["created_at"], versions=row["versions"])
