@@ -106,8 +106,9 @@ def telling_labels(frame: pl.DataFrame, group: str) -> list[str]:
 
 
 def fullest_rate(frame: pl.DataFrame) -> str:
-    """The figure that most of the user's imports have. Without imports, the first that any row has."""
+    """The figure that most of the latest import has. Without imports, the first that any row has."""
     own = frame.filter(source="imported", status="ok")
+    own = own.filter(pl.col("stored_at").eq_missing(pl.col("stored_at").max()))
     return max(RATES, key=lambda name: (own[name].count(), frame[name].count() > 0))
 
 
