@@ -1,36 +1,55 @@
 """Bring your own runs."""
 
+import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
-from perf.importers import recognise, repeats, staging
-from perf.importers.parsed import MAX_ROWS
+from perf.importers import repeats, staging
+from perf.importers.completion import Prepared
 from perf.store.imports import listing
+from perf.ui.imports import fields, stored, uploads
 from perf.ui.kit import access, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import caution, small_print
-from perf.ui.views import import_fields, imports, stored_imports
+from perf.ui.kit.text import caution, small_print, title_of
+
+MAX_PREVIEWED = 100
+TITLES = {
+    "outcome": "Is",
+    "file": "From",
+    **{column: fields.TITLES[column] for column in ("model", "gpu", "precision", "implementation", "rank")},
+    "num_gpus": "GPUs",
+    "quantization": "Base",
+    "seq_len": "Tokens",
+    "status": "Status",
+    "time_ms": "Step (ms)",
+    "tokens_per_s_per_gpu": "Tokens/s per GPU",
+    "samples_per_s": "Samples/s",
+    "reported_tflops_per_gpu": "TFLOP/s per GPU",
+    "peak_mib": "Peak (MiB)",
+}
 
 
-def draw_preview(prepared: list[staging.Prepared]) -> None:
+def draw_preview(prepared: list[Prepared]) -> None:
     report.heading("Preview")
     try:
         staged = staging.stage(prepared, store())
-        differences = staged.verdict.differences
     except repeats.Conflict as conflict:
-        staged, differences = None, [f"{conflict.cause}."]
-    if differences:
-        caution(" ".join(differences))
-        if st.checkbox("Replace what is stored", key=f"{key}_replace"):
-            staged = staging.stage(prepared, store(), replace=True)
-    if staged:
-        cut = f" The first {imports.MAX_PREVIEWED} are shown." * (len(staged.preview) > imports.MAX_PREVIEWED)
-        st.text(staged.summary() + cut)
-        label = f"Store {staged.count:,} new result{'s' * (staged.count != 1)}"
-        st.button(
-            label, type="primary", disabled=not staged.count, on_click=stored_imports.commit, args=(staged,)
-        )
-        report.table(imports.preview(staged))
+        caution(f"{conflict.cause}.")
+        if not st.checkbox("Replace what is stored", key=f"{key}_replace"):
+            return
+        staged = staging.stage(prepared, store(), replace=True)
+    cut = f" The first {MAX_PREVIEWED} are shown." if len(staged.rows) > MAX_PREVIEWED else ""
+    st.text(staged.summary() + cut)
+    label = f"Store {stored.results(staged.count, 'new result')}"
+    st.button(label, type="primary", disabled=not staged.count, on_click=stored.commit, args=(staged,))
+    rows = staged.rows.head(MAX_PREVIEWED).with_columns(
+        pl.col("implementation").map_elements(title_of, pl.String),
+        pl.col("status").replace("ok", None),
+        pl.col("quantization").replace("none", None),
+    )
+    report.table(
+        rows.select(pl.col(name).alias(title) for name, title in TITLES.items() if rows[name].count())
+    )
 
 
 report.title("Bring your own runs")
@@ -38,42 +57,36 @@ report.answer(
     "Drop in your last LoRA and DoRA runs, and see them side by side with the estimate for fusing. "
     "Nothing is stored until you have seen the preview."
 )
-locked, key = not access.can_change(), stored_imports.form_key()
+locked, key = not access.can_change(), stored.form_key()
 if locked:
     st.info(access.READ_ONLY, icon=":material/lock:")
-stored_imports.draw_outcome()
+stored.draw_outcome()
 left, right = st.columns(2)
 files = left.file_uploader("Files", accept_multiple_files=True, disabled=locked, key=f"{key}_files")
-folders = right.file_uploader(
-    "Output folders",
-    imports.FOLDER_SUFFIXES,
-    accept_multiple_files="directory",
-    disabled=locked,
-    key=f"{key}_folders",
-)
+with right.container(key="import_folders"):
+    folders = st.file_uploader(
+        "Output folders", uploads.FOLDER_SUFFIXES, "directory", disabled=locked, key=f"{key}_folders"
+    )
 small_print(
     "The Trainer's state, results or console output, any log with a line for each step, TensorBoard's "
     "events, exports of W&B and MLflow, Megatron's logs, and tables as CSV, Markdown or Parquet. A folder's "
-    f"configs say what was trained, and its weights are not uploaded. A table may have {MAX_ROWS:,} rows and "
-    f"{recognise.MAX_TABLE_BYTES >> 20} MiB."
+    "configs say what was trained, and its weights are not uploaded."
 )
 
 if (files or folders) and not locked:
-    cards, flags, preview = st.container(), st.container(), st.container()
+    cards, flags = st.container(), st.container()
     try:
         with flags:
-            options = import_fields.flags()
+            options = fields.flags()
         with cards, st.spinner("Reading"):
-            uploads = imports.Uploads([*files, *folders], options, key)
-        if uploads.is_ready:
-            with preview:
-                draw_preview(uploads.prepared)
+            read = uploads.Uploads([*files, *folders], options, key)
+        if read.is_ready:
+            draw_preview(read.prepared)
     except InputError as error:
-        with preview:
-            caution(str(error))
+        caution(str(error))
 else:
-    st.session_state.pop(imports.READINGS, None)
+    st.session_state.pop(uploads.READINGS, None)
 
-if stored := listing(store()):
+if entries := listing(store()):
     report.heading("Stored imports")
-    stored_imports.draw_list(stored)
+    stored.draw_list(entries)

@@ -1,5 +1,6 @@
 """`dorabench import`."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,7 @@ from typer import Argument, Option
 
 from perf.commands.options import FormatOption
 from perf.errors import InputError
-from perf.formats import Format, print_rows, warn_of_skipped
+from perf.formats import Format, print_rows, printable, warn_of_skipped
 
 if TYPE_CHECKING:
     import polars as pl
@@ -37,7 +38,7 @@ def import_files(
     ] = False,
     listing: Annotated[bool, Option("--list", help="List the stored imports.")] = False,
     correct: Annotated[str | None, Option(help="Give the import with this id the values of --set.")] = None,
-    remove: Annotated[str | None, Option(help="Remove the import with this id.")] = None,
+    remove: Annotated[str | None, Option(help="Undo the import with this id.")] = None,
     form: FormatOption = Format.table,
 ) -> None:
     """Bring in runs: the Trainer's output, step logs, W&B, MLflow, TensorBoard, Megatron or any table."""
@@ -52,7 +53,7 @@ def import_files(
         raise InputError("--preview is for files. Nothing was changed.")
     if remove:
         staging.remove(remove)
-        _say(f"Removed import {remove}.")
+        _say(f"Removed import {remove}. Any result that it replaced is back.")
         return
     if correct:
         _say(*staging.correct(correct, options.settings), f"Corrected import {correct}.")
@@ -73,19 +74,18 @@ def import_files(
     for one in prepared:
         _say(" ".join(one.notes), *map(str, one.questions), *one.doubts)
     ending = f"Stored. To undo: dorabench import --remove {import_id}" if import_id else "Nothing was stored."
-    differences = [f"{text} --replace stores this one instead." for text in staged.verdict.differences]
-    _say(*skipped, *differences, f"{staged.summary()} {ending}")
+    _say(*skipped, f"{staged.summary()} {ending}")
 
 
 def _print_preview(rows: "pl.DataFrame", form: Format) -> None:
     if len(rows) <= MAX_ROWS_IN_A_TABLE or form in (Format.csv, Format.markdown):
         print_rows(rows.columns, rows.to_dicts(), form)
     elif form is Format.json:  # indenting so many would take longer than importing them
-        print(rows.write_json())
+        print(json.dumps(rows.to_dicts()))
     else:
         print_rows(rows.columns, rows.head(FIRST_ROWS).to_dicts(), form)
         _say(f"These are the first {FIRST_ROWS} results. --format csv prints all.")
 
 
 def _say(*lines: str) -> None:
-    print(*lines, sep="\n", file=sys.stderr)
+    print(*map(printable, lines), sep="\n", file=sys.stderr)

@@ -1,7 +1,8 @@
 """What a column's header, or a name in a log, stands for, and in which unit."""
 
 import re
-from collections.abc import Collection, Mapping
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,18 +18,22 @@ FIGURES = (TIME, TOKENS, TFLOPS, "samples_per_s")
 JOB_TOKENS, UNSCOPED_TOKENS, JOB_TFLOPS = "total_tokens_per_s", "unscoped_tokens_per_s", "total_tflops"
 GPU_SAMPLES = "samples_per_s_per_gpu"
 ANY_FIGURE = (*FIGURES, JOB_TOKENS, UNSCOPED_TOKENS, JOB_TFLOPS, GPU_SAMPLES)
+TOKEN_RATES = (TOKENS, JOB_TOKENS, UNSCOPED_TOKENS)
 METHOD, USES_DORA, IN_FOUR_BITS = "method", "use_dora", "load_in_4bit"
 # What only a series of steps has. Its values tell whether a time or a count of tokens is cumulative.
 STEP, ITERATION, EPOCH, TOKEN_COUNT = "step", "iteration", "epoch", "tokens"
 CLOCK, INTERVAL, SOME_TIME = "clock", "interval", "some_time"
 OF_STEPS = (STEP, ITERATION, EPOCH, TOKEN_COUNT, CLOCK, INTERVAL, SOME_TIME)
+TIMESTAMPS = "its timestamps"  # the name that a log's dates and times of day go by
+# The doubts of the less direct ways to a step's time. A rate of steps is often an average since the start.
+BY_CLOCK, BY_RATE, BY_TIMESTAMPS = 6, 7, 8
 
 STEPS_A_SECOND = "steps/s"
 IN_MS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4, "h": 3.6e6}
 # GB and MB are read as GiB and MiB, which is what nearly every training script prints under those names.
 IN_MIB = {"bytes": 2.0**-20, "KiB": 2.0**-10, "MiB": 1.0, "GiB": 1024.0, "MB": 1.0, "GB": 1024.0}
 IN_MIB["10⁹ bytes"] = 1e9 / 2**20
-MULTIPLES = {"k": 1e3, "M": 1e6, "Ki": 1024.0}  # a length of 4k is 4096 tokens
+FACTORS = IN_MS | IN_MIB | {"k": 1e3, "M": 1e6, "Ki": 1024.0}  # a length of 4k is 4096 tokens
 
 
 class Meaning(NamedTuple):
@@ -37,7 +42,8 @@ class Meaning(NamedTuple):
     doubt: int = 0  # of several names for a column, the least doubtful counts. 0 for an exact name
 
 
-SET_BY_THE_STORE = ("schema_version", "source", "shipped", "stored_at", "import_id", "workload_id", "tags")
+SET_BY_THE_STORE: tuple[str, ...] = ("schema_version", "source", "shipped", "stored_at", "import_id")
+SET_BY_THE_STORE += ("workload_id", "tags", "content_id", "replaces")
 COLUMNS = tuple(name for name in SCHEMA.names if name not in SET_BY_THE_STORE)
 OTHER_EXACT_NAMES = {
     "model": ("model_size", "model_name"),
@@ -85,11 +91,12 @@ BY_TOOL = {
     "peak_memory_active": Meaning(MEMORY, "GiB", 2),
     "peak_memory_reserved": Meaning(MEMORY, "GiB", 6),
     "vram_allocated": Meaning(MEMORY, "GiB", 1),  # LLaMA-Factory
-    "elapsed_time": Meaning(SOME_TIME, None, 1),
-    "train_runtime": Meaning(CLOCK, "s", 1),  # transformers
+    "train_runtime": Meaning(CLOCK, "s", BY_CLOCK - 1),  # transformers
     "train_batch_size": None,  # one GPU's to transformers, and the whole job's to DeepSpeed
-    "_runtime": Meaning(CLOCK, "s", 2),  # W&B
+    "_runtime": Meaning(CLOCK, "s", BY_CLOCK),  # W&B
     "_step": Meaning(STEP, None, 9),
+    "tokens/train_per_sec_per_gpu": Meaning(TOKENS, None, 3),  # axolotl
+    "its_timestamps": Meaning(CLOCK, "s", BY_TIMESTAMPS),
 }
 MEGATRONS = ("iteration_time", "lm_loss", "loss_scale", "grad_norm_vs_samples")
 BRIDGES = (
@@ -97,12 +104,12 @@ BRIDGES = (
     "throughput/device/tokens_per_sec",
     "throughput/device/samples_per_sec",
 )
-FROM_WANDB = "<from W&B>"  # stands among the names of a file that is one of its exports
 # Names that mean different things in different tools, each with the names that give the tool away.
 BY_COMPANY = (
     ("throughput/tflops", BRIDGES, Meaning(JOB_TFLOPS, None, 1)),
     ("throughput", ("current_steps", "total_tokens"), Meaning(JOB_TOKENS, None, 1)),  # LLaMA-Factory
-    ("throughput", (*MEGATRONS, FROM_WANDB), Meaning(TFLOPS, None, 1)),
+    ("throughput", MEGATRONS, Meaning(TFLOPS, None, 1)),  # also in any export of W&B
+    ("elapsed_time", ("remaining_time",), Meaning(CLOCK, "s", BY_CLOCK)),  # and ms-swift
     ("tps", ("mfu", "tflops"), Meaning(TOKENS, None, 1)),  # torchtitan, which once called it wps
     ("wps", ("mfu",), Meaning(TOKENS, None, 1)),
 )
@@ -144,7 +151,7 @@ PHRASES = {
     "gpu": "gpu model, gpu name, accelerator, hardware",
     "num_gpus": "num gpu, gpu count, num gpu used",
     "precision": "mixed precision",
-    "seq_len": "seq length, sequence length, context length",
+    "seq_len": "seq length, sequence length, context length, actual seqlen",
     "batch": (
         "per gpu batch size, instantaneous batch size per gpu, batch size per gpu, local batch size, "
         "micro batch size, mbs, batch size"
@@ -186,33 +193,38 @@ TIMES = {
     CLOCK: "total (elapsed )?time|wall ?(clock )?time|wall clock|runtime|timestamp|cumulative time",
     SOME_TIME: "time|elapsed( time)?|duration|took",
 }
-MEMORY_WORDS = {
-    "memory",
-    "peak",
-    "max",
-    "allocated",
-    "active",
-    "reserved",
-    "used",
-    "usage",
-    "gpu",
-    "cuda",
-    "per",
+MEMORY_WORDS = re.compile("memory|peak|max|allocated|active|reserved|used|usage|gpu|cuda|per")
+RATE_LIKE = re.compile(r"(?i)per_?s|tflop|throughput|speed|/s")
+TIME_LIKE = re.compile(r"(?i)time|latency|duration|elapsed")
+OF_A_WHOLE_RUN = re.compile(r"(?i)total|train|run|epoch|wall|remaining|eta\b|\b(min|minutes|h|hrs|hours)\b")
+FIGURE_TITLES = {
+    "time_s": "a step's time in seconds",
+    "time_ms": "a step's time in milliseconds",
+    TOKENS: "tokens/s per GPU",
+    JOB_TOKENS: "tokens/s of the whole job",
+    "samples_per_s": "samples/s of the whole job",
+    TFLOPS: "TFLOP/s per GPU",
 }
-LOOKS_LIKE_A_FIGURE = re.compile(r"per_?s|tflop|throughput|speed|/s|time|latency|duration", re.IGNORECASE)
-MAX_NAMES_LISTED = 30
+
+
+def listed(texts: Sequence[str], most: int = 30) -> str:
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
 
 
 def plain(header: str) -> str:
     return re.sub(r"[\s-]+", "_", header.strip().lower())
 
 
+def spellings(name: str) -> tuple[str, str]:
+    """With and without the unit in square brackets, which a log's reader takes from the value."""
+    return plain(name), plain(name.rpartition(" [")[0] or name)
+
+
 def _words(name: str) -> list[str]:
-    text = (
-        re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name.strip()).lower().replace("µ", "u").replace("μ", "u")
-    )
-    words = re.findall(r"[^\W_]+|[#%]", PER.sub(" per ", SECTION.sub("", text)))
-    return [SYNONYMS.get(word, word) for word in words if word not in FILLERS]
+    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", unicodedata.normalize("NFKC", name).strip())
+    text = PER.sub(" per ", SECTION.sub("", text.lower().replace("μ", "u")))
+    return [SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+|[#%]", text) if word not in FILLERS]
 
 
 @lru_cache(maxsize=2**14)
@@ -233,7 +245,7 @@ def meaning(name: str) -> Meaning | None:
 
 def _rate(phrase: str) -> Meaning | None:
     if phrase in ("step per s", "batches per s"):
-        return Meaning(TIME, STEPS_A_SECOND, 5)
+        return Meaning(TIME, STEPS_A_SECOND, BY_RATE)
     scope = 0 if "per gpu" in phrase else 1 if WHOLE_JOB.search(phrase) else 2
     rest = WHOLE_JOB.sub("", phrase.replace("per gpu", "")).split()
     unit = next((word for word in rest if word == "k"), None)
@@ -246,17 +258,16 @@ def _rate(phrase: str) -> Meaning | None:
 def _time(words: list[str]) -> Meaning | None:
     unit = next((word for word in words if word in IN_MS), None)
     phrase = " ".join(word for word in words if word != unit)
-    if (phrase == "step" and unit) or (phrase in ("", "time") and unit == "ms"):
-        return Meaning(TIME if phrase == "step" else SOME_TIME, unit, 3)
-    if not phrase and unit:
-        return Meaning(SOME_TIME, unit, 4)
-    return next((Meaning(kind, unit, 2) for kind, form in TIMES.items() if re.fullmatch(form, phrase)), None)
+    if unit and phrase in ("step", ""):
+        return Meaning(TIME if phrase else SOME_TIME, unit, 3)
+    kind = next((kind for kind, form in TIMES.items() if re.fullmatch(form, phrase)), None)
+    return Meaning(kind, unit, BY_CLOCK if kind == CLOCK else 2) if kind else None
 
 
 def _memory(words: list[str]) -> Meaning | None:
     unit = next((unit for unit in IN_MIB if unit.lower() in words), None)
     rest = set(words) - {(unit or "").lower()}
-    if not (rest <= MEMORY_WORDS and ("memory" in rest or (unit and "peak" in rest))):
+    if not (all(map(MEMORY_WORDS.fullmatch, rest)) and ("memory" in rest or (unit and "peak" in rest))):
         return None
     kind = 0 if "allocated" in rest else 4 if "reserved" in rest else 1
     return Meaning(MEMORY, unit, 2 + kind + (0 if rest & {"peak", "max"} else 5))
@@ -274,18 +285,21 @@ def unit_in(text: str, column: str) -> str | None:
 
 
 def meanings(
-    names: Collection[str], mapping: Mapping[str, str], company: Collection[str] = ()
+    names: Sequence[str], mapping: Mapping[str, str], from_wandb: bool = False
 ) -> dict[str, Meaning]:
     """Of those of a file's names that have one. --map comes first, then what the names tell of their tool."""
-    by_plain = {plain(name): name for name in reversed(list(names))}
+    by_plain = {spelling: name for name in reversed(names) for spelling in spellings(name)}
     found = {name: known for name in names if (known := meaning(name))}
     for spelling, companions, known in reversed(BY_COMPANY):
-        if spelling in by_plain and any(other in by_plain or other in company for other in companions):
+        if spelling in by_plain and (
+            by_plain.keys() & companions or (from_wandb and companions == MEGATRONS)
+        ):
             found[by_plain[spelling]] = known
     for left, source in mapping.items():
         if (name := source if source in names else by_plain.get(plain(source))) is None:
-            offered = close_names(source, names) or list(names)[:MAX_NAMES_LISTED]
-            raise InputError(f"it has no {source!r} for --map. It has {', '.join(offered)}")
+            raise InputError(
+                f"it has no {source!r} for --map. It has {listed(close_names(source, names) or names)}"
+            )
         found[name] = _mapped(left, name, found.get(name))
     return found
 
@@ -312,15 +326,18 @@ def best(found: Mapping[str, Meaning], column: str) -> list[str]:
 
 def conversion(units: Collection[str | None]) -> str:
     """For the preview: what was done to numbers in these units."""
-    factors = IN_MIB | IN_MS | MULTIPLES
-    steps = [
-        "1000 ÷ steps/s"
-        if unit == STEPS_A_SECOND
-        else f"{unit}{f', read as {unit[0]}iB,' * (unit in ('GB', 'MB'))} × {factors[unit]:.7g}"
-        for unit in sorted(filter(None, units))
-        if unit not in ("ms", "MiB")
-    ]
+    said = {unit: f"{unit} × {factor:.7g}" for unit, factor in FACTORS.items()}
+    said |= {"GB": "GB, read as GiB, × 1024", "MB": "MB, read as MiB", STEPS_A_SECOND: "1000 ÷ steps/s"}
+    steps = [text for unit, text in said.items() if unit in units and unit not in ("ms", "MiB")]
     return f" ({'; '.join(steps)})" if steps else ""
+
+
+def columns_note(taken: Mapping[str, str]) -> str:
+    """`taken` says where each column is from."""
+    sources = (
+        f"{re.sub('unscoped_|assumed:', '', column)} from {source}" for column, source in taken.items()
+    )
+    return f"Columns: {', '.join(sources)}." if taken else ""
 
 
 def target(name: str, flag: str) -> str:
@@ -335,9 +352,7 @@ def target(name: str, flag: str) -> str:
     if spelling in SET_BY_THE_STORE:
         raise InputError(f"{flag} cannot give {name}, which the store sets itself.")
     if close := get_close_matches(spelling, EXACT, 1, cutoff=0.8):
-        raise InputError(
-            f"{flag} names no column {name!r}. Did you mean {EXACT[close[0]].column}, or {TAG_PREFIX}{name}?"
-        )
+        raise InputError(f"{flag} names no column {name!r}. Did you mean {close[0]}, or {TAG_PREFIX}{name}?")
     return TAG_PREFIX + name
 
 
@@ -346,38 +361,43 @@ def question(text: str, name: str, lefts: Mapping[str, str]) -> Question:
     return Question(text, {label: Options(mapping={left: name}) for label, left in lefts.items()})
 
 
-def unit_question(name: str, column: str) -> Question:
-    units = {"seconds": "time_s", "milliseconds": "time_ms"}
+def choice(column: str, names: Sequence[str]) -> Question:
+    return Question(f"Which is {column}?", {name: Options(mapping={column: name}) for name in names})
+
+
+def unit_question(name: str, column: str, unit: str | None = None) -> Question:
+    if column == SOME_TIME:
+        unit = unit or "s"
+        kinds = {f"one step's, in {unit}": f"time_{unit}", "since the line before": f"interval_{unit}"}
+        return question(f"Which time is {name!r}?", name, kinds)
+    kind = CLOCK if column == CLOCK else "time"
+    units = {"seconds": f"{kind}_s", "milliseconds": f"{kind}_ms"}
     if column == MEMORY:
         units = {"GiB": "peak_gib", "MiB": "peak_mib", "bytes": "peak_bytes"}
     return question(f"What is the unit of {name!r}?", name, units)
 
 
-FIGURE_TITLES = {
-    "a step's time in seconds": "time_s",
-    "a step's time in milliseconds": "time_ms",
-    "tokens/s per GPU": TOKENS,
-    "tokens/s of the whole job": JOB_TOKENS,
-    "samples/s of the whole job": "samples_per_s",
-    "TFLOP/s per GPU": TFLOPS,
-}
-
-
-def no_figure(names: Collection[str], kind: str) -> NoFigure:
-    """`kind` says what the file is."""
-    likely = [name for name in names if LOOKS_LIKE_A_FIGURE.search(name)]
-    likely.sort(key=lambda name: bool(re.search("time|duration", name, re.IGNORECASE)))  # rates first
-    listed = list(dict.fromkeys([*likely, *names]))[:MAX_NAMES_LISTED]
-    more = f" and {len(names) - len(listed)} more" * (len(names) > len(listed))
+def no_figure(names: Sequence[str], kind: str) -> NoFigure:
+    """`kind` says what the file is. A name is offered only as what the file leaves possible."""
+    found = meanings(names, {})
+    counts_steps = any(
+        known.column in (STEP, EPOCH) and n.lower().endswith("s") for n, known in found.items()
+    )
+    rates = [name for name in names if RATE_LIKE.search(name)]
+    times = [name for name in names if TIME_LIKE.search(name) and name not in rates]
+    totals = [name for name in times if counts_steps or OF_A_WHOLE_RUN.search(name.replace("_", " "))]
+    offered = [*rates, *(name for name in times if name not in totals)]
     answers = {
         f"{name} is {title}": Options(mapping={left: name})
-        for name in likely or listed
-        for title, left in FIGURE_TITLES.items()
+        for name in offered or [name for name in names[:30] if name not in (*found, *totals)]
+        for left, title in FIGURE_TITLES.items()
     }
-    return NoFigure(
-        f"it is {kind}, and nothing in it is known to be a step's time or a throughput. "
-        f"It has {', '.join(listed) or 'no values'}{more}",
-        [Question("Which is its time or its rate?", answers)] * bool(answers),
-        f"If one of these is, name it with --map COLUMN=NAME, where COLUMN is one of "
-        f"{', '.join(FIGURE_TITLES.values())}",
+    cause = f"it is {kind}, and nothing in it is known to be a step's time or a throughput. It has "
+    cause += listed(list(dict.fromkeys([*offered, *names]))) or "no values"
+    advice = (
+        f"If one of these is, name it with --map COLUMN=NAME. COLUMN is one of {', '.join(FIGURE_TITLES)}"
     )
+    if totals and not offered:
+        cause += f". {listed(totals)} is the time of many steps"
+        return NoFigure(cause, advice="Divide it by their number, in a column named step_time_s")
+    return NoFigure(cause, [Question("Which is its time or its rate?", answers)] if answers else [], advice)

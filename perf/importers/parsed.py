@@ -1,7 +1,7 @@
 """What a reader is given, what it returns, and what it asks when a file does not tell."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,8 +11,12 @@ import pyarrow as pa
 from perf.errors import InputError
 from perf.store.schema import SCHEMA
 
-# Beside the schema's own, a reader's rows have these columns, and others that begin with these prefixes.
-WHERE, IDENTITY = "_where", "_identity"
+# A result as a reader gives it: the schema's columns, and those below.
+Record = dict[str, Any]
+WHERE = "_where"  # its place in the file, for messages
+# Bytes that are the same when it is imported again, and differ for a run with other times.
+# A log that has grown only adds to their end.
+IDENTITY = "_identity"
 TAG_PREFIX, ASSUMED_PREFIX = "tag:", "assumed:"
 TYPES = dict(pl.DataFrame(SCHEMA.empty_table()).schema)
 MAX_ROWS = 250_000
@@ -26,20 +30,14 @@ class Options:
     dates: str | None = None
 
     def __or__(self, later: "Options") -> "Options":
-        return Options(
-            {**self.settings, **later.settings},
-            {**self.mapping, **later.mapping},
-            later.decimal or self.decimal,
-            later.dates or self.dates,
-        )
+        settings, mapping = {**self.settings, **later.settings}, {**self.mapping, **later.mapping}
+        return Options(settings, mapping, later.decimal or self.decimal, later.dates or self.dates)
 
     def flags(self) -> str:
-        pairs = {"--set": self.settings, "--map": self.mapping}
-        words = [(flag, f"{name}={value}") for flag, given in pairs.items() for name, value in given.items()]
-        words += [
-            pair for pair in (("--decimal", self.decimal or ""), ("--dates", self.dates or "")) if pair[1]
-        ]
-        return " ".join(map(shlex.join, words))
+        words = [("--set", f"{name}={value}") for name, value in self.settings.items()]
+        words += [("--map", f"{column}={name}") for column, name in self.mapping.items()]
+        words += [("--decimal", self.decimal or ""), ("--dates", self.dates or "")]
+        return " ".join(shlex.join(pair) for pair in words if pair[1])
 
 
 class Question(NamedTuple):
@@ -57,7 +55,7 @@ class Unanswered(InputError):
     """`cause` is the message without its advice on flags."""
 
     def __init__(self, cause: str, questions: Sequence[Question] = (), advice: str | None = None) -> None:
-        super().__init__(f"{cause}. {advice or ' '.join(map(str, questions))}")
+        super().__init__(f"{cause}. {advice or ' '.join(map(str, questions))}".rstrip())
         self.cause, self.questions = cause, questions
 
 
@@ -65,17 +63,10 @@ class NoFigure(Unanswered):
     """The file was read, and holds no time or rate."""
 
 
-@dataclass
-class Record:
-    """One result, for a format that has few."""
-
-    where: str  # for messages
-    columns: dict[str, Any]
-    tags: dict[str, str] = field(default_factory=dict)
-    # What makes it the same run when it is imported again. Records with the same one form a run.
-    identity: object = None
-    # Follows from the file, but gives way to --set.
-    assumed: dict[str, Any] = field(default_factory=dict)
+class BadCell(InputError):
+    def __init__(self, cell: str, problem: str, *questions: Question) -> None:
+        super().__init__(f"{cell[:80]!r} {problem}")
+        self.cell, self.questions = cell, questions
 
 
 @dataclass
@@ -87,23 +78,22 @@ class ParsedFile:
     is_table: bool = False
     several_gpus: bool = False  # for certain, though their number may be unknown
     unscoped_name: str = ""  # of a token rate that does not say whether it is one GPU's
-    released_ids: bool = False  # its identities are those of the first release, and must never change
 
 
-def frame_of(records: Iterable[Record]) -> pl.DataFrame:
-    rows = [
-        {WHERE: record.where, IDENTITY: repr(record.identity), **record.columns}
-        | {TAG_PREFIX + name: text for name, text in record.tags.items()}
-        | {ASSUMED_PREFIX + name: value for name, value in record.assumed.items()}
-        for record in records
-    ]
-    columns = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    kinds = {field.name: field.type for field in SCHEMA}
-    arrays = {
-        name: pa.array([row.get(name) for row in rows], kinds.get(name.removeprefix(ASSUMED_PREFIX)))
-        for name in columns
-    }
-    return pl.DataFrame(pa.table(arrays))
+def assumed(**columns: Any) -> Record:
+    """Columns that follow from the file, but give way to --set."""
+    return {ASSUMED_PREFIX + name: value for name, value in columns.items()}
+
+
+def frame_of(records: Sequence[Record]) -> pl.DataFrame:
+    kinds = {column.name: column.type for column in SCHEMA}
+    given = dict.fromkeys(name for record in records for name, value in record.items() if value is not None)
+    return pl.DataFrame(
+        pl.Series(
+            name, pa.array([r.get(name) for r in records], kinds.get(name.removeprefix(ASSUMED_PREFIX)))
+        )
+        for name in given
+    )
 
 
 def limit_rows(count: int) -> None:

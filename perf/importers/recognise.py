@@ -3,9 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, BinaryIO
 
 import polars as pl
@@ -29,158 +28,118 @@ from perf.importers.formats import (
     trainer,
 )
 from perf.importers.parsed import NoFigure, Options, ParsedFile, limit_rows
+from perf.record_format import VERSION_KEY
 
-MAX_LOG_BYTES, MAX_TABLE_BYTES = 2**30, 20 * 2**20
-MAX_PARQUET_CELLS = 20_000_000
+MAX_LOG_BYTES, MAX_TABLE_BYTES, MAX_PARQUET_CELLS = 2**30, 20 * 2**20, 20_000_000
 LONGEST_LINE, BYTES_TO_JUDGE_BY = 2**16, 2**18
 # Behind a comment or a fence it is still JSON, if broken, and must not pass for a log with a value a line.
-JSON_START = re.compile(r'((//|```).*\n)*\s*(\{\s*["}]|\[\s*[{\]])')
-# By their first bytes. Nothing is unpacked, and above all nothing is unpickled.
-BINARY_KINDS = {
-    (b"PK\x03\x04",): "a ZIP archive, such as a workbook or training_args.bin. Save a workbook as CSV UTF-8; "
-    "a pickle is never opened, since that can run code",
-    (
-        b"\x80\x02",
-        b"\x80\x03",
-        b"\x80\x04",
-        b"\x80\x05",
-    ): "a pickle, which is never opened, since that can run code",
-    (b"\x1f\x8b",): "compressed with gzip. Unpack it first",
-    (b"SQLite format",): "a database. Export its runs as CSV",
-}
+JSON_START = re.compile(r'((//|```).*\n)*+\s*(\{\s*["}]|\[\s*[{\]])')
+# torch.save writes a ZIP archive, as a workbook is.
+PICKLE_OR_ZIP = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]")
 
 
 def read(file: BinaryIO, options: Options) -> ParsedFile:
-    size = file.seek(0, io.SEEK_END)
-    if not size:
-        raise InputError("it is empty")
-    _limit(size, MAX_LOG_BYTES, "any file")
-    file.seek(0)
+    _limit(file, MAX_LOG_BYTES, "any file")
     start = file.read(BYTES_TO_JUDGE_BY)
     file.seek(0)
+    if not start:
+        raise InputError("it is empty")
+    if PICKLE_OR_ZIP.match(start):
+        raise InputError("it is an archive or a pickle, which is never opened. Save a workbook as CSV UTF-8")
     if start.startswith(b"PAR1"):
-        _limit(size, MAX_TABLE_BYTES, "a table")
         return _parquet(file, options)
-    if tensorboard.recognises(start):
+    if tensorboard.SIGNATURE in start[:64]:
         return tensorboard.read(file, options)
-    for signatures, kind in BINARY_KINDS.items():
-        if start.startswith(signatures):
-            raise InputError(f"it is {kind}")
-    return _text(file, size, _unix_lines(start.decode("utf-8-sig", errors="replace")), options)
+    return _text(file, _decoded(start, errors="replace"), options)
 
 
-def _limit(size: int, most: int, what: str) -> None:
-    if size > most:
+def _limit(file: BinaryIO, most: int, what: str) -> None:
+    if (size := file.seek(0, io.SEEK_END)) > most:
         raise InputError(f"it has {size / 2**20:,.0f} MiB, and the limit for {what} is {most >> 20:,} MiB")
+    file.seek(0)
 
 
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _decoded(content: bytes, errors: str = "strict") -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors).read()
+    except UnicodeDecodeError as error:
+        raise InputError("it is not UTF-8 text. Unpack it, or save it as CSV UTF-8") from error
 
 
-def _text(file: BinaryIO, size: int, start: str, options: Options) -> ParsedFile:
-    def whole() -> str:
-        _limit(size, MAX_TABLE_BYTES, "anything but a log")
-        file.seek(0)
+def _whole(file: BinaryIO) -> str:
+    _limit(file, MAX_TABLE_BYTES, "anything but a log")
+    return _decoded(file.read())
+
+
+def _lines(file: BinaryIO) -> Iterator[str]:
+    file.seek(0)
+    # Ranks that write over each other leave broken characters, in lines that do not matter.
+    text = io.TextIOWrapper(file, "utf-8-sig", errors="replace")
+    is_too_long = False
+    while line := text.readline(LONGEST_LINE):
+        was_too_long, is_too_long = is_too_long, len(line) == LONGEST_LINE and not line.endswith("\n")
+        if not (was_too_long or is_too_long):
+            yield line
+    text.detach()
+
+
+def _text(file: BinaryIO, start: str, options: Options) -> ParsedFile:
+    header = refusal = None
+    if JSON_START.match(start):
+        objects = _leading_objects(start) if "\n" in start.strip() else []
+        if not objects:
+            return _json(_whole(file), options)
+        if _is_a_run(objects[-1]):  # the first line of a log may hold its settings
+            return _json(f"[{','.join(filter(str.strip, _whole(file).splitlines()))}]", options)
+    elif markdown.RULE.search(start):
         try:
-            return _unix_lines(file.read().decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise InputError(
-                f"it is not UTF-8 text (byte {error.start:,}). Unpack it, or save it as CSV UTF-8"
-            ) from error
-
-    is_json = bool(JSON_START.match(start))
-    lines_of_json = _json_lines(start.split("\n", 3)[:2]) if is_json else []
-    if is_json and len(lines_of_json) < 2 and not (lines_of_json and "\n" in start.strip()):
-        try:
-            return _json(json.loads(whole()), options)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"it is broken JSON: {error}") from error
-    if lines_of_json and _are_runs(lines_of_json):
-        lines = whole().strip().split("\n")
-        limit_rows(len(lines))
-        if len(runs := _json_lines(lines)) == sum(1 for line in lines if line.strip()):
-            return _table(grid.from_objects(runs), options)
-
-    no_figure = None
-    if markdown.RULE.search(start) and size <= MAX_TABLE_BYTES:
-        try:
-            return _markdown(whole(), options)
+            return _markdown(_whole(file), options)
         except InputError as error:  # a log may print a table of something else
-            no_figure = error
-    header = None if is_json or no_figure else grid.find_header(start, options.mapping.values())
-    if not (header and header.has_figure):
-        try:
-            if parsed := _log(file, options):
-                return parsed
-        except NoFigure:
-            if not (no_figure or (header and _looks_like_a_table(start, header))):
-                raise
-    if no_figure:
-        raise no_figure
-    text = whole()
-    if header and (header.has_figure or _looks_like_a_table(start, header)):
+            refusal = error
+    elif (header := grid.find_header(start, options.mapping.values())) and header.has_figure:
+        return _table(grid.read(_whole(file), header), options)
+
+    if parsed := megatron.read(_lines(file)):
+        return _without_mapping(parsed, options)
+    if parsed := step_log.read(_lines(file), options):
+        return parsed
+    text = _whole(file)
+    if header:
         return _table(grid.read(text, header), options)
-    first = next((line.strip() for line in text.split("\n", 99) if line.strip()), "")[:80]
-    raise NoFigure(
-        f"it is not a format that can be imported: it is text that begins {first!r}, with neither a table's "
-        "header nor lines of steps",
-        advice="A log needs a line for each step, with its time, a rate or a timestamp",
+    raise refusal or NoFigure(
+        f"it is not a format that can be imported: it begins {text.strip()[:80]!r}",
+        advice="A table needs a header, and a log a line for each step with its time, a rate or a timestamp",
     )
 
 
-def _looks_like_a_table(start: str, header: grid.Header) -> bool:
-    """A header has names, and no values."""
-    line = start.split("\n")[header.line - 1]
-    return not re.search(r"[{}]|[:=] *\d|(?i:step|iter) \d|\d\.\d+ *($|[,;|\t])", line) and "\0" not in line
-
-
-def _log(file: BinaryIO, options: Options) -> ParsedFile | None:
-    def lines(reader: Callable[[Iterable[str]], ParsedFile | None]) -> ParsedFile | None:
-        file.seek(0)
-        # Ranks that write over each other leave broken characters, in lines that do not matter.
-        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace")
-        try:
-            return reader(iter(partial(text.readline, LONGEST_LINE), ""))
-        finally:
-            text.detach()
-
-    if not (pretraining := lines(megatron.read)):
-        return lines(partial(step_log.read, options=options))
-    if "time_ms" not in pretraining.rows:  # other tools print their arguments as Megatron does
-        with suppress(InputError):
-            other = lines(partial(step_log.read, options=options))
-            if other and "time_ms" in other.rows and other.rows["n"].max() > 1:  # type: ignore[operator]
-                return other
-    return _without_mapping(pretraining, options)
-
-
-def _json_lines(lines: Iterable[str]) -> list[dict[str, Any]]:
+def _leading_objects(start: str) -> list[dict[str, Any]]:
+    """Of JSON lines, the first two."""
     objects = []
-    for line in lines:
-        with suppress(ValueError, RecursionError):
+    with suppress(ValueError, RecursionError):
+        for line in start.strip().split("\n", 2)[:2]:
             objects += [entry] if isinstance(entry := json.loads(line), dict) else []
     return objects
 
 
-def _are_runs(objects: list[dict[str, Any]]) -> bool:
-    """Whether each object is a run, and not a step."""
-    columns = {known.column for entry in objects[:2] for known in map(names.meaning, entry) if known}
-    names_a_run = "name" in objects[0] or columns & {"model", "gpu", "implementation", names.METHOD, "run_id"}
-    return bool(names_a_run) and not columns & {names.STEP, names.ITERATION}
+def _is_a_run(entry: Mapping[str, Any]) -> bool:
+    """And not a step."""
+    columns = {known.column for known in map(names.meaning, entry) if known}
+    is_named = "name" in entry or columns & {"model", "gpu", "implementation", names.METHOD, "run_id"}
+    return bool(is_named) and not columns & {names.STEP, names.ITERATION}
 
 
-def _json(document: Any, options: Options) -> ParsedFile:
+def _json(text: str, options: Options) -> ParsedFile:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is broken JSON: {error}") from error
     if isinstance(document, list):
         objects = [entry for entry in document if isinstance(entry, dict)]
-        if objects and not _are_runs(objects):
-            log = step_log.Log(options)
-            for entry in objects:
-                log.add(step_log.fields_of(entry))
-            if parsed := log.result("a list of steps in JSON"):
-                return parsed
-        return _table(grid.from_objects(objects), options, "a list of runs in JSON")
-    if run_record.recognises(document):
+        is_log = objects and not _is_a_run(objects[0]) and any(names.STEP in entry for entry in objects)
+        if not is_log:
+            return _table(grid.from_objects(objects), options)
+        document = {"log_history": objects}
+    if VERSION_KEY in document:
         return _without_mapping(run_record.read(document), options)
     if "benchmarks" in document:
         return _without_mapping(dora_paper.read(document), options)
@@ -188,11 +147,9 @@ def _json(document: Any, options: Options) -> ParsedFile:
         return _without_mapping(peft_comparison.read(document), options)
     if trainer.recognises(document):
         return trainer.read(document, options)
-    if model_configs.recognises(document):
-        raise NoFigure(
-            "it is a model's or an adapter's config, which says what was trained but not how fast",
-            advice="Give it together with the run's trainer_state.json or log",
-        )
+    if model_configs.kind(document):
+        advice = "Give it together with the run's trainer_state.json or log"
+        raise NoFigure("it is a config, which says what was trained but not how fast", advice=advice)
     flat = {key: value for key, value in document.items() if not isinstance(value, Mapping | list)}
     if not flat:
         raise names.no_figure(list(document), "a JSON object")
@@ -200,35 +157,30 @@ def _json(document: Any, options: Options) -> ParsedFile:
 
 
 def _markdown(text: str, options: Options) -> ParsedFile:
-    """Every table that holds a figure."""
-    results, refusals = [], []
+    """Every table that holds a figure. With --map, those that have its columns."""
+    results, refusal = [], InputError("it has no Markdown table with the columns of --map")
     for cells in markdown.tables(text):
         try:
-            names.meanings(cells.cells.columns, options.mapping)
-        except InputError as error:  # --map is for another of its tables
-            refusals.append(error)
-            continue
-        try:
-            results.append(_table(cells, options, "a Markdown table"))
+            if all(cells.find(names.plain(name)) for name in options.mapping.values()):
+                results.append(_table(cells, options, "a Markdown table"))
         except NoFigure as error:
-            refusals.insert(0, error)
+            refusal = error
     if not results:
-        raise refusals[0] if refusals else InputError("it has a Markdown table without a header")
+        raise refusal
     first, *others = results
     first.rows = pl.concat([parsed.rows for parsed in results], how="diagonal_relaxed")
     for other in others:
         first.notes += [note for note in other.notes if note not in first.notes]
         first.questions += other.questions
         first.unscoped_name = first.unscoped_name or other.unscoped_name
-    first.notes += [f"{len(refusals)} of its tables hold no time or rate, and are left out."] * bool(refusals)
     return first
 
 
 def _parquet(file: BinaryIO, options: Options) -> ParsedFile:
+    _limit(file, MAX_TABLE_BYTES, "a table")
     try:
         parquet = pq.ParquetFile(file)
-        # It is compressed, so its size on disk says little.
-        limit_rows(parquet.metadata.num_rows)
+        limit_rows(parquet.metadata.num_rows)  # it is compressed, so its size on disk says little
         if parquet.metadata.num_rows * len(parquet.schema_arrow) > MAX_PARQUET_CELLS:
             raise InputError(f"it has more than {MAX_PARQUET_CELLS:,} cells, which is the limit for a table")
         rows = parquet.read()
@@ -242,11 +194,7 @@ def _parquet(file: BinaryIO, options: Options) -> ParsedFile:
 def _table(cells: grid.Grid, options: Options, kind: str = "a table") -> ParsedFile:
     if all(map(cells.find, own.SIGNATURE)):
         return _without_mapping(own.from_csv(cells, options), options)
-    if step_table.is_chart(cells):
-        return step_table.read_chart(cells, options)
-    if step_table.is_history(cells):
-        return step_table.read_history(cells, options)
-    return table.read(cells, options, kind)
+    return step_table.read(cells, options) or table.read(cells, options, kind)
 
 
 def _without_mapping(parsed: ParsedFile, options: Options) -> ParsedFile:

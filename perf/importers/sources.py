@@ -3,46 +3,56 @@
 import io
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import polars as pl
 import pyarrow as pa
 
 from perf.errors import InputError
-from perf.importers import recognise
+from perf.importers import names, recognise
 from perf.importers.formats import model_configs
-from perf.importers.parsed import IDENTITY, WHERE, NoFigure, Options, ParsedFile, Record, frame_of
+from perf.importers.parsed import NoFigure, Options, ParsedFile, frame_of
 from perf.record_format import RECORD_NAME
 
 # What is looked at in a folder. Weights, and training_args.bin, are never opened.
-TRAINERS_FILES = (
+TRAINERS = (
     "trainer_state.json",
     "trainer_log.jsonl",
     "logging.jsonl",
     "all_results.json",
     "train_results.json",
 )
-CONFIGS = ("adapter_config.json", "config.json")
 LOG = re.compile(r".*\.(log|out|jsonl)|log.*\.txt|.*log\.txt|events\.out\.tfevents\..*")
-OTHER_RESULTS = re.compile(
-    r"(?!tokenizer|vocab|special_tokens|added_tokens|generation_|model\.).*\.(json|csv)"
+WANTED = re.compile(
+    rf"{LOG.pattern}|(?!tokenizer|vocab|special_tok|added_tok|generation_|model\.).*\.(json|csv)"
 )
-# The Trainer's subfolders, which belong to the run above them.
-INNER_FOLDER = re.compile(r"checkpoint-\d+|runs|logs")
 MAX_CONFIG_BYTES, MAX_FILES = 2**20, 10_000
-WORKLOAD_OF_ANY_FILE = ("batch", "global_batch", "grad_accum", "num_gpus", "precision", "assumed:seq_len")
+OF_ANY_FILE = r"^(batch|global_batch|grad_accum|num_gpus|precision|assumed:seq_len|tag:trainer_summary)$"
 
 
 @dataclass(frozen=True)
 class File:
     path: PurePath
-    open: Callable[[], AbstractContextManager[BinaryIO]]
     in_folder: bool = False  # it was found, and not named
+    upload: BinaryIO | None = None
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        if self.upload:
+            yield self.upload
+            return
+        try:
+            with Path(self.path).open("rb") as file:
+                yield file
+        except OSError as error:
+            raise InputError(
+                f"it cannot be read: {error.strerror or 'save a pipe as a file first'}"
+            ) from error
 
 
 @dataclass
@@ -58,143 +68,111 @@ class Source:
 def on_disk(paths: Iterable[Path]) -> list[File]:
     files = []
     for path in paths:
-        if path.is_dir():
-            found = sorted(inner for inner in path.rglob("*") if _is_wanted(inner.name) and inner.is_file())
-            if not 0 < len(found) <= MAX_FILES:
-                held = ", ".join(sorted(inner.name for inner in path.iterdir())[:12]) or "nothing"
-                problem = f"over {MAX_FILES:,} files" if found else f"no log or results. It holds {held}"
-                raise InputError(f"{path} has {problem}. Nothing was stored.")
-            files += [File(inner.absolute(), _opener(inner), in_folder=True) for inner in found]
-        else:
-            files.append(File(path.absolute(), _opener(path)))
+        found = sorted(inner for inner in path.rglob("*") if WANTED.fullmatch(inner.name) and inner.is_file())
+        if path.is_dir() and not 0 < len(found) <= MAX_FILES:
+            held = names.listed(sorted(inner.name for inner in path.iterdir()), 12) or "nothing"
+            problem = f"over {MAX_FILES:,} files" if found else f"no log or results. It holds {held}"
+            raise InputError(f"{path} has {problem}. Nothing was stored.")
+        files += [File(inner.absolute(), in_folder=path.is_dir()) for inner in found or [path]]
     return files
-
-
-def uploaded(name: str, content: BinaryIO) -> File:
-    """A file of an uploaded folder has its path for a name."""
-    return File(PurePath(name), lambda: nullcontext(content), in_folder="/" in name)
-
-
-def _opener(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
-    def opened() -> BinaryIO:
-        try:
-            file = path.open("rb")
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}") from error
-        if not file.seekable():
-            file.close()
-            raise InputError("it is a pipe. Save it as a file first")
-        return file
-
-    return opened
-
-
-def _is_wanted(name: str) -> bool:
-    return bool(LOG.fullmatch(name) or OTHER_RESULTS.fullmatch(name))
 
 
 def gather(files: Iterable[File]) -> list[Source]:
     by_folder: dict[tuple[PurePath, bool], list[File]] = defaultdict(list)
-    for file in (file for file in files if not file.in_folder or _is_wanted(file.path.name)):
-        by_folder[_run_folder(file), file.in_folder].append(file)
-    sources = []
+    for file in files:
+        if not file.in_folder or WANTED.fullmatch(file.path.name):
+            by_folder[_run_folder(file), file.in_folder].append(file)
+    sources, seen = [], Counter[str]()
     for (folder, is_whole), own in by_folder.items():
-        if is_whole and (records := [file for file in own if file.path.name == RECORD_NAME]):
-            # It knows what ran, where the Trainer's files would pass a fused run for PEFT's.
-            sources += [Source(_name(file), [file]) for file in records]
-            continue
-        if is_whole:  # the folder's own files, then those of the latest checkpoint
-            own.sort(key=lambda file: (file.path.parent != folder, -_checkpoint(file)))
-        configs = [file for file in own if (not is_whole or file.path.name in CONFIGS) and _config(file)]
-        results = [file for file in own if file not in configs]
-        if not is_whole and len({"peft_type" in (_config(file) or ()) for file in configs}) < len(configs):
-            raise InputError(
-                "These files hold the configs of several runs, and it is not clear which is whose. Give each "
-                "run's folder, or one run at a time. Nothing was stored."
-            )
-        trainers = [file for name in TRAINERS_FILES for file in results if file.path.name == name]
-        if is_whole and trainers:
-            logs = [file for file in results if file not in trainers and LOG.fullmatch(file.path.name)]
-            latest = [f for f in trainers if _checkpoint(f) in (0, max(map(_checkpoint, trainers)))]
-            sources.append(Source(folder.name, [*latest, *logs], configs))
-        else:
-            sources += [
-                Source(_name(file), [file], configs, optional=is_whole) for file in results or configs
-            ]
+        sources += _of_a_folder(folder, own) if is_whole else _of_named_files(own)
+    for source in sources:
+        seen[source.name] += 1
+        if seen[source.name] > 1:
+            source.name += f" ({seen[source.name]})"
     return sources
+
+
+def _of_named_files(files: list[File]) -> list[Source]:
+    configs = [file for file in files if _config(file)]
+    if len({model_configs.kind(_config(file)) for file in configs}) < len(configs):
+        raise InputError(
+            "These files hold the configs of several runs, and it is not clear which is whose. Give each "
+            "run's folder, or one run at a time. Nothing was stored."
+        )
+    return [
+        Source(_name(file), [file], configs) for file in [f for f in files if f not in configs] or configs
+    ]
+
+
+def _of_a_folder(folder: PurePath, files: list[File]) -> list[Source]:
+    # The record knows what ran, where the Trainer's files would pass a fused run for PEFT's.
+    if records := [file for file in files if file.path.name == RECORD_NAME]:
+        return [Source(_name(file), [file]) for file in records]
+    latest = max(map(_checkpoint, files))
+    files = sorted((file for file in files if _checkpoint(file) in (0, latest)), key=_checkpoint)
+    configs = [file for file in files if file.path.name in model_configs.FILES and _config(file)]
+    if trainers := [file for name in TRAINERS for file in files if file.path.name == name]:
+        logs = [file for file in files if file not in trainers and LOG.fullmatch(file.path.name)]
+        return [Source(folder.name, [*trainers, *logs], configs)]
+    results = [file for file in files if file not in configs] or configs[:1]
+    return [Source(_name(file), [file], configs, optional=True) for file in results]
 
 
 def _name(file: File) -> str:
     """With its folder, where every run has a file of that name."""
-    is_common = file.in_folder or file.path.name in TRAINERS_FILES
+    is_common = file.in_folder or file.path.name in TRAINERS
     return str(PurePath(*file.path.parts[-2:])) if is_common else file.path.name
 
 
 def _run_folder(file: File) -> PurePath:
-    if file.in_folder:
-        for folder in file.path.parents[:2]:
-            is_inner = folder.name.startswith("checkpoint-") or "tfevents" in file.path.name
-            if is_inner and INNER_FOLDER.fullmatch(folder.name):
-                return folder.parent if folder.parent.name else folder
+    """The Trainer's subfolders belong to the run above them."""
+    inner = r"checkpoint-\d+|runs|logs" if "tfevents" in file.path.name else r"checkpoint-\d+"
+    for folder in file.path.parents[:2] if file.in_folder else ():
+        if re.fullmatch(inner, folder.name) and folder.parent.name:
+            return folder.parent
     return file.path.parent
 
 
 def _checkpoint(file: File) -> int:
-    found = re.fullmatch(r"checkpoint-(\d+)", file.path.parent.name)
-    return int(found[1]) if found else 0
+    return int(found[1]) if (found := re.fullmatch(r"checkpoint-(\d+)", file.path.parent.name)) else 0
 
 
-def _config(file: File) -> dict | None:
+def _config(file: File) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError), file.open() as opened:
         if opened.seek(0, io.SEEK_END) <= MAX_CONFIG_BYTES:
             opened.seek(0)
             document = json.loads(opened.read())
-            if model_configs.recognises(document) and not any("per_second" in key for key in document):
+            if model_configs.kind(document) and not any("per_second" in key for key in document):
                 return dict(document)
     return None
 
 
 def read(source: Source, options: Options) -> ParsedFile:
-    accounts: dict[str, ParsedFile] = {}
-    problems: list[InputError] = []
+    accounts, problems = list[tuple[str, ParsedFile]](), list[InputError]()
     for file in source.files:
         try:
             with file.open() as opened:
-                accounts.setdefault(file.path.name, recognise.read(opened, options))
+                accounts.append((file.path.name, recognise.read(opened, options)))
         except InputError as error:
-            problems.append(error if len(source.files) == 1 else _within(file, error))
+            if source.name == file.path.parent.name or len(source.files) > 1:
+                error.args = (f"of its {file.path.name}, {error}",)
+            problems.append(error)
         except (pa.ArrowException, pl.exceptions.PolarsError, OverflowError) as error:
             problems.append(InputError(f"{file.path.name} has a value of the wrong kind: {error}"))
     if not accounts:
         raise min(problems, key=lambda problem: isinstance(problem, NoFigure))
     # Steps are better than a whole run's average, which includes the warm-up.
-    name = max(accounts, key=lambda name: ("time_ms" in accounts[name].rows, "n" in accounts[name].rows))
-    parsed = accounts.pop(name)
-    for other in (other.rows for other in accounts.values() if len(other.rows) == 1):
-        lacking = [
-            c for c in (*WORKLOAD_OF_ANY_FILE, "tag:trainer_summary") if c in other and c not in parsed.rows
-        ]
-        parsed.rows = parsed.rows.with_columns(pl.lit(other[column][0]).alias(column) for column in lacking)
-    if len(source.files) > 1 or source.name != _name(source.files[0]):
+    name, parsed = max(accounts, key=lambda account: ("time_ms" in account[1].rows, "n" in account[1].rows))
+    if name not in source.name:
         parsed.format = f"a run's folder, whose {name} is {parsed.format}"
+    others = [other.rows.select(OF_ANY_FILE) for _, other in accounts if len(other.rows) == 1]
     if source.configs and not parsed.is_table and "source" not in parsed.rows:
-        _add_configs(parsed, source.configs)
+        configs = {
+            model_configs.kind(config): config for config in map(_config, source.configs[::-1]) if config
+        }
+        others += [frame_of([model_configs.describe(configs[kind])]) for kind in sorted(configs)]
+        parsed.notes.append(f"The workload is from {' and '.join(sorted(configs))}.")
+    for other in others:
+        lacking = [column for column in other if column.name not in parsed.rows]
+        parsed.rows = parsed.rows.with_columns(pl.lit(one[0], one.dtype).alias(one.name) for one in lacking)
     return parsed
-
-
-def _within(file: File, error: InputError) -> InputError:
-    error.args = (f"of its {file.path.name}, {error}",)
-    return error
-
-
-def _add_configs(parsed: ParsedFile, files: list[File]) -> None:
-    """The adapter's comes first: it names the model as the user did."""
-    configs: dict[str, Record] = {}
-    for document in filter(None, map(_config, files)):
-        record = model_configs.describe(document)
-        configs.setdefault(record.where, record)
-    for _, record in sorted(configs.items()):
-        said = frame_of([record]).drop(WHERE, IDENTITY)
-        lacking = [column for column in said.columns if column not in parsed.rows]
-        parsed.rows = parsed.rows.with_columns(pl.lit(said[c][0], said[c].dtype).alias(c) for c in lacking)
-    parsed.notes.append(f"The workload is from {' and '.join(sorted(configs))}.")

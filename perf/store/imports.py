@@ -1,15 +1,14 @@
 """The files that imports are stored in, and what the store knows of them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from perf import paths
 from perf.errors import InputError, unknown_name
-from perf.store.database import Store
+from perf.store.database import LINEAGE, Store
 from perf.store.files import read_run, write_run
 
 FILE_PREFIX = "import-"
@@ -33,11 +32,11 @@ def settings_by_file(store: Store, import_id: str, columns: Iterable[str]) -> li
     return store.at(None).rows(sql, id=import_id)
 
 
-def comparable_rows(store: Store, columns: Iterable[str], tags: Iterable[str]) -> pa.Table:
+def comparable_rows(store: Store, columns: Iterable[str], tag: str) -> pa.Table:
     """Of every row that is here. The names are the program's own, never a user's."""
-    selected = [f'"{column}"' for column in dict.fromkeys([*columns, "source", "import_id"])]
-    selected += [f"tags['{tag}'] AS \"{tag}\"" for tag in tags]
-    return store.query(f"SELECT {', '.join(selected)} FROM results")
+    selected = ", ".join(f'"{column}"' for column in (*columns, "source", "import_id", "content_id"))
+    return store.query(f"""SELECT {selected}, tags['{tag}'] AS {tag}, {LINEAGE} AS lineage,
+        coalesce(list_avg(samples_ms), time_ms) AS mean_ms FROM results""")
 
 
 def _files() -> list[Path]:
@@ -77,17 +76,3 @@ def remove(import_id: str) -> None:
             path.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Import {import_id} could not be removed: {error.strerror}.") from error
-
-
-def drop_runs(store: Store, run_ids: Collection[str], but_from: str) -> None:
-    """Takes runs out of the imports that hold them."""
-    sql = """SELECT DISTINCT import_id FROM stored
-        WHERE run_id IN (SELECT unnest($runs::VARCHAR[])) AND import_id != $kept"""
-    holders = store.query(sql, {"runs": list(run_ids), "kept": but_from}) if run_ids else None
-    for import_id in holders["import_id"].to_pylist() if holders else ():
-        rows = read(import_id)
-        rest = rows.filter(pc.invert(pc.is_in(rows["run_id"], pa.array(list(run_ids)))))
-        if len(rest):
-            write(import_id, rest)
-        else:
-            remove(import_id)

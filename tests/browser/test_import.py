@@ -3,7 +3,7 @@ import json
 from playwright.sync_api import expect
 
 from tests.browser.helpers import bars, choose, main, parameters, settle
-from tests.helpers import stored
+from tests.helpers import invoke, stored
 
 
 def output_folder(folder, use_dora, seconds_a_step):
@@ -24,6 +24,7 @@ def output_folder(folder, use_dora, seconds_a_step):
     }
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document))
+    (folder / "adapter_model.safetensors").write_bytes(b"weights")
 
 
 def fill_in(place, label, text):
@@ -36,9 +37,10 @@ def test_runs_are_dropped_in_compared_corrected_and_removed(server, visit, tmp_p
     output_folder(tmp_path / "runs" / "dora", True, 4.5)
     page = visit(f"{server.url}/import?until=2026-01-01")
     settle(page)
-    page.locator("input[type=file]").last.set_input_files(tmp_path / "runs")
+    page.locator("input[webkitdirectory]").set_input_files(tmp_path / "runs")
     expect(main(page).get_by_text("Fill in GPU below")).to_have_count(2)
     settle(page)
+    expect(main(page).get_by_test_id("stFileChipIconError").locator("visible=true")).to_have_count(0)
     fill_in(main(page), "GPU", "H100")
     expect(main(page)).to_contain_text("2 results: 2 new")
     assert list(data_dir.glob("*.parquet")) == []
@@ -65,7 +67,7 @@ def test_runs_are_dropped_in_compared_corrected_and_removed(server, visit, tmp_p
 
     file = tmp_path / "export.csv"
     file.write_text("Name,MODEL_SIZE,samples_per_second,env.MPSIZE\na,mine,100,16\nb,mine,250,2\n")
-    page.locator("input[type=file]").first.set_input_files(file)
+    page.locator("input[type=file]:not([webkitdirectory])").set_input_files(file)
     page.get_by_text("Other columns and tags").click()
     page.get_by_label("What the files lack").fill("--set gpu=H20")
     page.keyboard.press("Control+Enter")
@@ -78,3 +80,26 @@ def test_runs_are_dropped_in_compared_corrected_and_removed(server, visit, tmp_p
     choose(page, "group", "tag:env.MPSIZE")
     expect(bars(page, "env.MPSIZE 2")).to_have_count(1)
     expect(main(page).locator("table.rows tbody tr").first).to_contain_text("250.00")
+
+
+def test_files_of_one_name_are_told_apart_and_the_new_import_is_plotted(server, visit, tmp_path):
+    older = tmp_path / "older.csv"
+    older.write_text("model,gpu,method,tokens_per_s_per_gpu\n" + "".join(f"{m},L4,lora,9\n" for m in "abc"))
+    invoke("import", older)
+    for name, seconds in (("a", 1.5), ("b", 4.5)):
+        (tmp_path / name).mkdir()
+        steps = [{"step": step, "loss": 1.0, "train_runtime": step * seconds} for step in range(10, 100, 10)]
+        (tmp_path / name / "trainer_state.json").write_text(json.dumps({"log_history": steps}))
+    page = visit(f"{server.url}/import")
+    settle(page)
+    page.locator("input[type=file]:not([webkitdirectory])").set_input_files(
+        [tmp_path / n / "trainer_state.json" for n in "ab"]
+    )
+    expect(main(page)).to_contain_text("trainer_state.json 1,500 ms a step")
+    expect(main(page)).to_contain_text("trainer_state.json (2) 4,500 ms a step")
+    page.get_by_text("Other columns and tags").click()
+    page.get_by_label("What the files lack").fill("gpu=L4\nmodel=new\nmethod=lora")
+    page.keyboard.press("Control+Enter")
+    page.get_by_role("button", name="Store 2 new results").click()
+    page.get_by_role("link", name="See them on the Throughput page").click()
+    expect(bars(page, "new, trainer_state.json")).to_have_count(2)

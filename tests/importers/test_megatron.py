@@ -120,7 +120,7 @@ def test_a_log_that_has_grown_is_not_counted_twice(bring):
 
 
 def test_a_very_long_run_keeps_evenly_spaced_samples(bring, monkeypatch):
-    monkeypatch.setattr("perf.importers.formats.megatron.MAX_SAMPLES", 2)
+    monkeypatch.setattr("perf.importers.steady.MAX_SAMPLES", 2)
     (row,) = bring(CLEAN, flags=ON_H100)
     assert row["samples_ms"] == [1000, 990] and "one in 2 is kept" in row["message"]
 
@@ -149,3 +149,11 @@ def test_fp4_and_bridges_default_lines(read):
     )
     (row,), _ = read(arguments(fp4="e2m1") + lines)
     assert (row["precision"], row["time_ms"], row["reported_tflops_per_gpu"]) == ("fp4", 2000, 300)
+
+
+def test_a_log_without_a_steady_step_is_a_failure_only_if_it_shows_one(read):
+    for lines in ("", iterations(4000.0), " iteration 1/ 90 | seconds a go: 4 |\n"):
+        with pytest.raises(InputError, match="cannot be imported"):
+            read(arguments() + lines)
+    (row,), _ = read(arguments() + iterations(4000.0) + "Traceback (most recent call last):\n")
+    assert row["status"] == "error"

@@ -1,4 +1,3 @@
-import shlex
 import shutil
 
 import pytest
@@ -15,6 +14,7 @@ SPEEDUPS = (
     "SELECT implementation, speedup FROM speedups WHERE source = 'imported' AND baseline = 'peft' ORDER BY 1"
 )
 IMPORTED = "FROM results WHERE source = 'imported' ORDER BY time_ms"
+ON_L4 = ["--set=gpu=L4", "--set=model=m"]
 RELEASED = FIXTURES / "released"
 
 
@@ -76,19 +76,69 @@ def test_a_correction_works_out_the_rates_again():
     assert not set(cells(after, "workload_id")) & set(cells(before, "workload_id"))
 
 
-def test_what_the_first_release_stored_is_still_already_stored(data_dir, monkeypatch):
-    """It wrote the Parquet files there, with the commands of commands.txt."""
+def test_what_releases_stored_opens_whole_and_is_known_by_its_figures(data_dir):
+    """Of its four files, the largest was written by 0.2 with the command below, and the others by 0.1."""
     shutil.copytree(RELEASED, data_dir)
-    monkeypatch.chdir(RELEASED)
     before = stored(IMPORTED)
-    commands = [shlex.split(line) for line in (RELEASED / "commands.txt").read_text().splitlines()]
-    said = [invoke(*command).stderr for command in commands]
-    assert len(before) == 11 and stored(IMPORTED) == before and all("already stored" in text for text in said)
+    files = ("trainer_state.json", "trainer_log.jsonl", "torchtune.log", "blank_rows_counted_gpus.csv")
+    paths = [*(FIXTURES / name for name in files), RELEASED / "megatron.txt"]
+    said = invoke("import", *paths, "--set", "gpu=H200", "--set", "model=mine").stderr
+    assert "9 results: 9 already stored" in said and stored(IMPORTED) == before
+    assert len(before) == 11 + 9 - 1  # both releases stored one Megatron run alike
 
-    assert "differ from this reading in time_ms" in said[-1].replace("num_gpus, ", "")
-    invoke(*commands[-1], "--replace")
-    assert (
-        len(after := stored(IMPORTED)) == 11
-        and 1500 in cells(after, "time_ms")
-        and 1.5 not in cells(after, "time_ms")
-    )
+
+def console(seconds_a_step, steps=40):
+    """The losses are those of one seed. Only the progress bar and the summary hold a time."""
+    lines = [
+        f"{n}%|#| {n}/40 [00:{n * seconds_a_step:02.0f}<00:09, {seconds_a_step:.2f}s/it]\r"
+        f"{{'loss': {9 / n}, 'epoch': {n / 40}}}"
+        for n in range(1, steps + 1)
+    ]
+    closing = {
+        "train_runtime": 40 * seconds_a_step,
+        "train_steps_per_second": 1 / seconds_a_step,
+        "train_loss": 1,
+    }
+    return "\n".join([*lines, str(closing) if steps == 40 else ""])
+
+
+@pytest.mark.parametrize("other", [[], ["--set=method=dora"], ["--set=checkpointing=on"], ["--replace"]])
+def test_runs_of_one_seed_with_other_times_are_other_runs(other, bring):
+    bring(console(1.4), flags=ON_L4)
+    assert sorted(cells(bring(console(1.1), flags=[*ON_L4, *other]), "time_ms")) == [1100, 1400]
+
+
+def test_runs_whose_times_part_only_late_are_other_runs(bring):
+    beginning = "".join(f"step {n} loss 1 elapsed {n}s\n" for n in range(1, 9))
+    bring(beginning + "step 9 loss 1 elapsed 9s\n", flags=ON_L4)
+    assert len(bring(beginning + "step 9 loss 1 elapsed 12s\n", flags=[*ON_L4, "--replace"])) == 2
+
+
+def test_a_failure_on_each_of_two_gpus_is_two_failures(bring):
+    text = "step 1 | loss 2.0 | step time 9.1s\nCUDA out of memory.\n"
+    for gpu in ("L4", "T4", "T4"):
+        rows = bring(text, flags=["--set=model=m", f"--set=gpu={gpu}", "--replace"])
+    assert sorted(cells(rows, "gpu")) == ["L4", "T4"]
+
+
+def test_replacing_one_row_of_a_run_keeps_the_others(bring):
+    header, *rows = f"{RUN}1,A,H100,lora,200\n".splitlines(keepends=True)
+    bring("".join([header, *rows]))
+    after = bring(header + rows[0], flags=["--set=precision=bf16", "--replace"])
+    assert cells(after, "implementation", "precision") == [("fused", None), ("lora", None), ("peft", "bf16")]
+
+
+@pytest.mark.parametrize("undone", [(2, 1), (1, 2)])
+def test_replacing_adds_one_file_and_removing_it_brings_back_what_it_replaced(undone, bring, data_dir):
+    """No earlier file changes, so there is no moment at which a killed import leaves both results or none."""
+    states, files = [], {}
+    for steps in (10, 20, 40):
+        states.append(bring(console(1.4, steps), flags=[*ON_L4, "--replace"]))
+        assert all(path.read_bytes() == content for path, content in files.items())
+        files = {path: path.read_bytes() for path in data_dir.iterdir()}
+    assert [cells(rows, "n") for rows in states] == [[9], [19], [39]] and len(files) == 3
+    store = Store()  # as the dashboard has it: open all the while
+    for place, left in zip(undone, (states[3 - undone[0]], states[0]), strict=True):
+        invoke("import", "--remove", states[place][0]["import_id"])
+        store.refresh()
+        assert store.at(None).rows("FROM throughput WHERE import_id IS NOT NULL") == left

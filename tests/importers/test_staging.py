@@ -2,8 +2,10 @@ import json
 import statistics
 
 import pytest
+from typer.testing import CliRunner
 
 from perf import paths
+from perf.cli import app
 from perf.errors import InputError
 from perf.importers.recognise import MAX_LOG_BYTES
 from perf.store.files import write_run
@@ -125,3 +127,12 @@ def test_real_files_give_their_known_answers(bring):
     ]
     runs = printed_json("import", SAMPLES / "wandb" / "runs_export.csv", *flags)
     assert statistics.median(row["samples_per_s"] for row in runs) == 162.771
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "json"])
+def test_escape_sequences_in_a_name_do_not_reach_the_terminal(form, tmp_path):
+    (file := tmp_path / "a\x1b[2J.csv").write_text("model,gpu,time_ms,x\x1b[1m\nm\x1b]0;hi\x07\x9b,L4,1,y\n")
+    sql = "SELECT model, tags, 1 AS \"\x1b\" FROM results WHERE source = 'imported'"
+    for command in (("import", file), ("import", "--list"), ("query", sql)):
+        printed = CliRunner().invoke(app, [*map(str, command), "--format", form], color=True).output
+        assert "1b" in printed and not set(printed) & set("\x1b\x07\x9b")

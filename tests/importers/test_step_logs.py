@@ -20,6 +20,10 @@ def log(line, steps=range(1, 9)):
         ("torchtune.log", (None, 2750.5, 12800)),
         ("torchtitan.log", (2000, 8192, 41216)),
         ("step_times.jsonl", (640, 6400, 7300)),
+        ("swift-run/logging.jsonl", (4000, None, 18944)),
+        ("stopped-early-trainer_state.json", (2000, None, None)),
+        ("resumed-trainer_log.jsonl", (12000, None, None)),
+        ("axolotl-summary.log", (2000, None, 9728)),
     ],
 )
 def test_a_tools_file_is_one_result_however_it_is_saved(name, figures, read):
@@ -56,6 +60,10 @@ LINES = {
         "'memory/max_allocated (GiB)': 25.5, 'memory/device_reserved (GiB)': 30.2, "
         "'tokens_per_second_per_gpu': 3000.5}",
         (2000, 3000.5, 26112)),
+    "a dict of tensors": (
+        lambda i: f"step {i}: {{'loss': tensor(1.5), 'step_time_ms': np.float64(512.0)}}", (512, None, None)),
+    "a clock that starts again at a resume": (
+        lambda i: f"step {i * 10} | loss 1.2 | elapsed {(i - 1) % 4 * 6.4 + 6.4:.1f}s", (640, None, None)),
     "other times beside the step's": (
         lambda i: f"INFO:trainer:step={i} data_time=0.1s step_time=0.75s eta=0:10:00 tokens/s=5,461",
         (750, 5461, None)),
@@ -135,3 +143,27 @@ def test_a_run_that_ran_out_of_memory_at_once(read):
 def test_a_table_of_steps_is_one_result(read):
     text = "step,loss,step_time_s,peak_memory_mib\n" + log(lambda i: f"{i},1.2,{0.64 if i > 1 else 3},7300")
     assert cells(read(text)[0], *FIGURES) == [(640, None, 7300)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ((FIXTURES / "prediction-trainer_log.jsonl").read_text(), "no line of it has a training loss"),
+        (log(lambda i: f"step {i} | loss 1.0 | tok/s 0"), "without a time or a rate"),
+        (
+            log(lambda i: f"step {i} | loss 1.0 | step time soon") + "CUDA out of memory\n",
+            "nothing in it is known",
+        ),
+        ("step 1 | loss 2.0 | step time 9.1s\n", "beyond the warm-up"),
+    ],
+)
+def test_what_is_not_understood_is_refused_and_not_stored_as_a_failure(text, cause, read):
+    with pytest.raises(InputError, match=cause):
+        read(text)
+
+
+@pytest.mark.parametrize("filler", [" ", "1", "-", "|", "[", "{", "1:", "%|", "a ", "1m "])
+def test_a_very_long_line_does_no_harm(filler, read):
+    """A pattern that is quadratic in a line's length would not end."""
+    text = log(lambda i: f"step {i} loss 1.0 step_ms 512\n" + filler * (20_000 if i % 2 else 100_000))
+    assert cells(read(text)[0], "time_ms") == [512]

@@ -11,6 +11,7 @@ from tests.importers.helpers import FIGURES, FIXTURES, cells
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 CONFIG |= {"vocab_size": 100, "intermediate_size": 128, "dtype": "bfloat16"}
+LORAS_SPEEDUP = "SELECT speedup FROM speedups WHERE source = 'imported' AND baseline = 'peft'"
 CONSOLE = """Loading checkpoint shards: 100%|███| 4/4 [00:08<00:00,  2.1s/it]
 trainable params: 11,272,192 || all params: 1,247,086,592 || trainable%: 0.9039
 ***** Running training *****
@@ -79,7 +80,7 @@ def test_a_folder_of_output_folders(tmp_path):
 
 
 def test_a_checkpoint_alone_says_what_it_lacks(tmp_path, read):
-    with pytest.raises(InputError, match=r"has no time: it logs loss, step.*save_state"):
+    with pytest.raises(InputError, match=r"holds no time.*save_state"):
         read(json.dumps({"log_history": [{"loss": 1.0, "step": 10}, {"loss": 0.9, "step": 20}]}))
     folder = output_folder(tmp_path / "out", dora=True)
     with pytest.raises(InputError, match="pickle, which is never opened"):
@@ -133,3 +134,35 @@ def test_tensorboards_events(tmp_path, read, monkeypatch):
 def test_json_behind_another_line_is_not_read_as_a_log(line, read):
     with pytest.raises(InputError, match="broken JSON"):
         read(f'{line}\n{{\n  "step": 1,\n  "loss": 2.0,\n  "tokens / sec": 6400\n}}\n')
+
+
+def test_ms_swifts_folder_gives_its_settings(read):
+    rows, _ = read(FIXTURES / "swift-run")
+    columns = ("time_ms", "peak_mib", "implementation", "batch", "grad_accum", "checkpointing", "precision")
+    assert cells(rows, *columns) == [(4000, 18944, "peft", 1, 16, True, "bf16")]
+
+
+def test_the_rates_of_a_run_that_stopped_early_are_of_the_steps_that_ran(read):
+    rows, _ = read(FIXTURES / "stopped-early-trainer_state.json")
+    assert cells(rows, "time_ms", "samples_per_s", "global_batch") == [(2000, 4, 8)]
+
+
+@pytest.mark.parametrize("commands", [[("lora", "dora")], [("lora",), ("dora",)]])
+def test_a_run_id_pairs_folders(commands, tmp_path):
+    output_folder(tmp_path / "lora", dora=False)
+    output_folder(tmp_path / "dora", dora=True, slowdown=2)
+    flags = ["--set", "gpu=L4", "--set", "run_id=mine"]
+    for folders in commands:
+        invoke("import", *(tmp_path / name for name in folders), *flags)
+    assert stored(LORAS_SPEEDUP) == [{"speedup": 2}]
+    with pytest.raises(InputError, match="two times or rates for peft"):
+        invoke("import", output_folder(tmp_path / "again", dora=True, slowdown=3), *flags, "--replace")
+
+
+def test_stored_folders_are_paired_by_replacing_them(tmp_path):
+    folders = output_folder(tmp_path / "a", dora=False), output_folder(tmp_path / "b", dora=True, slowdown=2)
+    invoke("import", *folders, "--set=gpu=L4")
+    with pytest.raises(InputError, match="differs in run_id"):
+        invoke("import", *folders, "--set=gpu=L4", "--set=run_id=mine")
+    invoke("import", *folders, "--set=gpu=L4", "--set=run_id=mine", "--replace")
+    assert stored(LORAS_SPEEDUP) == [{"speedup": 2}] and len(stored("FROM results WHERE gpu = 'L4'")) == 2

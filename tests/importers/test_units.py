@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from perf.errors import InputError
-from perf.importers import completion, gpus
+from perf.importers import gpus
 from perf.importers.parsed import MAX_ROWS
 from perf.store.schema import WORKLOAD, to_table
 from tests.importers.helpers import FIGURES, FIXTURES, cells
@@ -101,10 +101,27 @@ def test_rows_that_are_no_results_are_left_out_and_said_so(read):
 
 
 def test_methods(read):
-    methods = ("LoRA (r=8)", "DoRA", "QLoRA", "QDoRA", "Full fine-tuning", "ZeRO-3")
+    methods = (
+        "LoRA (r=8)",
+        "DoRA",
+        "QLoRA",
+        "QDoRA",
+        "Full fine-tuning",
+        "\uff2c\uff4f\uff32\uff21",
+        "IA3",
+        "AdaLoRA",
+    )
     rows, _ = read("Method,time_ms\n" + "".join(f"{method},1\n" for method in methods))
-    assert cells(rows, "implementation") == ["lora", "dora", "lora", "dora", "full", "full"]
+    assert cells(rows, "implementation") == ["lora", "dora", "lora", "dora", "full", "lora", "ia3", "adalora"]
     assert cells(rows, "quantization")[1:4] == [None, "nf4", "nf4"] and rows[0]["rank"] == 8
+    assert cells(read("x,time_ms\na,1\n", ["method=freeze"])[0], "implementation") == ["freeze"]
+
+
+@pytest.mark.parametrize("header", ["Training time (min),x", "train_runtime,x", "Time (s),Steps"])
+def test_a_whole_runs_time_is_not_offered_as_a_steps(header, read):
+    with pytest.raises(InputError, match="is the time of many steps") as refusal:
+        read(f"model,{header}\na,42,100\nb,50,100\n")
+    assert "--map" not in str(refusal.value) and not refusal.value.__cause__.questions
 
 
 def test_mlflows_runs(read):
@@ -147,7 +164,7 @@ def test_a_rate_above_the_peak_is_questioned(bring, read):
     text = "model,gpu,precision,seq_len,tokens_per_s_per_gpu\nLlama-3.1-8B,H100,bf16,2048,80000\n"
     assert "above the GPU's peak" in read(text)[1] and "peak" not in read(text.replace("80000", "8000"))[1]
     (row,) = bring(text)
-    assert row["mfu"] is None and "above" in row["why_blank"] and "above" in row["message"]
+    assert row["mfu"] is None and "above" in row["why_blank"]
 
 
 @pytest.mark.parametrize(
@@ -180,4 +197,3 @@ def test_whole_columns_get_the_ids_and_rates_that_single_rows_do(read):
     given = [{c: row[c] for c in (*WORKLOAD, "time_ms") if c != "global_batch"} for row in rows]
     derived = ("workload_id", "global_batch", "tokens_per_s_per_gpu")
     assert cells(rows, *derived) == cells(to_table(given).to_pylist(), *derived)
-    assert completion.workload_ids(pl.DataFrame(to_table(given))).to_list() == cells(rows, "workload_id")

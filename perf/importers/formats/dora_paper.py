@@ -8,8 +8,8 @@ from typing import Any
 from perf import catalog
 from perf.errors import InputError
 from perf.importers import values
-from perf.importers.parsed import ParsedFile, Record, frame_of
-from perf.importers.steady import timing
+from perf.importers.parsed import IDENTITY, WHERE, ParsedFile, frame_of
+from perf.store.schema import time_columns
 from perf.workload.settings import UNQUANTIZED
 from perf.workload.shape import ALL_LINEAR
 
@@ -28,23 +28,23 @@ PHASES = {"inference": ("inference", "step"), "grad_compute": ("gradient", "iter
 
 def read(document: Any) -> ParsedFile:
     try:
-        results = document["benchmarks"]["models"]
         shared = _shared(document["meta"], document["args"])
-        identity = [(result["model"], result.get("step_ms")) for result in results]
-        records = [
-            Record(f"result {place}", shared | _result(result, document["args"]), identity=identity)
-            for place, result in enumerate(results, 1)
-        ]
+        results = [_result(result, document["args"]) for result in document["benchmarks"]["models"]]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"it lacks or has an unknown {error}" if isinstance(error, KeyError) else error
         raise InputError(f"it is JSON, but not the DoRA paper's model-level results: {cause}") from error
-    return ParsedFile("the DoRA paper's JSON", frame_of(records), released_ids=True)
+    records = [
+        shared | result | {WHERE: f"result {place}", IDENTITY: repr(result).encode()}
+        for place, result in enumerate(results, 1)
+    ]
+    return ParsedFile("the DoRA paper's JSON", frame_of(records))
 
 
 def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
     """The script always uses fp32 adapters without dropout, on every linear layer of a plain base."""
     stamp = re.search(r"\d{8}_\d{6}", args.get("json_out") or "")
     return {
+        "run_id": "paper",  # its results are of one run, as the rows of a table may be
         "created_at": stamp and datetime.strptime(stamp[0], "%Y%m%d_%H%M%S"),
         "citation": CITATION,
         "gpu": meta.get("device_name") and catalog.gpu_name(meta["device_name"]),
@@ -78,4 +78,4 @@ def _result(result: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any
         return row | {"status": "oom" if error == "OOM" else "error", "message": str(error)}
     samples = result.get("timings", {}).get(timed, {}).get("samples_ms")
     summary = {"time_ms": result["step_ms"], "std_ms": result.get("step_std_ms"), "n": result.get("repeats")}
-    return row | (timing(samples) if samples else summary) | {"peak_mib": result.get("peak_vram_mb")}
+    return row | (time_columns(samples) if samples else summary) | {"peak_mib": result.get("peak_vram_mb")}

@@ -9,7 +9,7 @@ from typing import Any
 
 from perf import catalog
 from perf.errors import InputError
-from perf.importers.parsed import Record
+from perf.importers.parsed import TAG_PREFIX, Record, assumed
 from perf.workload.shape import known_shape, shape_of, shape_text
 
 # Each with Megatron's names for it, the preferred first.
@@ -44,32 +44,10 @@ CONFIG = {
     "qk_rope_head_dim": ("qk_pos_emb_head_dim",),
     "mtp_num_layers": ("mtp_num_layers",),
 }
-SWITCHES = (
-    *(
-        "fp16",
-        "bf16",
-        "fp8",
-        "fp8_recipe",
-        "fp8_hybrid",
-        "fp8_e4m3",
-        "swiglu",
-        "gated_linear_unit",
-        "deepspeed",
-    ),
-    *("checkpoint_activations", "recompute_granularity", "group_query_attention", "multi_latent_attention"),
-    *("untie_embeddings_and_output_weights", "use_distributed_optimizer", "moe_layer_freq"),
-)
-# A run's id follows from its arguments, so those that came to be read later must stay out of it.
-NOT_IDENTIFYING = ("fp4", "mtp_num_layers", "expert_interval")
-WANTED = {
-    *NOT_IDENTIFYING,
-    *SWITCHES,
-    *(name for table in (COLUMNS, TAGS, CONFIG) for names in table.values() for name in names),
-}
 FP8_RECIPES = {"mxfp8": "fp8-mx", "tensorwise": "fp8-cs"}
 
 
-def describe(arguments: Mapping[str, str], where: str) -> Record:
+def describe(arguments: Mapping[str, str]) -> Record:
     on = {name for name, value in arguments.items() if value not in ("False", "None")}
     columns: dict[str, Any] = _counts(arguments, COLUMNS)
     ways = _counts(arguments, TAGS)
@@ -84,30 +62,25 @@ def describe(arguments: Mapping[str, str], where: str) -> Record:
     elif on & {"fp8", "fp8_hybrid", "fp8_e4m3"}:
         columns["precision"] = FP8_RECIPES.get(arguments.get("fp8_recipe", ""), "fp8")
     elif arguments.keys() & {"fp16", "bf16"}:
-        both_off = arguments.keys() >= {"fp16", "bf16"}
-        columns["precision"] = next(
-            (name for name in ("bf16", "fp16") if name in on), "fp32" if both_off else None
-        )
+        otherwise = "fp32" if arguments.keys() >= {"fp16", "bf16"} else None
+        columns["precision"] = next((name for name in ("bf16", "fp16") if name in on), otherwise)
     recompute = arguments.get("recompute_granularity")
     if recompute != "selective" and (recompute or "checkpoint_activations" in arguments):
         columns["checkpointing"] = recompute == "full" or "checkpoint_activations" in on
 
-    record = Record(where, columns, {name: str(value) for name, value in ways.items()})
+    columns |= {TAG_PREFIX + name: str(value) for name, value in ways.items()}
     if recompute == "selective":
-        record.tags["recompute"] = recompute
+        columns[f"{TAG_PREFIX}recompute"] = recompute
     with suppress(InputError):  # too little for a shape
         shape = shape_text(_config(arguments, on))
-        record.assumed["model"], columns["shape"] = _name(shape), shape
-    return record
+        columns |= {"shape": shape} | assumed(model=_name(shape))
+    return columns
 
 
 def _counts(arguments: Mapping[str, str], table: Mapping[str, tuple[str, ...]]) -> dict[str, int]:
     """Megatron-DeepSpeed prints some as lists of one."""
-    texts = {key: [arguments.get(name, "").strip("[]") for name in names] for key, names in table.items()}
-    usable = {
-        key: [text for text in found if text.isdecimal() and len(text) < 13] for key, found in texts.items()
-    }
-    return {key: int(found[0]) for key, found in usable.items() if found}
+    texts = [(key, arguments.get(name, "").strip("[]")) for key, names in table.items() for name in names]
+    return {key: int(text) for key, text in reversed(texts) if text.isdecimal() and len(text) < 13}
 
 
 def _config(arguments: Mapping[str, str], on: set[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from perf import catalog
 from perf.errors import InputError
 from perf.importers.formats import model_configs, own
-from perf.importers.parsed import IDENTITY, ParsedFile
+from perf.importers.parsed import ParsedFile
 from perf.record_format import VERSION, VERSION_KEY
 from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
 
@@ -19,10 +19,6 @@ IMPLEMENTATIONS = {
     True: {None: "peft", "peft": "fused_reuse", "adapter": "fused_adapter_dropout"},
     False: {None: "lora", "peft": "fused_lora_peft_dropout", "adapter": "fused_lora"},
 }
-
-
-def recognises(document: Mapping[str, Any]) -> bool:
-    return VERSION_KEY in document
 
 
 def read(document: Mapping[str, Any]) -> ParsedFile:
@@ -34,11 +30,9 @@ def read(document: Mapping[str, Any]) -> ParsedFile:
         raise InputError(f"it is a damaged record of dorabench's: {error!r}") from error
     parsed = own.from_parquet(rows)
     # Unlike a measurement, a training run may have grown when it is imported again.
-    parsed.rows = parsed.rows.with_columns(pl.when(phase="step").then("run_id").alias(IDENTITY))
+    parsed.rows = parsed.rows.with_columns(content_id=pl.when(phase="step").then("run_id"))
     parsed.format = "dorabench's record of measure and FuseCallback"
-    parsed.notes.append(
-        "A folder with this record is read by it alone. Name another of its files to import that."
-    )
+    parsed.notes.append("A folder with this record is read by it alone. Name another file to import that.")
     return parsed
 
 
@@ -53,7 +47,7 @@ def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         "source": "measured" if run["kind"] == "measure" else "imported",
         "gpu": name_of(environment["device_name"]),
         "model": catalog.find(job["model"]) or job["model"],
-        "shape": model_configs.describe(run["config"]).columns.get("shape"),
+        "shape": model_configs.describe(run["config"]).get("shape"),
         "target_modules": model_configs.targets(job["target_modules"]),
         "phase": "gradient" if run["kind"] == "measure" else "step",
         "loss_tokens": job.get("seq_len"),

@@ -1,87 +1,76 @@
 """The summary that transformers' Trainer gives of a whole run, in its state, its results and its output."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from perf.importers import names, steady
-from perf.importers.parsed import Record
+from perf.importers.parsed import TAG_PREFIX, Record, assumed
 
-RATES = ("train_steps_per_second", "train_samples_per_second")
-PRINTED_ALONE = ("train_runtime", "train_tokens_per_second", "num_input_tokens_seen")
-KEYS = (*RATES, *PRINTED_ALONE, "train_loss", "step", "epoch")
+RUNTIME, STEP_RATE, SAMPLE_RATE = "train_runtime", "train_steps_per_second", "train_samples_per_second"
+TOKEN_RATE, TOKENS_SEEN = "train_tokens_per_second", "num_input_tokens_seen"
+KEYS = (RUNTIME, STEP_RATE, SAMPLE_RATE, TOKEN_RATE, TOKENS_SEEN, "train_loss", "step", "epoch")
 # The same in each of a run's files, so that they count once.
 TAG = "trainer_summary"
 ROUNDING = 0.00051  # of its rates, which have three decimals
 
 
-def among(fields: Mapping[str, float | str], has_some: bool) -> dict[str, float]:
-    """The summary's values in an entry, if it is the summary. `log_metrics` prints one of them a line."""
-    short = {name.removeprefix("train/").removesuffix(" [s]"): value for name, value in fields.items()}
-    short.pop(steady.TIMESTAMPS, None)
-    alone = {*PRINTED_ALONE, *["train_loss"] * has_some} if len(short) == 1 else set()
-    if not short.keys() & {*RATES, "total_flos", *alone}:
-        return {}
-    return {key: value for key in KEYS if isinstance(value := short.get(key), float) and 0 < value < math.inf}
+def is_closing(logged: Collection[str]) -> bool:
+    """Whether an entry with these names is the summary. `log_metrics` prints one of its values a line."""
+    alone = {RUNTIME, TOKEN_RATE, TOKENS_SEEN} if len(logged) == 1 else set()
+    return any(name.removeprefix("train/") in {STEP_RATE, SAMPLE_RATE, *alone} for name in logged)
 
 
-def steps(totals: Mapping[str, float]) -> float | None:
-    """Of this run. After a resume, the last step's number counts the steps before it too."""
-    runtime, rate, last = (totals.get(key, 0) for key in ("train_runtime", RATES[0], "step"))
-    if runtime and last and abs(last / runtime - rate) <= ROUNDING:
-        return last
-    return runtime * rate or None
+def among(fields: Mapping[str, float]) -> dict[str, float]:
+    short = {name.removeprefix("train/"): value for name, value in fields.items()}
+    short.setdefault("step", short.get("global_step/max_steps", 0))  # ms-swift
+    return {key: short[key] for key in KEYS if 0 < short.get(key, 0) < math.inf}
 
 
-def complete(record: Record, totals: Mapping[str, float], summary: steady.Summary) -> None:
+def complete(summary: steady.Summary, totals: Mapping[str, float]) -> None:
     """Fills what the logged steps did not give."""
-    columns, runtime, count = record.columns, totals.get("train_runtime"), steps(totals)
-    time_ms = 1000 * runtime / count if runtime and count else 1000 / totals.get(RATES[0], math.inf)
-    samples = totals.get(RATES[1])
+    columns = summary.columns
+    runtime, step_rate, last = (totals.get(key, 0) for key in (RUNTIME, STEP_RATE, "step"))
     if runtime and "train_loss" in totals:
-        record.tags[TAG] = f"{runtime:.4g} s, loss {totals['train_loss']:.4g}"
-    if samples and time_ms:
-        _set_batch(record, samples * time_ms / 1000)
-    if not columns.get("num_gpus") and all(map(columns.get, ("global_batch", "batch", "grad_accum"))):
-        columns["num_gpus"] = columns["global_batch"] // (columns["batch"] * columns["grad_accum"]) or None
-
-    if names.TIME not in columns and (time_ms or samples):
-        columns |= {names.TIME: round(time_ms, 6) or None, "samples_per_s": samples}
+        columns[TAG_PREFIX + TAG] = f"{runtime:.4g} s, loss {totals['train_loss']:.4g}"
+    # The rates of a run that stopped early may be over the steps that were planned, so the last step's number
+    # counts. After a resume that number includes the earlier steps, and the rate does not.
+    by_count = last / runtime if runtime else 0
+    steps_per_s = by_count if by_count and (by_count <= step_rate + ROUNDING or not step_rate) else step_rate
+    share = steps_per_s / step_rate if step_rate > steps_per_s + ROUNDING else 1  # of the plan that ran
+    samples_per_s = share * totals.get(SAMPLE_RATE, 0)
+    _set_batch(columns, samples_per_s / (steps_per_s or math.inf))
+    if names.TIME not in columns and (steps_per_s or samples_per_s):
+        average = {names.TIME: round(1000 / steps_per_s, 6)} if steps_per_s else {}
+        summary.take("the whole run's train_runtime", average | {"samples_per_s": samples_per_s or None})
         columns["message"] = "The time is the whole run's average, with its warm-up, evaluation and saving."
-        summary.taken.append("time_ms from the whole run's train_runtime and steps")
-    tokens_a_step = summary.tokens_a_step
-    if not tokens_a_step and count and runtime and (tokens := _tokens(totals, summary)):
-        tokens_a_step = tokens / count
-    if not columns.keys() & set(steady.TOKEN_RATES):
-        _set_token_rate(record, totals, summary, tokens_a_step)
-    if tokens_a_step and totals and columns.get("global_batch"):
-        record.assumed["seq_len"] = round(tokens_a_step / columns["global_batch"]) or None
-        summary.taken.append("seq_len from the mean number of tokens in a sequence")
-
-
-def _set_batch(record: Record, samples_a_step: float) -> None:
-    """An epoch's last batch is short, so the mean lies a little under the setting."""
-    unit = record.columns.get("batch") or 1
-    nearest = unit * round(samples_a_step / unit)
-    if abs(nearest - samples_a_step) <= 0.03 * nearest:
-        record.columns.setdefault("global_batch", nearest)
-
-
-def _tokens(totals: Mapping[str, float], summary: steady.Summary) -> float | None:
-    """Of this run, on all GPUs."""
-    seen = totals.get("num_input_tokens_seen") or (summary.tokens_an_epoch or 0) * totals.get("epoch", 0)
-    by_rate = totals.get("train_tokens_per_second", 0) * totals["train_runtime"]
-    # After a resume, the count includes the earlier tokens. A whole multiple is the number of GPUs instead.
-    is_resumed = seen and by_rate and abs(seen / by_rate - round(seen / by_rate)) > 0.02
-    return by_rate if is_resumed else seen
-
-
-def _set_token_rate(
-    record: Record, totals: Mapping[str, float], summary: steady.Summary, tokens_a_step: float | None
-) -> None:
-    if tokens_a_step and (time_ms := record.columns.get(names.TIME)):
-        record.columns[names.JOB_TOKENS] = round(1000 * tokens_a_step / time_ms, 6)
-        summary.taken.append(f"{names.JOB_TOKENS} from its count of tokens")
-    elif rate := totals.get("train_tokens_per_second"):
+    if tokens := summary.tokens_a_step or _tokens_a_step(summary, totals, round(runtime * steps_per_s)):
+        summary.tokens_a_step = tokens
+        if columns.get("global_batch"):
+            mean_length = round(tokens / columns["global_batch"]) or None
+            summary.take("the mean number of tokens in a sequence", assumed(seq_len=mean_length))
+    elif TOKEN_RATE in totals and not columns.keys() & set(names.TOKEN_RATES):
         # Without a count it comes from the older include_tokens_per_second, which is one GPU's.
-        record.columns[names.TOKENS] = rate
-        summary.taken.append(f"{names.TOKENS} from train_tokens_per_second")
+        summary.take(TOKEN_RATE, {names.TOKENS: share * totals[TOKEN_RATE]})
+
+
+def _set_batch(columns: Record, samples_a_step: float) -> None:
+    """An epoch's last batch is short, so the mean lies a little under the setting."""
+    unit = columns.get("batch") or 1
+    nearest = unit * round(samples_a_step / unit)
+    if nearest and abs(nearest - samples_a_step) <= 0.03 * nearest:
+        columns.setdefault("global_batch", nearest)
+    if not columns.get("num_gpus") and all(map(columns.get, ("global_batch", "batch", "grad_accum"))):
+        columns["num_gpus"] = columns["global_batch"] // (unit * columns["grad_accum"]) or None
+
+
+def _tokens_a_step(summary: steady.Summary, totals: Mapping[str, float], steps: float) -> float | None:
+    """On all GPUs. After a resume, the counts of tokens and steps both include the earlier part."""
+    seen, by_rate = totals.get(TOKENS_SEEN), totals.get(TOKEN_RATE, 0) * totals.get(RUNTIME, 0)
+    count, epoch = summary.name(names.TOKEN_COUNT), summary.name(names.EPOCH)
+    if not seen and count and epoch:  # TRL's own count is in the steps' entries, and not in the summary
+        for tokens, epochs in summary.steps.select(count, epoch).drop_nulls().tail(1).rows():
+            seen = tokens * totals.get("epoch", 0) / epochs if epochs else None
+    # The rate is of this part alone. A whole multiple of it is the number of GPUs instead.
+    if seen and by_rate and "step" not in totals and abs(seen / by_rate - round(seen / by_rate)) > 0.02:
+        seen = by_rate
+    return seen / totals.get("step", steps) if seen and steps else None

@@ -45,7 +45,7 @@ def field(column: str, key: str, placeholder: str) -> dict[str, str]:
     choices = {
         "model": list(catalog.configs()),
         "gpu": sorted(catalog.gpus()),
-        "precision": list(dict.fromkeys(values.VOCABULARIES["precision"].values())),
+        "precision": list(dict.fromkeys(values.PRECISIONS.values())),
         "checkpointing": ["on", "off"],
         METHOD: list(METHODS),
     }
@@ -72,10 +72,10 @@ def flags() -> Options:
             "Columns under other names (--map)", placeholder="time_s=Step time", key="_map"
         )
         decimal = right.selectbox("Decimal mark (--decimal)", list(DECIMALS))
-    return typed_options({"--set": settings, "--map": mapping}, DECIMALS[decimal])
+    return _typed_options({"--set": settings, "--map": mapping}, DECIMALS[decimal])
 
 
-def typed_options(boxes: Mapping[str, str], decimal: str | None = None) -> Options:
+def _typed_options(boxes: Mapping[str, str], decimal: str | None) -> Options:
     """A box has one column=value a line, or flags as they are copied from a command."""
     pairs: dict[str, list[str]] = {"--set": [], "--map": []}
     for own_flag, text in boxes.items():
@@ -83,5 +83,5 @@ def typed_options(boxes: Mapping[str, str], decimal: str | None = None) -> Optio
             parts = [own_flag, *re.split(r"(?:^|\s)(--set|--map)[ =]", line)]
             for flag, pair in zip(parts[::2], parts[1::2], strict=True):
                 unquoted = re.sub(r"""^([^'"]*=|)(['"])(.*)\2$""", r"\1\3", pair.strip())
-                pairs[flag] += [unquoted] * bool(unquoted)
+                pairs[flag] += [unquoted] if unquoted else []
     return staging.parse_options(pairs["--set"], pairs["--map"], decimal)
