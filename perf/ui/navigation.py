@@ -10,7 +10,6 @@ from perf.ui.kit import link
 from perf.ui.kit.text import small_print
 from perf.ui.run import form, sweep_form
 from perf.ui.speedup import all_results
-from perf.ui.views import imports
 
 
 class Page(NamedTuple):
@@ -39,7 +38,7 @@ GROUPS = {
     ),
 }
 PAGES = tuple(page for group in GROUPS.values() for page in group)
-_DECLARING: tuple[Any, ...] = (all_results, size, job, form, sweep_form, imports, result, compare, throughput)
+_DECLARING: tuple[Any, ...] = (all_results, size, job, form, sweep_form, result, compare, throughput)
 PARAMETERS = (
     *(*link.SHARED, link.DIGEST, "job", "explain", "sql"),
     *(name for module in _DECLARING for name in module.PARAMETERS),

@@ -1,1 +1,0 @@
-"""Each page's own frames, charts and forms."""
