@@ -73,7 +73,7 @@ class LinkedJob:
         job, cards = self.question.job.with_settings(**settings), tuple(gpus or [self.hardware])
         wanted = (self.baseline, *(names or [self.ours]))
         estimates = {name: _estimates(replace(job, implementation=name), cards) for name in wanted}
-        loras = estimates.get(LORA) or [None] * len(cards)
+        loras: Sequence[Estimate | None] = estimates.get(LORA) or [None] * len(cards)
         return [
             self._compared(*sides, settings)
             for name in names or [self.ours]
