@@ -22,10 +22,8 @@ class Implementation:
     title: str  # as a sentence names it
     meaning: str = ""
     short_title: str = ""  # for a legend, a table or a control
-    # Mid-tones, which read on light and dark backgrounds. The paper's rows take the warm ones.
+    # Mid-tones, which read on light and dark backgrounds.
     color: str = "#8a94a0"
-    published_title: str | None = None
-    published_color: str | None = None
     phases: tuple[str, ...] = PHASES  # in which `run` can time it
     by_default: bool = False
     idea: str | None = None  # what it adds to the previous one that has an idea; PEFT's DoRA adds nothing
@@ -62,8 +60,6 @@ _DECLARED = (
         "peft",
         "PEFT's DoRA",
         "the installed PEFT's DoRA, untouched",
-        published_title="its copy of PEFT 0.18's norm",
-        published_color="#9c8a78",
         by_default=True,
         idea="",
         norm="identity",
@@ -137,8 +133,6 @@ _DECLARED = (
         "the factored norm, with eager composition",
         short_title="Factored norm",
         color="#8f7bd8",
-        published_title="its factored norm in eager PyTorch",
-        published_color="#c8643c",
         by_default=True,
         idea="The norm comes from thin products, with no identity matrix and no weight-sized temporary.",
         estimated="memory",
@@ -233,8 +227,6 @@ _DECLARED = (
         "the paper's kernels",
         "the paper's Triton kernels",
         short_title="The paper's kernels",
-        published_title="its own kernels",
-        published_color="#d9902f",
         phases=(),
         fused=True,
         estimated="memory",
@@ -256,8 +248,6 @@ _DECLARED = (
         "the direct B·A product",
         "the paper's direct B·A product",
         short_title="Direct B·A product",
-        published_title="its direct B·A product",
-        published_color="#b5a14a",
         phases=(),
         norm="dense",
     ),
