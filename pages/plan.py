@@ -1,6 +1,6 @@
 """Will it fit, how long will it take, and what will it cost?"""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import polars as pl
 import streamlit as st
@@ -20,41 +20,31 @@ TOKENS = 1e8
 SHARDING = ("impl", "mfu", *LAYOUT_FLAGS)
 
 
-def draw(linked: job.LinkedJob) -> None:
-    question = replace(linked.question, tokens=linked.question.tokens or TOKENS)
+def draw(asked: job.LinkedJob) -> None:
+    question = replace(asked.question, tokens=asked.question.tokens or TOKENS)
     found = answer(question, measurements.of_model(snapshot(), question.job))
-    if found.question.gpu.name != linked.hardware and not question.chooses:
-        caution(f"No plan can be made for {linked.hardware}, so this one is for {found.question.gpu.name}.")
+    gpu, moved = found.question.gpu.name, found.ways[0].changes if question.chooses and found.ways else {}
+    if gpu != asked.hardware and not question.chooses:
+        caution(f"No plan can be made for {asked.hardware}, so this one is for {gpu}.")
     # With several GPUs, the page and its links are about the best way.
-    moved = found.ways[0].changes if question.chooses and found.ways else {}
-    asked, linked = (
-        linked,
-        replace(
-            linked, question=found.question, flags={**linked.flags, **moved, "gpu": found.question.gpu.name}
-        ),
-    )
+    linked = replace(asked, question=found.question, flags={**asked.flags, **moved, "gpu": gpu})
     compared = linked.comparisons()
     report.answer(found.verdict)
     if moved:
         report.note(f"That is with these changes, the best way below: {'; '.join(found.ways[0].lines)}.")
     report.figures([plan.card(row) for row in found.rows])
     report.paragraph(" ".join(found.summary))
-    if compared and (
-        linked.baseline != "peft" or linked.ours not in [row.implementation for row in found.rows]
-    ):
+    if compared and (linked.baseline != "peft" or not linked.question.job.method.fused):  # not in the summary
         report.paragraph(comparisons.sentence(compared[0]))
     job.draw_links(linked.query())
-    rows = pl.DataFrame([asdict(row) | {"step_range_ms": None} for row in found.rows]).drop("step_range_ms")
-    report.rows(rows.rename({"peak_mib": "planned_mib"}))
+    report.rows(pl.DataFrame(found.rows).drop("step_range_ms").rename({"peak_mib": "planned_mib"}))
     comparisons.record(compared)
 
-    others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != found.question.gpu.name)
+    others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != gpu)
     if ways := found.ways + ([] if question.chooses else search.ways(replace(question, gpus=others))):
         report.heading("The best ways to run it")
         plan.draw_ways(ways, asked)
-        report.note(
-            "Yours come first, by cost where you give prices, as in H100=2.5,L4=0.8, and else by time."
-        )
+        report.note("Your GPUs come first: by cost if you give prices, as in H100=2.5,L4=0.8, else by time.")
     if found.changes:
         report.heading("If the job may change")
         plan.draw_ways(found.changes, linked)
@@ -79,5 +69,5 @@ if reading.job:
     draw(reading.job)
 is_spread = bool(reading.given.keys() & {"recipe", *SHARDING})
 with st.expander("Another method, several GPUs, or a pretraining recipe", is_spread):
-    job.FORM.draw_one("recipe", reading.given, {"recipe": None}, [*job.SETTINGS, "implementation"])
-    job.FORM.draw(SHARDING, reading.given, reading.settled)
+    job.FORM.draw_one("recipe", reading.given, {"recipe": None}, [*job.SETTINGS, *job.PAIR])
+    job.FORM.draw(SHARDING, reading.given, reading.settled, job.PAIR)

@@ -11,8 +11,7 @@ from perf.store.schema import ENVIRONMENT, WORKLOAD
 from perf.ui import comparisons, job, result
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import PHASE_TITLES, described, title_of
-from perf.workload.settings import WORKLOAD_SETTINGS
+from perf.ui.kit.text import PHASE_TITLES, column_title, described, title_of
 
 ORIGINS = {
     "measured": "Measured by dorabench",
@@ -42,18 +41,6 @@ FORMATS = {
     "Speedup": "{:.2f}×",
     "95% interval": "{}",
 }
-TITLES = {
-    **{setting.column: setting.title for setting in WORKLOAD_SETTINGS.values()},
-    "num_gpus": "GPUs",
-    "global_batch": "Sequences in an iteration",
-    "created_at": "Started (UTC)",
-    "gpu": "Hardware",
-    "machine_id": "Machine",
-    "device_name": "Device",
-    **{name: name.capitalize() for name in ("driver", "threads", "allocator")},
-    **{f"{name.lower()}_version": name for name in ("Python", "Triton", "PEFT", "transformers", "dorabench")},
-    "torch_version": "PyTorch",
-}
 
 
 def in_words(name: str, value: object) -> str:
@@ -61,17 +48,15 @@ def in_words(name: str, value: object) -> str:
         return "on" if value else "off"
     if isinstance(value, datetime):
         return value.isoformat(" ", "seconds")
-    return (
-        f"{PHASE_TITLES[value]} ({value})" if name == "phase" and value in PHASE_TITLES else readable(value)
-    )
+    return PHASE_TITLES.get(str(value), str(value)) if name == "phase" else readable(value)
 
 
 def draw_facts(heading: str, facts: dict[str, object]) -> None:
     report.heading(heading)
-    known = {
-        TITLES.get(name, name): in_words(name, value) for name, value in facts.items() if value is not None
-    }
-    report.table(pl.DataFrame({"Setting": list(known), "Value": list(known.values())}))
+    known = [
+        (column_title(name), in_words(name, value)) for name, value in facts.items() if value is not None
+    ]
+    report.table(pl.DataFrame(known, ["Setting", "Value"], orient="row"))
 
 
 report.title("What exactly was measured?")
@@ -130,4 +115,7 @@ else:
         draw_facts("Workload", {name: first[name] for name in WORKLOAD})
     with right:
         environment = {name: first[name] for name in ("created_at", *ENVIRONMENT) if name != "tags"}
-        draw_facts("Environment and tags", environment | (first["tags"] or {}))
+        draw_facts(
+            "Environment and tags",
+            environment | {f"tag {name}": text for name, text in (first["tags"] or {}).items()},
+        )

@@ -78,13 +78,4 @@ if len(points):
 if unplotted := len(frame.filter(status="ok")) - len(points):
     report.note(f"Not drawn, for lack of this figure: {unplotted} of the results. Choose another under Show.")
 if len(frame):
-    table = throughput.table(frame, [group, *labels], rate)
-    report.table(
-        table.cells,
-        table.formats,
-        link.urls(("result", link.of_result(row)) for row in frame[throughput.KEY].to_dicts()),
-    )
-    if frame["matches"][0] > len(frame):
-        report.note(f"These are the newest {len(frame)} of {frame['matches'][0]:,}.")
-    for note in table.notes:
-        report.note(note)
+    throughput.draw_table(frame, [group, *labels], rate)

@@ -13,7 +13,7 @@ from perf.ui import result
 from perf.ui.kit import charts, filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.plot import Plot, design, slot
-from perf.ui.kit.text import interval, sentence_case, small_print, title_of
+from perf.ui.kit.text import column_title, interval, small_print, title_of
 from perf.workload import numbers
 from perf.workload.setting import Row
 
@@ -21,12 +21,6 @@ PARAMETERS = ("before", "after", "threshold")
 VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}
 RATIOS = {"time_ratio": "B over A", "ratio_low": "95% interval, from", "ratio_high": "95% interval, to"}
 HISTORY = ("run_id", "implementation", "time_ms", "backend", "machine_id", "threads", "torch_version")
-SETTING_TITLES = {
-    "gpu": "Hardware",
-    "machine_id": "Machine",
-    "torch_version": "PyTorch version",
-    "peft_version": "PEFT version",
-}
 
 
 def percentage(text: str) -> float:
@@ -78,16 +72,8 @@ def draw_table(rows: Sequence[Row], frame: pl.DataFrame) -> None:
 
 
 def draw_differences(differences: Sequence[Row]) -> None:
-    rows = [(_setting_title(row["setting"]), row["a"], row["b"]) for row in differences]
+    rows = [(column_title(row["setting"]), row["a"], row["b"]) for row in differences]
     report.table(pl.DataFrame(rows, dict.fromkeys(("Setting", "A", "B"), pl.String), orient="row"))
-
-
-def _setting_title(name: str) -> str:
-    if name.startswith("backend of "):
-        return f"Back end: {title_of(name.removeprefix('backend of '))}"
-    return SETTING_TITLES.get(name) or sentence_case(
-        name if name.startswith("tag ") else name.replace("_", " ")
-    )
 
 
 def ratio_chart(rows: Sequence[Row]) -> Plot:

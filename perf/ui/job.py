@@ -37,6 +37,7 @@ FORM = fields.Form("plan_", PLAN_SETTINGS | {"gpu": replace(PLAN_SETTINGS["gpu"]
 PASTED = "plan_config"
 BUDGET = [FORM.prefix + name for name in BUDGET_FLAGS]
 SETTINGS = [PASTED, *(name for name in FORM.parameters() if name not in BUDGET)]
+PAIR = ("implementation", "baseline")  # what a job's figure compares
 PARAMETERS = (*SETTINGS, *BUDGET, "estimate")
 
 
@@ -84,8 +85,10 @@ class LinkedJob:
         work, name = own.job.workload, own.job.implementation
         spelt = {*self.flags, *settings, *(["precision"] if work.precision != own.gpu.half_precision else [])}
         flags = {**self.flags, **{flag: value for flag, value in work.flags().items() if flag in spelt}}
-        flags["gpu"] = own.gpu.name
-        asked = flags | dict.fromkeys(BUDGET_FLAGS) | {"impl": name}
+        flags |= dict.fromkeys(BUDGET_FLAGS) | {
+            "gpu": own.gpu.name
+        }  # a price is for one GPU, a mean for one size
+        asked = flags | {"impl": name}
         if self.pasted:
             asked["model"] = "config.json"
         row = dict.fromkeys(("run_id", "workload_id", "speedup_low", "speedup_high", "interval")) | vars(work)
@@ -124,13 +127,15 @@ def _estimates(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
     return estimate_on(job, [catalog.gpus()[name] for name in gpus])
 
 
-def resolve(flags: Row, pasted: str | None = None, ours: str = "", baseline: str = "") -> LinkedJob:
-    """`ours` holds if it can be estimated. Raises InputError."""
+def resolve(
+    flags: Row, pasted: str | None = None, ours: str = "", baseline: str = "", may_read: bool = False
+) -> LinkedJob:
+    """`ours` holds if it can be estimated. Only `may_read` asks the disk and the hub. Raises InputError."""
     asked = dict(flags)
     if "gpu" in flags:
         known = [name for name in flags["gpu"].split(",") if catalog.gpu_name(name) in catalog.gpus()]
         asked["gpu"] = ",".join(known) or OPENING["gpu"]
-    question = ask(asked, pasted, access.can_change(), config_upload.tool())
+    question = ask(asked, pasted, may_read, config_upload.tool())
     job = question.job.with_settings(model=flags["model"]) if pasted and "model" in flags else question.job
     rivals = [each.method for each in job.side_by_side() if each.method.is_dora == job.method.is_dora]
     fused = [method.name for method in rivals if method.fused]
@@ -207,10 +212,9 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
         else []
     )
     ours = min(link.values("implementation") or method, key=comparisons.preference, default="")
+    baseline = baseline or ("peft_paper" if flags.get("preset") == "paper" else "")
     try:
-        job = resolve(
-            flags, pasted, ours, baseline or ("peft_paper" if flags.get("preset") == "paper" else "")
-        )
+        job = resolve(flags, pasted, ours, baseline, access.can_change())
     except InputError as error:
         return Reading(given, flags, None, FORM.with_titles(str(error)))
     link.about(job.query())  # what follows from other settings stays out, so that it still follows them
@@ -246,13 +250,13 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
         is_exact = reading.job and reading.job.ours == "fused_reuse" and settled["dropout"]
         usual = "peft" if is_exact else "adapter"
         link.tabs(link.FORMULA, "Dropout formula", comparisons.FORMULAS, usual, ["implementation"])
-        replaced = [*(name for name in SETTINGS if name != "plan_gpu"), "implementation", "baseline"]
+        replaced = [*(name for name in SETTINGS if name != "plan_gpu"), *PAIR]
         config_upload.ask(FORM, replaced, for_plan=True)
         is_open = st.toggle("More settings", key="_more_settings")
     config_upload.show()
     if is_open:
         with st.container(border=True):
-            FORM.draw(more, given, settled)
+            FORM.draw(more, given, settled, PAIR)
             usual = reading.job.baseline if reading.job else BASELINE
             link.select("baseline", "Baseline", {name: title_of(name) for name in IMPLEMENTATIONS}, usual)
             pasting = link.bound(PASTED, link.one(PASTED, str) or "", ["plan_model"])

@@ -39,7 +39,8 @@ def draw_ways(ways: Sequence[Way], linked: LinkedJob) -> None:
         "The time is": [way.row.time_source for way in ways],
     }
     frame = pl.DataFrame({name: cells for name, cells in columns.items() if any(cells)})
-    urls = link.urls(("size", linked.query(**{**way.changes, "gpu": way.row.gpu})) for way in ways)
+    unpriced = {} if "=" in linked.flags.get("price", "") else {"price": None}  # a bare price is one GPU's
+    urls = link.urls(("size", linked.query(**way.changes, **unpriced, gpu=way.row.gpu)) for way in ways)
     report.table(frame, {"Memory (GiB)": "{:,.1f}", "Hours": "{:,.1f}", "Cost": "{:,.2f}"}, urls)
 
 

@@ -38,7 +38,7 @@ def test_cards_say_what_happened(visitor):
     badges = [line.rpartition(": ")[2] for line in shown.splitlines() if "-badge[" in line]
     assert badges == ["Finished]", "1 of 2 failed]", "Failed]", "Failed]", "Failed]"]
     for words in (
-        "Submitted 2024-10-09 00:00 UTC, and ended 0 s later. Run gone.",
+        "Submitted 2024-10-09 00:00 UTC, and ended 0.0 ms later. Run gone.",
         "no longer in the store",
         "The first failure: No B200.",
         "crashed or was killed",

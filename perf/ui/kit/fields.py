@@ -13,7 +13,7 @@ from perf.formats import escape_markdown
 from perf.ui.kit import link
 from perf.workload import numbers
 from perf.workload.request import inapplicable
-from perf.workload.setting import Setting, as_text, flag
+from perf.workload.setting import Row, Setting, as_text, flag
 
 FIELDS_IN_A_ROW = 4
 SWITCH = {"on": True, "off": False}
@@ -66,17 +66,12 @@ class Form:
             n for n, setting in self.settings.items() if setting.prominent == prominent and n not in without
         ]
 
-    def draw(self, names: Sequence[str], given: Mapping[str, Any], settled: Mapping[str, Any]) -> None:
+    def draw(self, names: Sequence[str], given: Row, settled: Row, resets: Sequence[str] = ()) -> None:
         for name in in_a_grid(names):
-            self.draw_one(name, given, settled)
+            self.draw_one(name, given, settled, resets)
 
     def draw_one(
-        self,
-        name: str,
-        given: Mapping[str, Any],
-        settled: Mapping[str, Any],
-        resets: Sequence[str] = (),
-        **options: Any,
+        self, name: str, given: Row, settled: Row, resets: Sequence[str] = (), **options: Any
     ) -> None:
         """A change clears the parameters in `resets`. `options` go to the widget."""
         setting, value, parameter = self.settings[name], given.get(name), self.prefix + name

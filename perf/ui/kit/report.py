@@ -8,6 +8,7 @@ import polars as pl
 import streamlit as st
 from markupsafe import Markup
 
+from perf.formats import readable
 from perf.ui.kit import markup
 from perf.ui.kit.plot import Plot
 from perf.ui.kit.text import small_print
@@ -91,12 +92,8 @@ def rows(frame: pl.DataFrame, *, downloaded: bool = True, digested: bool = True)
 
 def chart(plot: Plot, description: str) -> None:
     current().blocks.append(("chart", (plot, description)))
-    st.vega_lite_chart(
-        plot.data.to_arrow(compat_level=pl.CompatLevel.oldest()),
-        plot.spec(),
-        width="stretch",
-        alt=description,
-    )
+    data = plot.data.to_arrow(compat_level=pl.CompatLevel.oldest())
+    st.vega_lite_chart(data, plot.spec(), width="stretch", alt=description)
 
 
 def html(drawn: Markup, cells: pl.DataFrame) -> None:
@@ -107,7 +104,14 @@ def html(drawn: Markup, cells: pl.DataFrame) -> None:
 
 def table(frame: pl.DataFrame, formats: Mapping[str, str] | None = None, urls: Sequence[str] = ()) -> None:
     """No cell is cut, and on a phone each row becomes a list. `formats` has strings such as {:.2f}×."""
-    shown = frame.head(MAX_TABLE_ROWS)
-    html(markup.table(shown, formats or {}, urls), markup.as_text(shown, formats or {}))
+    shown, formats = frame.head(MAX_TABLE_ROWS), formats or {}
+
+    def text(name: str, value: Any) -> str:
+        return formats[name].format(value) if name in formats and value is not None else readable(value)
+
+    cells = pl.DataFrame(pl.Series(c.name, [text(c.name, v) for v in c.to_list()], pl.String) for c in shown)
+    # A column is aligned and sorted as numbers if it holds them, or has a format.
+    columns = [{"name": c.name, "numeric": c.dtype.is_numeric() or c.name in formats} for c in shown]
+    html(markup.templates.table(columns, cells.rows(), urls), cells)
     if len(shown) < len(frame):
         note(f"These are the first {len(shown)} of {len(frame):,} rows.")

@@ -1,4 +1,4 @@
-// Clicking a heading of one of markup.py's tables sorts its rows. Cells without a number go last.
+// Clicking a heading of one of report.py's tables sorts its rows. Cells without a number go last.
 document.body.onclick = ({ target }) => {
   const heading = target.closest("table.rows th");
   if (!heading) return;

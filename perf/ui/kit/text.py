@@ -9,10 +9,16 @@ from perf.estimate import wording
 from perf.ui.kit.markup import templates
 from perf.workload.implementations import IMPLEMENTATIONS, implementation
 from perf.workload.setting import Row
-from perf.workload.settings import model_label, settings_labels
+from perf.workload.settings import WORKLOAD_SETTINGS, model_label, settings_labels
 
 PHASE_TITLES = {"gradient": "Forward and backward", "inference": "Inference", "step": "Training step"}
 SOURCES = {name: name.capitalize() for name in ("all", "measured", "published", "imported")}
+COLUMN_TITLES = {
+    **{setting.column: setting.title for setting in WORKLOAD_SETTINGS.values()},
+    **{f"{name.lower()}_version": name for name in ("Python", "Triton", "PEFT", "transformers", "dorabench")},
+    **{"torch_version": "PyTorch", "gpu": "Hardware", "machine_id": "Machine", "num_gpus": "GPUs"},
+    **{"global_batch": "Sequences in an iteration", "created_at": "Started (UTC)"},
+}
 # With the ends of its interval further apart than this factor, a ratio says next to nothing.
 WIDEST_INTERVAL, TOO_NOISY = 3, "too noisy"
 
@@ -20,6 +26,13 @@ WIDEST_INTERVAL, TOO_NOISY = 3, "too noisy"
 def title_of(name: str) -> str:
     """An implementation's, for a legend, a table or a control."""
     return implementation(name).label
+
+
+def column_title(name: str) -> str:
+    """A tag keeps its prefix, since it could be called as any other column is."""
+    return COLUMN_TITLES.get(name) or (
+        name if name.startswith("tag") else sentence_case(name.replace("_", " "))
+    )
 
 
 def glossary(implementations: Iterable[str]) -> str:

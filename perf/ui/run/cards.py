@@ -1,11 +1,12 @@
 """Jobs on the page: what each is, how far it has come, and the way to its result."""
 
-from datetime import datetime
+from collections.abc import Sequence
 
 import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
+from perf.estimate import wording
 from perf.jobs import queue
 from perf.jobs.queue import Job, State
 from perf.store.comparisons import Selection, pairs
@@ -16,11 +17,13 @@ from perf.ui.kit import access, link, report
 from perf.ui.kit.data import store
 from perf.ui.kit.text import counted, refusal, small_print, title_of
 from perf.workload.implementations import ADAPTERS
+from perf.workload.setting import Row
 
 # Every poll takes a little CPU from the benchmark.
 POLL_SECONDS = 2
 ENDED_JOBS_ON_A_PAGE = 5
-LOG_LINES = 200
+LOG_LINES, MOMENT = 200, "%Y-%m-%d %H:%M UTC"
+CELL_COLUMNS = ("outcome", "cell", "message")
 BADGES: dict[State, str] = {
     "queued": ":gray-badge[:material/hourglass_empty: Queued]",
     "running": ":blue-badge[:material/progress_activity: Running]",
@@ -95,7 +98,7 @@ def _watch(jobs: list[Job], detailed: bool) -> None:
             stage, fraction = job.progress() or (_waiting(job, jobs), 0.0)
             st.progress(fraction, stage)
             if detailed:
-                small_print(f"Submitted {_moment(job.submitted_at())}.")
+                small_print(f"Submitted {job.submitted_at():{MOMENT}}.")
             if detailed and access.can_change():
                 st.button("Cancel", key=f"cancel-{job.id}", on_click=queue.cancel, args=(job,))
                 _draw_log(job)
@@ -112,7 +115,8 @@ def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
         partly = f":orange-badge[:material/warning: {failures} of {len(rows)} failed]"
         _draw_title(job, partly if state == "finished" and failures else BADGES[state])
         run = [f"Run {run_id}." for run_id in job.run_ids() if job.command == "run"]
-        small_print(f"Submitted {_moment(job.submitted_at())}, and ended {_duration(job)} later.", *run)
+        took = wording.duration((job.ended_at() - job.submitted_at()).total_seconds())
+        small_print(f"Submitted {job.submitted_at():{MOMENT}}, and ended {took} later.", *run)
         if error := job.error():
             st.text(error if access.can_change() else "It was refused, or could not be stored.")
         elif rows or run:
@@ -132,7 +136,7 @@ def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
 def _draw_results(job: Job, with_chart: bool) -> None:
     """Of this job's own runs, whatever the filters and the cut-off."""
     if job.command == "sweep":
-        _draw_cells(job)
+        _draw_cells(job.rows())
     if not (run_ids := job.run_ids()):
         return
     frame = pairs(store().at(None), Selection(ADAPTERS, where={"run_id": run_ids}), comparisons.MAX_ROWS)
@@ -156,17 +160,13 @@ def _draw_results(job: Job, with_chart: bool) -> None:
     draw_links(headline["target"][1])
 
 
-def _draw_cells(job: Job) -> None:
-    for line in [line for line in job.rows() if line["message"]][:1]:
+def _draw_cells(lines: Sequence[Row]) -> None:
+    for line in [line for line in lines if line["message"]][:1]:
         st.text(f"The first failure: {line['message']}")
+    cells = pl.DataFrame({name.capitalize(): [line[name] or "" for line in lines] for name in CELL_COLUMNS})
+    urls = link.urls(("result", {"run": line["run_id"]}) for line in lines)
     with st.expander("The cells", type="compact"):
-        cells = [(line["outcome"], line["cell"], line["message"]) for line in job.rows()]
-        urls = link.urls(("result", {"run": line["run_id"]}) for line in job.rows())
-        urls = [url if line["run_id"] else "" for url, line in zip(urls, job.rows(), strict=True)]
-        report.table(
-            pl.DataFrame(cells, dict.fromkeys(("Outcome", "Cell", "Message"), pl.String), orient="row"),
-            urls=urls,
-        )
+        report.table(cells, urls=[line["run_id"] and url for url, line in zip(urls, lines, strict=True)])
 
 
 def _has_work_left(job: Job) -> bool:
@@ -181,17 +181,6 @@ def _again(job: Job) -> None:
         bring_into_view(queue.resubmit(job))
     except InputError as error:
         st.session_state[REFUSAL] = str(error)
-
-
-def _moment(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M} UTC"
-
-
-def _duration(job: Job) -> str:
-    seconds = (job.ended_at() - job.submitted_at()).total_seconds()
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _draw_title(job: Job, badge: str) -> None:

@@ -95,7 +95,7 @@ def _open(device: Device) -> bool:
         flags = reading.settled | {"impl": None}
         if reading.job and reading.job.ours:
             flags["impl"] = ",".join(dict.fromkeys([reading.job.baseline, "lora", reading.job.ours]))
-    cleared = dict.fromkeys((*PARAMETERS, *job.PARAMETERS, "run", "implementation", "baseline"))
+    cleared = dict.fromkeys((*PARAMETERS, *job.PARAMETERS, *job.PAIR, "run"))
     link.open_on({**cleared, **FORM.as_parameters(flags), "run_gpu": flags.get("gpu", "").split(",")[0]})
     return not is_named
 

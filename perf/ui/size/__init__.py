@@ -69,7 +69,7 @@ def draw_setups(stored: Mapping[str, Row]) -> None:
         sizeless = described({**row, "rank": None, "seq_len": None, "loss_tokens": None})
         return " · ".join([sizeless, counted(row["sizes"], "size"), comparisons.origin(row), setup])
 
-    resets = {*job.SETTINGS, *filters.DEPENDENT, "implementation", "baseline"} - {"setup"}
+    resets = {*job.SETTINGS, *filters.DEPENDENT, *job.PAIR} - {"setup"}
     options = link.bound("setup", None, list(resets))
     st.selectbox("Open a job that has stored results", list(stored), None, label, **options)
 

@@ -12,7 +12,7 @@ from perf.errors import InputError
 from perf.store import runs
 from perf.store.comparisons import WITHOUT_EXTRAS, Selection
 from perf.ui import comparisons, job
-from perf.ui.kit import filters
+from perf.ui.kit import access, filters
 from perf.ui.kit.data import snapshot
 from perf.workload.implementations import ADAPTERS
 from perf.workload.presets import PRESETS
@@ -115,7 +115,8 @@ def _with_other_formula(of_one_job: Sequence[Row]) -> Row:
 
 def _estimated(flags: Row, pasted: str | None, ours: str = "", baseline: str = "") -> list[Row]:
     with suppress(InputError):  # a model that is not known here has none
-        linked = job.resolve(flags, pasted, ours, baseline)
+        # A stored estimate keeps its model's name alone, and a stored result its shape too.
+        linked = job.resolve(flags, pasted, ours, baseline, may_read=not ours and access.can_change())
         is_open = not ours and linked.question.job.workload.dropout and linked.ours in BOTH_FORMULAS
         if found := linked.comparisons([*(BOTH_FORMULAS if is_open else [linked.ours]), "lora"]):
             return [_with_other_formula(found)]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 
@@ -10,8 +10,8 @@ from perf.importers.parsed import TAG_PREFIX
 from perf.store import throughput as queries
 from perf.store.database import Snapshot
 from perf.store.runs import Filters
-from perf.ui.kit import filters, link
-from perf.ui.kit.text import span, title_of
+from perf.ui.kit import filters, link, report
+from perf.ui.kit.text import column_title, span, title_of
 from perf.workload.setting import Row
 from perf.workload.settings import IMPLIED, model_label
 
@@ -31,24 +31,12 @@ STAND_INS = ("samples_per_s", "time_ms")
 UNITS = {"num_gpus": "{} GPUs", "seq_len": "{} tokens", "tag:name": "{}", "tag:file": "{}"}
 CURVES = {"seq_len": "Sequence length", "num_gpus": "GPUs"}
 TRAININGS = {"full": "Full training", "adapters": "LoRA and DoRA", "all": "All"}
-COLUMNS = (
-    *("model", "gpu", "precision", "implementation", "backend", "phase", "num_gpus", "seq_len", "batch"),
-    *("global_batch", "grad_accum", "rank", "checkpointing", "source", "run_id"),
-    *("dropout", "threads", *IMPLIED),
-)
-SERIES = (
-    *("model", "layers", "gpu", "precision", "implementation", "backend", "phase", "rank", "source"),
-    *("dropout", "threads", *IMPLIED),
-)
+SIZES = ("num_gpus", "seq_len", "batch", "global_batch", "grad_accum", "checkpointing")
+# The results on one curve agree in these.
+SERIES = ["model", "layers", "gpu", "precision", "implementation", "backend", "phase", "rank", "source"]
+SERIES += ["dropout", "threads", *IMPLIED]
+COLUMNS = (*SERIES, *SIZES, "run_id")
 KEY = ["run_id", "workload_id", "implementation", "gpu"]
-TITLES = {
-    "model": "Model",
-    "gpu": "GPU",
-    "implementation": "Method",
-    "num_gpus": "GPUs",
-    "seq_len": "Tokens",
-    "tag:name": "Name",
-}
 FIGURES = {
     "time_ms": ("Step (ms)", "{:,.1f}"),
     "samples_per_s": ("Samples/s", "{:,.2f}"),
@@ -111,10 +99,7 @@ def in_natural_order(frame: pl.DataFrame, group: str) -> pl.DataFrame:
         parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", str(value).lower())
         return [value is None, *(float(part) if place % 2 else part for place, part in enumerate(parts))]
 
-    keys = [
-        (source != "imported", key(value))
-        for source, value in zip(frame["source"], frame[group], strict=True)
-    ]
+    keys = list(zip(frame["source"] != "imported", map(key, frame[group]), strict=True))
     return frame[sorted(range(len(frame)), key=keys.__getitem__)] if keys else frame
 
 
@@ -173,20 +158,11 @@ def _fact(row: Row, name: str) -> str:
     value, short = row[name], name.removeprefix(TAG_PREFIX)
     if value is None:
         return f"no {short}"
-    return (
-        str(value)
-        if name in COLUMNS and isinstance(value, str)
-        else UNITS.get(name, "{1} {0}").format(value, short)
-    )
+    is_a_word = name in COLUMNS and isinstance(value, str)
+    return str(value) if is_a_word else UNITS.get(name, "{1} {0}").format(value, short)
 
 
-class Table(NamedTuple):
-    cells: pl.DataFrame
-    formats: dict[str, str]
-    notes: list[str]
-
-
-def table(frame: pl.DataFrame, named: Sequence[str], rate: str) -> Table:
+def draw_table(frame: pl.DataFrame, named: Sequence[str], rate: str) -> None:
     """What all rows share stands once, in the notes, and so do the reasons for blank cells."""
     rows = frame.with_columns(
         model=pl.Series([model_label(row) for row in frame.select("model", "layers").to_dicts()]),
@@ -203,29 +179,21 @@ def table(frame: pl.DataFrame, named: Sequence[str], rate: str) -> Table:
     remarks = [_remark(row) for row in rows.select("why_blank", "message", "source", "status").to_dicts()]
     numbers = {text: place for place, text in enumerate(dict.fromkeys(filter(None, remarks)), 1)}
 
-    columns = {_title(name): rows[name] for name in settings if name not in shared}
+    columns = {column_title(name): rows[name] for name in settings if name not in shared}
     columns |= {FIGURES[name][0]: rows[name] for name in figures if rows[name].count()}
     columns |= {"Note": pl.Series(list(map(numbers.get, remarks)), dtype=pl.Int64)} if numbers else {}
-    formats = {title: form for title, form in FIGURES.values() if form}
-    formats |= {_title(name): "{}" for name in settings if _holds_numbers(rows[name])}
+    urls = link.urls(("result", link.of_result(row)) for row in frame[KEY].to_dicts())
+    report.table(pl.DataFrame(columns), {title: form for title, form in FIGURES.values() if form}, urls)
 
     facts = ", ".join(_fact(frame.row(0, named=True), name) for name in shared if rows[name].count())
-    notes = [f"Every row: {facts}." if facts else "", "Token rates and TFLOP/s are per GPU."]
-    conventions = set(rows["flops_convention"])
-    notes += [text for name, text in CONVENTIONS.items() if name in conventions]
-    notes += [f"Note {number}: {text}" for text, number in numbers.items()][:MAX_NOTES]
+    report.note(facts and f"Every row: {facts}.", "Token rates and TFLOP/s are per GPU.")
+    if frame["matches"][0] > len(frame):
+        report.note(f"These are the newest {len(frame)} of {frame['matches'][0]:,}.")
+    report.note(*(text for name, text in CONVENTIONS.items() if name in rows["flops_convention"]))
+    for text, number in list(numbers.items())[:MAX_NOTES]:
+        report.note(f"Note {number}: {text}")
     if len(numbers) > MAX_NOTES:
-        notes.append("Open a result for its own note.")
-    return Table(pl.DataFrame(columns), formats, notes)
-
-
-def _title(name: str) -> str:
-    """A tag keeps its prefix, since it could be called as any other column is."""
-    return TITLES.get(name) or (name if name.startswith(TAG_PREFIX) else name.replace("_", " ").capitalize())
-
-
-def _holds_numbers(column: pl.Series) -> bool:
-    return column.dtype == pl.String and column.cast(pl.Float64, strict=False).count() == column.count()
+        report.note("Open a result for its own note.")
 
 
 def _remark(row: Row) -> str:
