@@ -25,15 +25,15 @@ FEWEST_LIKE_CASES, HIGH_RANK = 3, 128
 class Traits(NamedTuple):
     """What makes two cases alike, the most telling first."""
 
+    host_bound: bool
     high_rank: bool
     old_gpu: bool
-    host_bound: bool
     gpu: str
 
     @staticmethod
     def of(found: Estimate) -> "Traits":
         high_rank = found.job.workload.rank > HIGH_RANK
-        return Traits(high_rank, found.gpu.is_before_ampere, found.host_bound, found.gpu.name)
+        return Traits(found.host_bound, high_rank, found.gpu.is_before_ampere, found.gpu.name)
 
 
 class Check(NamedTuple):
