@@ -16,6 +16,7 @@ def test_three_cards_say_what_was_timed_under_which_formula_and_that_no_gpu_has_
     assert estimated[0].startswith("≈") and "With PEFT's own it is ≈" in estimated[1]
     assert estimated[2].startswith("Estimated") and estimated[2].endswith("No GPU has run our kernels yet.")
     assert papers[0] == "1.46–1.87×" and "not our code" in papers[1]
+    assert "on 2 kinds of CPU" in cards(visitor.open("/?job=all"))[0][2]
     assert cards(visitor.open("/?formula=peft"))[0][0] == "1.19–1.34×"
 
     store_run("mine", TIMES, **TYPICAL)

@@ -76,6 +76,11 @@ def test_the_form_opens_on_a_quick_look_and_refuses_what_cannot_fit(visitor):
     assert "of its 64 layers would fit" in text(drawn) and drawn.of_kind("button")[-1].disabled
 
 
+def test_the_form_says_when_it_cannot_measure_the_very_job_that_it_came_with(visitor):
+    assert "not quite your job" in text(visitor.open("/run?plan_num_gpus=4&plan_zero=2"))
+    assert "not quite your job" not in text(visitor.open("/run?plan_rank=8"))
+
+
 def test_what_a_link_gets_wrong_in_the_form_is_named(visitor):
     drawn = visitor.open("/run?run_model=Gemma3-27&run_rank=1.5&run_device=tpu")
     for words in ("Did you mean Gemma3-27B", "'1.5' is not a whole number", "Unknown run_device"):

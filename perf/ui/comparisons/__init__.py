@@ -86,6 +86,11 @@ def of_frame(frame: pl.DataFrame) -> list[Row]:
     return list(rows)
 
 
+def is_cut(rows: Sequence[Row]) -> bool:
+    """Whether more stored ones matched than these."""
+    return len(rows) < sum({row["source"]: row["matches"] for row in rows}.values())
+
+
 def origin(row: Row) -> str:
     return "yours" if row["source"] == "measured" and not row["shipped"] else str(row["source"])
 

@@ -36,6 +36,7 @@ def wrapping_legend(entry_pixels: int = 200, orient: Literal["top", "bottom"] = 
         orient=orient,
         labelExpr=titled("datum.label"),
         labelLimit=entry_pixels,
+        labelOffset=6,
         columns=alt.ExprRef(f"max(1, floor({WIDTH} / {entry_pixels + 25}))"),
     )
 

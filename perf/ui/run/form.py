@@ -93,6 +93,8 @@ def _open(device: Device) -> bool:
     if is_named := job.is_named():
         reading = job.read()
         flags = reading.settled | {"impl": None}
+        if flags.get("num_gpus", 1) > 1 or flags.get("objective") == "dpo":
+            st.info("A benchmark is of supervised training on one GPU, so this is not quite your job.")
         if reading.job and reading.job.ours:
             flags["impl"] = ",".join(dict.fromkeys([reading.job.baseline, "lora", reading.job.ours]))
     cleared = dict.fromkeys((*PARAMETERS, *job.PARAMETERS, *job.PAIR, "run"))

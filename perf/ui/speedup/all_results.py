@@ -99,6 +99,6 @@ def _draw_rows(rows: Sequence[Row]) -> None:
     if rows:
         chart.draw(rows)
         comparisons.draw_table([row for part in chart.by_origin(rows).values() for row in part])
-        if len(rows) < sum({row["source"]: row["matches"] for row in rows}.values()):
+        if comparisons.is_cut(rows):
             report.note("Too many results match, so the fastest, the slowest and the failed are listed.")
         report.note("Each row is the newest run of its kind. Speedups on different hardware do not compare.")

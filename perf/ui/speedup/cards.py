@@ -53,14 +53,18 @@ def _meaning(rows: Sequence[Row]) -> str:
         text += ", partly from widening emulated products"
     others = _speaking([row["other_formula"] for row in rows if "other_formula" in row])
     own, other = _formula(rows), _formula(others)
-    if not (own and all(implementation(row["implementation"]).fused for row in rows)):
+    if not all(implementation(row["implementation"]).fused for row in rows):
         return f"{text}, for {ours}."
+    if not own:
+        return f"{text}, with our fusing."
     text += ". This needs adapter-only dropout." if own == "adapter" else ", with the same dropout."
     return f"{text} With {FORMULA_WORDS[other]} it is {_value(others)}." if other and other != own else text
 
 
 def _source(rows: Sequence[Row]) -> str:
-    first, what = rows[0], f"{_some(rows, 'name', 'models')} on {_some(rows, 'gpu', 'kinds of GPU')}"
+    devices = {"CPU" if (row["gpu"] or "").startswith("CPU") else "GPU" for row in rows}
+    hardware = _some(rows, "gpu", f"kinds of {listed(sorted(devices))}")
+    first, what = rows[0], f"{_some(rows, 'name', 'models')} on {hardware}"
     if first["source"] == ESTIMATED:
         return while_true(f"Estimated, not measured, for {what}. {NEVER_RUN}")
     if first["source"] == "published":

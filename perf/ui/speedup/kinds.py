@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -19,7 +19,7 @@ from perf.workload.presets import PRESETS
 from perf.workload.setting import Row
 from perf.workload.settings import WORKLOAD_SETTINGS
 
-MAX_ROWS, MAX_OWN_RUNS = 120, 20
+MAX_OWN_RUNS = 20
 FEATURED = {"model": ["Llama-3.1-8B", "Qwen2.5-1.5B"], "gpu": ["T4", "RTX 4090", "H100"]}
 # The shipped runs of this model are a grid of small sizes, for At my size. None is a job that people run.
 SIZE_GRID_MODEL = "SmolLM2-135M"
@@ -62,12 +62,12 @@ def rows(kind: Kind) -> list[Row]:
     """The user's own first, the newest first. Each of those has the estimate for its very job beside it."""
     chosen, found = filters.chosen(), []
     # The run that someone has just made shows on the opening page, whatever its settings.
-    most = {YOURS: MAX_OWN_RUNS, TYPICAL: 1}.get(kind, 0)
-    if most and (own := runs.own(snapshot(), chosen, OURS, most)):
-        found += comparisons.stored(Selection(ADAPTERS, where={**chosen, "run_id": own}))
+    most, among = (MAX_OWN_RUNS, chosen) if kind is YOURS else (1, dict.fromkeys(chosen, ()))
+    if kind in (YOURS, TYPICAL) and (own := runs.own(snapshot(), among, OURS, most)):
+        found += _filtered(Selection(ADAPTERS, where={"run_id": own}))
     if kind.preset:
-        where: Row = {**kind.columns(), **chosen, "source": ["measured", "imported"]}
-        alike = comparisons.stored(Selection(OURS, [kind.baseline], where, [WITHOUT_EXTRAS]), MAX_ROWS)
+        where = kind.columns() | {"source": ["measured", "imported"]}
+        alike = _filtered(Selection(OURS, [kind.baseline], where, [WITHOUT_EXTRAS]))
         hidden = None if SIZE_GRID_MODEL in chosen["model"] else (SIZE_GRID_MODEL, True)
         found += [row for row in alike if (row["model"], row["shipped"]) != hidden]
     found = _one_for_each_job([row for row in found if row["implementation"] != row["baseline"]])
@@ -84,12 +84,15 @@ def rows(kind: Kind) -> list[Row]:
 
 
 def leaderboard() -> list[Row]:
-    """Filtered afterwards, so that the store's remembered answer serves every filter."""
-    selection, chosen = (
-        Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}),
-        filters.chosen(),
-    )
-    return [row for row in comparisons.stored(selection) if filters.passes(row, chosen)]
+    return _filtered(Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}))
+
+
+def _filtered(selection: Selection) -> list[Row]:
+    """The store remembers the answer without filters, which serves every click while it is complete."""
+    found, chosen = comparisons.stored(selection), filters.chosen()
+    if comparisons.is_cut(found):
+        return comparisons.stored(replace(selection, where={**selection.where, **chosen}))
+    return [row for row in found if filters.passes(row, chosen)]
 
 
 def _one_for_each_job(found: Sequence[Row]) -> list[Row]:
