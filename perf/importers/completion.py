@@ -1,31 +1,20 @@
 """From what a file says to whole rows: --set fills its gaps, and rates become rates per GPU."""
 
-import hashlib
-import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 import polars as pl
 
 from perf.errors import InputError
-from perf.importers import gpus, names, peaks, values
+from perf.importers import gpus, names, peaks, questions, values
 from perf.importers.names import JOB_TOKENS, METHOD, TOKENS, UNSCOPED_TOKENS
-from perf.importers.parsed import (
-    ASSUMED_PREFIX,
-    TAG_PREFIX,
-    TYPES,
-    WHERE,
-    Options,
-    ParsedFile,
-    Question,
-    Unanswered,
-)
-from perf.store.schema import SCHEMA_VERSION, WORKLOAD
+from perf.importers.parsed import ASSUMED_PREFIX, TAG_PREFIX, WHERE, Options, ParsedFile, Question, Unanswered
+from perf.store.schema import SCHEMA, SCHEMA_VERSION, WORKLOAD, workload_id
 from perf.workload.implementations import FULL_TRAINING
-from perf.workload.settings import IMPLIED, NF4
+from perf.workload.settings import NF4
 
 NEEDED, FOR_MFU = ("model", "gpu"), ("precision", "seq_len", "num_gpus")
 INTERMEDIATE = (*names.ANY_FIGURE, METHOD, names.USES_DORA, names.IN_FOUR_BITS)
@@ -61,9 +50,7 @@ class Prepared:
             self._fill(source=pl.lit("imported"), model=pl.lit("unknown"))
         self.rows = with_derived(self.rows)
         if parsed.is_table and self._count(pl.col(TOKENS).is_null() & rate_from_batch().is_not_null()):
-            self.notes.append(
-                "Tokens/s is batch × grad_accum × seq_len over the time, with 1 for no grad_accum."
-            )
+            self.notes.append("Tokens/s is batch × seq_len over the time, times any grad_accum.")
             self._fill(**{TOKENS: rate_from_batch()})
         if unknown := [column for column in FOR_MFU if self._count(IS_OK & pl.col(column).is_null())]:
             self.notes.append(f"Not given, and needed for an MFU: {', '.join(unknown)}.")
@@ -81,18 +68,15 @@ class Prepared:
                 self.notes.append(f"--set {name} is not used for {kept:,} of the rows, which have their own.")
         for gpu in filter(gpus.choices, self.rows["gpu"].drop_nulls().unique(maintain_order=True).head(100)):
             answers = {choice: Options({"gpu": choice}) for choice in gpus.choices(gpu)}
-            self.questions.append(
-                Question(f"Which {gpu} is it? Until that is said, it has no peak.", answers)
-            )
+            self.questions.append(Question(f"Which {gpu} is it? Until then it has no peak.", answers))
 
     def _require(self) -> None:
         """A run that crashed may not have lived to log its configuration."""
         needed = dict.fromkeys(NEEDED, IS_OK) | {"implementation": IS_OK & pl.col("rank").is_not_null()}
         lacking = {}
         for name, applies in needed.items():
-            if places := self.rows.select(pl.col(WHERE).filter(applies, pl.col(name).is_null()))[
-                WHERE
-            ].to_list():
+            places = self.rows.filter(applies, pl.col(name).is_null())[WHERE].to_list()
+            if places:
                 lacking[name] = "" if len(places) == len(self.rows) else f" ({names.listed(places, 3)})"
         if lacking:
             raise Lacking(lacking)
@@ -109,18 +93,13 @@ class Prepared:
             self._ask_scope()
 
         totals = {TOKENS: JOB_TOKENS, names.TFLOPS: names.JOB_TFLOPS, "samples_per_s": names.GPU_SAMPLES}
-        undivided = pl.any_horizontal(
-            pl.col(c).is_null() & pl.col(t).is_not_null() for c, t in totals.items()
-        )
+        undivided = pl.any_horizontal(pl.col(c).is_null() & pl.col(totals[c]).is_not_null() for c in totals)
         if self._count(uncounted := undivided & count.is_null()):
-            if self.parsed.several_gpus or (
-                self.parsed.is_table and self._count(uncounted & unscoped.is_null())
-            ):
+            says_total = self.parsed.is_table and self._count(uncounted & unscoped.is_null())
+            if self.parsed.several_gpus or says_total:
                 raise Lacking({"num_gpus": ", which a rate of the whole job is divided by"})
             self._fill(num_gpus=pl.when(undivided).then(1))
-            self.notes.append(
-                "It does not say how many GPUs it ran on, so one is assumed. If more, set num_gpus."
-            )
+            self.notes.append("It gives no number of GPUs, so one is assumed. If more, set num_gpus.")
         if self._count(undivided & (count > 1)):
             self.notes.append("A rate of the whole job is divided by num_gpus.")
         # The total is kept, for when the number of GPUs is corrected.
@@ -134,7 +113,7 @@ class Prepared:
             self.notes.append("It does not say whether its tokens are one GPU's, so it has no token rate.")
             return
         answers = {"one GPU's": TOKENS, "the whole job's": JOB_TOKENS}
-        question = names.question(f"Is {name!r} one GPU's rate, or the whole job's?", name, answers)
+        question = questions.about(name, f"Is {name!r} one GPU's rate, or the whole job's?", answers)
         if self._count(IS_OK & pl.coalesce(c for c in names.ANY_FIGURE if c != UNSCOPED_TOKENS).is_null()):
             raise Unanswered("it ran on several GPUs, and does not say what its token rate is of", [question])
         self.notes.append(f"{name} is not used where there are several GPUs.")
@@ -154,7 +133,7 @@ def now() -> datetime:
 
 def with_settings(rows: pl.DataFrame, given: Mapping[str, Any]) -> pl.DataFrame:
     """The file's own values come first, then those of --set, then what follows from the file."""
-    kinds = {name: values.kind_of(name) for name in (*TYPES, *INTERMEDIATE) if name != "tags"}
+    kinds = {name: values.kind_of(name) for name in (*SCHEMA.names, *INTERMEDIATE) if name != "tags"}
     kinds |= {name: pl.String for name in given if name.startswith(TAG_PREFIX)}
     rows = _with_methods(rows.with_columns(pl.lit(None, kinds[c]).alias(c) for c in kinds if c not in rows))
     vague = [own for own in rows["gpu"].drop_nulls().unique() if given.get("gpu") in gpus.choices(own)]
@@ -199,30 +178,22 @@ def _with_methods(rows: pl.DataFrame) -> pl.DataFrame:
     said = {text: _method(text) for text in rows[METHOD].drop_nulls().unique()}
     for column in ("implementation", "quantization", "rank"):
         if known := {text: columns[column] for text, columns in said.items() if columns.get(column)}:
-            by_name = pl.col(METHOD).replace_strict(known, default=None, return_dtype=TYPES[column])
+            by_name = pl.col(METHOD).replace_strict(known, default=None, return_dtype=rows[column].dtype)
             rows = rows.with_columns(pl.coalesce(column, by_name))
-    is_peft = pl.col(names.USES_DORA) & (own.fill_null("lora") == "lora")
-    is_lora = ~pl.col(names.USES_DORA) & pl.col("rank").is_not_null()
-    return rows.with_columns(
-        implementation=pl.coalesce(
-            pl.when(is_peft).then(pl.lit("peft")), own, pl.when(is_lora).then(pl.lit("lora"))
-        ),
-        quantization=pl.coalesce("quantization", pl.when(names.IN_FOUR_BITS).then(pl.lit(NF4))),
-    )
+    peft = pl.when(names.USES_DORA, own.fill_null("lora") == "lora").then(pl.lit("peft"))
+    lora = pl.when(~pl.col(names.USES_DORA), pl.col("rank").is_not_null()).then(pl.lit("lora"))
+    quantization = pl.coalesce("quantization", pl.when(names.IN_FOUR_BITS).then(pl.lit(NF4)))
+    return rows.with_columns(quantization, implementation=pl.coalesce(peft, own, lora))
 
 
 def with_derived(rows: pl.DataFrame) -> pl.DataFrame:
     """The rules of `schema.to_table`, for whole columns at once."""
     product = pl.col("batch") * pl.col("grad_accum") * pl.col("num_gpus")
     rows = rows.with_columns(pl.coalesce("global_batch", pl.when(pl.col("rank").is_not_null()).then(product)))
-    entries = []
-    for column in sorted(WORKLOAD):
-        if known := [value for value in rows[column].drop_nulls().unique() if value != IMPLIED.get(column)]:
-            texts = [f'"{column}": {json.dumps(value)}' for value in known]
-            entries.append(pl.col(column).replace_strict(known, texts, default=None, return_dtype=pl.String))
-    documents = rows.select("{" + pl.concat_str(entries, separator=", ", ignore_nulls=True) + "}").to_series()
-    workload_id = digests(documents.cast(pl.Binary), 16)
-    return rows.with_columns(pl.coalesce(TOKENS, rate_from_global_batch()), workload_id=workload_id)
+    workloads = rows.select(*WORKLOAD).unique()
+    ids = workloads.with_columns(workload_id=pl.Series(map(workload_id, workloads.iter_rows(named=True))))
+    rows = rows.drop("workload_id").join(ids, list(WORKLOAD), nulls_equal=True, maintain_order="left")
+    return rows.with_columns(pl.coalesce(TOKENS, rate_from_global_batch()))
 
 
 def rate_from_global_batch() -> pl.Expr:
@@ -235,7 +206,3 @@ def rate_from_batch() -> pl.Expr:
     is_data_parallel = (pl.col("implementation") != FULL_TRAINING) | (pl.col("num_gpus") == 1)
     tokens = pl.col("batch") * pl.col("grad_accum").fill_null(1) * pl.col("seq_len")
     return pl.when(is_data_parallel, pl.col("global_batch").is_null()).then(1000 * tokens / pl.col("time_ms"))
-
-
-def digests(contents: Iterable[bytes], digits: int = 20) -> pl.Series:
-    return pl.Series([hashlib.sha256(content).hexdigest()[:digits] for content in contents], dtype=pl.String)

@@ -3,11 +3,10 @@
 import csv
 import io
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, zip_longest
+from itertools import islice, product, zip_longest
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -17,9 +16,7 @@ from perf.importers import names, values
 from perf.importers.parsed import BadCell, Options, Unanswered, limit_rows
 
 DELIMITERS = ",;\t|"
-LINES_TO_JUDGE_BY = 60
-# A progress bar and a printed dict have separators too.
-NO_HEADER = re.compile(r"%\||\{ *['\"]|\x00")
+LINES_TO_JUDGE_BY, LONGEST_HEADER = 60, 2**17 - 1
 
 
 @dataclass
@@ -77,18 +74,14 @@ def find_header(text: str, mapped: Iterable[str]) -> Header | None:
     """The line and separator that give the most known names, or else the first of the widest lines."""
     wanted, lines = set(map(names.plain, mapped)), list(islice(io.StringIO(text), LINES_TO_JUDGE_BY))
     found = []
-    for delimiter in DELIMITERS:
-        for number, line in enumerate(lines, 1):
-            row = next(
-                csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-            )
-            cells = [cell for cell in row if cell.strip()]
-            below = next((other for other in lines[number:] if other.strip()), delimiter)
-            if len(cells) > 1 and delimiter in below and not NO_HEADER.search(line + below[:2]):
-                columns = [known.column for known in map(names.meaning, cells) if known]
-                named = [name for name in map(names.plain, cells) if name in wanted or name == "name"]
-                has_figure = bool(set(named) & wanted or set(columns) & set(names.ANY_FIGURE))
-                found.append(Header(has_figure, len(columns) + len(named), len(cells), delimiter, number))
+    for delimiter, (number, line) in product(DELIMITERS, enumerate(lines, 1)):
+        row = next(csv.reader([line[:LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
+        cells = [cell for cell in row if cell.strip()]
+        columns = [known.column for known in map(names.meaning, cells) if known]
+        named = [name for name in map(names.plain, cells) if name in wanted or name == "name"]
+        has_figure = bool(set(named) & wanted or set(columns) & set(names.ANY_FIGURE))
+        if len(cells) > 1 and "%|" not in line:  # a progress bar has bars and a rate too
+            found.append(Header(has_figure, len(columns) + len(named), len(cells), delimiter, number))
     return max(found, key=lambda header: (header.known_names, header.width), default=None)
 
 
@@ -110,11 +103,8 @@ def read(text: str, header: Header) -> Grid:
     except csv.Error as error:  # also for a cell of over 128 KiB
         raise InputError(f"line {line} opens a quotation mark that swallows the rows after it") from error
     grid = from_rows(rows, values.PROBABLY_POINT if header.delimiter == "," else None)
-    if (
-        len(rows) > 1
-        and not text.endswith("\n")
-        and len(rows[max(rows)]) < min(map(len, list(rows.values())[:-1]))
-    ):
+    *earlier, last = map(len, rows.values())
+    if not text.endswith("\n") and last < min(earlier, default=0):
         grid.leave_out(grid.lines == max(rows), "as cut short")
     return grid
 

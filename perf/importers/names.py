@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from perf.errors import InputError, close_names
-from perf.importers.parsed import TAG_PREFIX, NoFigure, Options, Question
+from perf.importers.parsed import TAG_PREFIX
 from perf.store.schema import SCHEMA
 from perf.workload.settings import IMPLIED
 
@@ -98,20 +98,14 @@ BY_TOOL = {
     "tokens/train_per_sec_per_gpu": Meaning(TOKENS, None, 3),  # axolotl
     "its_timestamps": Meaning(CLOCK, "s", BY_TIMESTAMPS),
 }
-MEGATRONS = ("iteration_time", "lm_loss", "loss_scale", "grad_norm_vs_samples")
-BRIDGES = (
-    "throughput/tflops/device",
-    "throughput/device/tokens_per_sec",
-    "throughput/device/samples_per_sec",
-)
-# Names that mean different things in different tools, each with the names that give the tool away.
+# Names that mean different things in different tools, each with a pattern of names that give the tool away.
 BY_COMPANY = (
-    ("throughput/tflops", BRIDGES, Meaning(JOB_TFLOPS, None, 1)),
-    ("throughput", ("current_steps", "total_tokens"), Meaning(JOB_TOKENS, None, 1)),  # LLaMA-Factory
-    ("throughput", MEGATRONS, Meaning(TFLOPS, None, 1)),  # also in any export of W&B
-    ("elapsed_time", ("remaining_time",), Meaning(CLOCK, "s", BY_CLOCK)),  # and ms-swift
-    ("tps", ("mfu", "tflops"), Meaning(TOKENS, None, 1)),  # torchtitan, which once called it wps
-    ("wps", ("mfu",), Meaning(TOKENS, None, 1)),
+    ("throughput/tflops", "throughput/(tflops/)?device.*", Meaning(JOB_TFLOPS, None, 1)),  # Megatron-Bridge
+    ("throughput", "current_steps|total_tokens", Meaning(JOB_TOKENS, None, 1)),  # LLaMA-Factory
+    ("throughput", "iteration_time|lm_loss|loss_scale|grad_norm_vs_samples", Meaning(TFLOPS, None, 1)),
+    ("elapsed_time", "remaining_time", Meaning(CLOCK, "s", BY_CLOCK)),  # and ms-swift
+    ("tps", "mfu|tflops", Meaning(TOKENS, None, 1)),  # torchtitan, which once called it wps
+    ("wps", "mfu", Meaning(TOKENS, None, 1)),
 )
 
 SYNONYMS = {
@@ -194,17 +188,6 @@ TIMES = {
     SOME_TIME: "time|elapsed( time)?|duration|took",
 }
 MEMORY_WORDS = re.compile("memory|peak|max|allocated|active|reserved|used|usage|gpu|cuda|per")
-RATE_LIKE = re.compile(r"(?i)per_?s|tflop|throughput|speed|/s")
-TIME_LIKE = re.compile(r"(?i)time|latency|duration|elapsed")
-OF_A_WHOLE_RUN = re.compile(r"(?i)total|train|run|epoch|wall|remaining|eta\b|\b(min|minutes|h|hrs|hours)\b")
-FIGURE_TITLES = {
-    "time_s": "a step's time in seconds",
-    "time_ms": "a step's time in milliseconds",
-    TOKENS: "tokens/s per GPU",
-    JOB_TOKENS: "tokens/s of the whole job",
-    "samples_per_s": "samples/s of the whole job",
-    TFLOPS: "TFLOP/s per GPU",
-}
 
 
 def listed(texts: Sequence[str], most: int = 30) -> str:
@@ -248,11 +231,9 @@ def _rate(phrase: str) -> Meaning | None:
         return Meaning(TIME, STEPS_A_SECOND, BY_RATE)
     scope = 0 if "per gpu" in phrase else 1 if WHOLE_JOB.search(phrase) else 2
     rest = WHOLE_JOB.sub("", phrase.replace("per gpu", "")).split()
-    unit = next((word for word in rest if word == "k"), None)
-    rate = " ".join(word for word in rest if word != "k")
-    return next(
-        (Meaning(kinds[scope], unit, 2) for form, kinds in RATES.items() if re.fullmatch(form, rate)), None
-    )
+    rate, unit = " ".join(word for word in rest if word != "k"), "k" if "k" in rest else None
+    column = next((kinds[scope] for form, kinds in RATES.items() if re.fullmatch(form, rate)), None)
+    return Meaning(column, unit, 2) if column else None
 
 
 def _time(words: list[str]) -> Meaning | None:
@@ -284,22 +265,17 @@ def unit_in(text: str, column: str) -> str | None:
     return next((word for word in reversed(units) if word in IN_MS), None)
 
 
-def meanings(
-    names: Sequence[str], mapping: Mapping[str, str], from_wandb: bool = False
-) -> dict[str, Meaning]:
+def meanings(names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, Meaning]:
     """Of those of a file's names that have one. --map comes first, then what the names tell of their tool."""
     by_plain = {spelling: name for name in reversed(names) for spelling in spellings(name)}
     found = {name: known for name in names if (known := meaning(name))}
     for spelling, companions, known in reversed(BY_COMPANY):
-        if spelling in by_plain and (
-            by_plain.keys() & companions or (from_wandb and companions == MEGATRONS)
-        ):
+        if spelling in by_plain and any(re.fullmatch(companions, other) for other in by_plain):
             found[by_plain[spelling]] = known
     for left, source in mapping.items():
         if (name := source if source in names else by_plain.get(plain(source))) is None:
-            raise InputError(
-                f"it has no {source!r} for --map. It has {listed(close_names(source, names) or names)}"
-            )
+            offered = listed(close_names(source, names) or names)
+            raise InputError(f"it has no {source!r} for --map. It has {offered}")
         found[name] = _mapped(left, name, found.get(name))
     return found
 
@@ -334,9 +310,7 @@ def conversion(units: Collection[str | None]) -> str:
 
 def columns_note(taken: Mapping[str, str]) -> str:
     """`taken` says where each column is from."""
-    sources = (
-        f"{re.sub('unscoped_|assumed:', '', column)} from {source}" for column, source in taken.items()
-    )
+    sources = [f"{re.sub('unscoped_|assumed:', '', column)} from {taken[column]}" for column in taken]
     return f"Columns: {', '.join(sources)}." if taken else ""
 
 
@@ -354,50 +328,3 @@ def target(name: str, flag: str) -> str:
     if close := get_close_matches(spelling, EXACT, 1, cutoff=0.8):
         raise InputError(f"{flag} names no column {name!r}. Did you mean {close[0]}, or {TAG_PREFIX}{name}?")
     return TAG_PREFIX + name
-
-
-def question(text: str, name: str, lefts: Mapping[str, str]) -> Question:
-    """`lefts` has a left side of --map for each answer's label."""
-    return Question(text, {label: Options(mapping={left: name}) for label, left in lefts.items()})
-
-
-def choice(column: str, names: Sequence[str]) -> Question:
-    return Question(f"Which is {column}?", {name: Options(mapping={column: name}) for name in names})
-
-
-def unit_question(name: str, column: str, unit: str | None = None) -> Question:
-    if column == SOME_TIME:
-        unit = unit or "s"
-        kinds = {f"one step's, in {unit}": f"time_{unit}", "since the line before": f"interval_{unit}"}
-        return question(f"Which time is {name!r}?", name, kinds)
-    kind = CLOCK if column == CLOCK else "time"
-    units = {"seconds": f"{kind}_s", "milliseconds": f"{kind}_ms"}
-    if column == MEMORY:
-        units = {"GiB": "peak_gib", "MiB": "peak_mib", "bytes": "peak_bytes"}
-    return question(f"What is the unit of {name!r}?", name, units)
-
-
-def no_figure(names: Sequence[str], kind: str) -> NoFigure:
-    """`kind` says what the file is. A name is offered only as what the file leaves possible."""
-    found = meanings(names, {})
-    counts_steps = any(
-        known.column in (STEP, EPOCH) and n.lower().endswith("s") for n, known in found.items()
-    )
-    rates = [name for name in names if RATE_LIKE.search(name)]
-    times = [name for name in names if TIME_LIKE.search(name) and name not in rates]
-    totals = [name for name in times if counts_steps or OF_A_WHOLE_RUN.search(name.replace("_", " "))]
-    offered = [*rates, *(name for name in times if name not in totals)]
-    answers = {
-        f"{name} is {title}": Options(mapping={left: name})
-        for name in offered or [name for name in names[:30] if name not in (*found, *totals)]
-        for left, title in FIGURE_TITLES.items()
-    }
-    cause = f"it is {kind}, and nothing in it is known to be a step's time or a throughput. It has "
-    cause += listed(list(dict.fromkeys([*offered, *names]))) or "no values"
-    advice = (
-        f"If one of these is, name it with --map COLUMN=NAME. COLUMN is one of {', '.join(FIGURE_TITLES)}"
-    )
-    if totals and not offered:
-        cause += f". {listed(totals)} is the time of many steps"
-        return NoFigure(cause, advice="Divide it by their number, in a column named step_time_s")
-    return NoFigure(cause, [Question("Which is its time or its rate?", answers)] if answers else [], advice)

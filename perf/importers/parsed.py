@@ -76,6 +76,7 @@ class ParsedFile:
     notes: list[str] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)  # that need no answer for the rows to be right
     is_table: bool = False
+    is_mapped: bool = False  # its reader follows --map
     several_gpus: bool = False  # for certain, though their number may be unknown
     unscoped_name: str = ""  # of a token rate that does not say whether it is one GPU's
 
@@ -88,12 +89,8 @@ def assumed(**columns: Any) -> Record:
 def frame_of(records: Sequence[Record]) -> pl.DataFrame:
     kinds = {column.name: column.type for column in SCHEMA}
     given = dict.fromkeys(name for record in records for name, value in record.items() if value is not None)
-    return pl.DataFrame(
-        pl.Series(
-            name, pa.array([r.get(name) for r in records], kinds.get(name.removeprefix(ASSUMED_PREFIX)))
-        )
-        for name in given
-    )
+    types = {name: kinds.get(name.removeprefix(ASSUMED_PREFIX)) for name in given}
+    return pl.DataFrame({name: pa.array([r.get(name) for r in records], types[name]) for name in given})
 
 
 def limit_rows(count: int) -> None:

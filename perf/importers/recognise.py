@@ -27,13 +27,16 @@ from perf.importers.formats import (
     tensorboard,
     trainer,
 )
+from perf.importers.formats.entries import Log
 from perf.importers.parsed import NoFigure, Options, ParsedFile, limit_rows
 from perf.record_format import VERSION_KEY
 
 MAX_LOG_BYTES, MAX_TABLE_BYTES, MAX_PARQUET_CELLS = 2**30, 20 * 2**20, 20_000_000
 LONGEST_LINE, BYTES_TO_JUDGE_BY = 2**16, 2**18
 # Behind a comment or a fence it is still JSON, if broken, and must not pass for a log with a value a line.
-JSON_START = re.compile(r'((//|```).*\n)*+\s*(\{\s*["}]|\[\s*[{\]])')
+JSON_START = re.compile(r'((//|```).*\n)*+\s*(?P<json>\{\s*["}]|\[\s*[{\]])')
+# JSON documents with a reader of their own, by a key that marks each.
+DOCUMENTS = {VERSION_KEY: run_record, "benchmarks": dora_paper, "train_info": peft_comparison}
 # torch.save writes a ZIP archive, as a workbook is.
 PICKLE_OR_ZIP = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]")
 
@@ -85,38 +88,39 @@ def _lines(file: BinaryIO) -> Iterator[str]:
 
 def _text(file: BinaryIO, start: str, options: Options) -> ParsedFile:
     header = refusal = None
-    if JSON_START.match(start):
-        objects = _leading_objects(start) if "\n" in start.strip() else []
+    if opening := JSON_START.match(start):
+        objects = _leading_objects(start[opening.start("json") :])
         if not objects:
             return _json(_whole(file), options)
         if _is_a_run(objects[-1]):  # the first line of a log may hold its settings
             return _json(f"[{','.join(filter(str.strip, _whole(file).splitlines()))}]", options)
-    elif markdown.RULE.search(start):
-        try:
+    try:
+        if not opening and markdown.RULE.search(start):
             return _markdown(_whole(file), options)
-        except InputError as error:  # a log may print a table of something else
-            refusal = error
-    elif (header := grid.find_header(start, options.mapping.values())) and header.has_figure:
-        return _table(grid.read(_whole(file), header), options)
-
-    if parsed := megatron.read(_lines(file)):
-        return _without_mapping(parsed, options)
-    if parsed := step_log.read(_lines(file), options):
+        if (
+            not opening
+            and (header := grid.find_header(start, options.mapping.values()))
+            and header.has_figure
+        ):
+            return _table(grid.read(_whole(file), header), options)
+    except InputError as error:  # a log may print a table, or a line that looks like a header
+        refusal = error
+    if parsed := megatron.read(_lines(file)) or step_log.read(_lines(file), options):
         return parsed
+    if refusal:
+        raise refusal
     text = _whole(file)
     if header:
         return _table(grid.read(text, header), options)
-    raise refusal or NoFigure(
-        f"it is not a format that can be imported: it begins {text.strip()[:80]!r}",
-        advice="A table needs a header, and a log a line for each step with its time, a rate or a timestamp",
-    )
+    advice = "A table needs a header, and a log a line for each step with its time, a rate or a timestamp"
+    raise NoFigure(f"it is not a format that can be imported: it begins {text.strip()[:80]!r}", advice=advice)
 
 
 def _leading_objects(start: str) -> list[dict[str, Any]]:
-    """Of JSON lines, the first two."""
-    objects = []
+    """The first two of several JSON lines."""
+    objects, lines = [], start.strip().split("\n", 2)[:2]
     with suppress(ValueError, RecursionError):
-        for line in start.strip().split("\n", 2)[:2]:
+        for line in lines if len(lines) == 2 else ():
             objects += [entry] if isinstance(entry := json.loads(line), dict) else []
     return objects
 
@@ -134,26 +138,31 @@ def _json(text: str, options: Options) -> ParsedFile:
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is broken JSON: {error}") from error
     if isinstance(document, list):
-        objects = [entry for entry in document if isinstance(entry, dict)]
-        is_log = objects and not _is_a_run(objects[0]) and any(names.STEP in entry for entry in objects)
-        if not is_log:
-            return _table(grid.from_objects(objects), options)
-        document = {"log_history": objects}
-    if VERSION_KEY in document:
-        return _without_mapping(run_record.read(document), options)
-    if "benchmarks" in document:
-        return _without_mapping(dora_paper.read(document), options)
-    if peft_comparison.recognises(document):
-        return _without_mapping(peft_comparison.read(document), options)
+        objects, log = [entry for entry in document if isinstance(entry, dict)], Log(options)
+        for entry in objects if objects and not _is_a_run(objects[0]) else ():
+            log.add(step_log.fields_of(entry))
+        return log.result("a list of steps in JSON") or _table(grid.from_objects(objects), options)
+    for key, reader in DOCUMENTS.items():
+        try:
+            if key in document:
+                return reader.read(document)
+        except InputError:
+            raise
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            ZeroDivisionError,
+            pa.ArrowException,
+        ) as error:
+            raise InputError(f"it looks like {reader.KIND}, but is damaged: {error!r}") from error
     if trainer.recognises(document):
         return trainer.read(document, options)
     if model_configs.kind(document):
         advice = "Give it together with the run's trainer_state.json or log"
         raise NoFigure("it is a config, which says what was trained but not how fast", advice=advice)
-    flat = {key: value for key, value in document.items() if not isinstance(value, Mapping | list)}
-    if not flat:
-        raise names.no_figure(list(document), "a JSON object")
-    return _table(grid.from_objects([flat]), options, "a JSON object")
+    return _table(grid.from_objects([document]), options, "a JSON object")
 
 
 def _markdown(text: str, options: Options) -> ParsedFile:
@@ -187,17 +196,11 @@ def _parquet(file: BinaryIO, options: Options) -> ParsedFile:
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"it is a damaged Parquet file: {error}") from error
     if set(own.SIGNATURE) <= set(rows.column_names):
-        return _without_mapping(own.from_parquet(rows), options)
+        return own.from_parquet(rows)
     return _table(grid.from_frame(pl.DataFrame(rows)), options)
 
 
 def _table(cells: grid.Grid, options: Options, kind: str = "a table") -> ParsedFile:
     if all(map(cells.find, own.SIGNATURE)):
-        return _without_mapping(own.from_csv(cells, options), options)
+        return own.from_csv(cells, options)
     return step_table.read(cells, options) or table.read(cells, options, kind)
-
-
-def _without_mapping(parsed: ParsedFile, options: Options) -> ParsedFile:
-    if options.mapping:
-        parsed.notes.append("--map does not apply to this format.")
-    return parsed

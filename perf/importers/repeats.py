@@ -1,12 +1,13 @@
 """Which run each row belongs to, and whether it is here already, published or stored."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Sequence
 
 import polars as pl
 
 from perf.errors import InputError
 from perf.importers import names
-from perf.importers.completion import Prepared, digests
+from perf.importers.completion import Prepared
 from perf.importers.formats import trainer_totals
 from perf.importers.parsed import IDENTITY, TAG_PREFIX, Unanswered
 from perf.store import imports
@@ -65,6 +66,10 @@ def judge(prepared: Sequence[Prepared], store: Store, replace: bool) -> pl.DataF
     return rows.with_columns(replaces=pl.when(outcome=REPLACES).then("lineage"))
 
 
+def _digests(contents: Iterable[bytes]) -> pl.Series:
+    return pl.Series([hashlib.sha256(content).hexdigest()[:20] for content in contents], dtype=pl.String)
+
+
 def _joined(rows: pl.DataFrame, others: pl.DataFrame, *on: str) -> pl.DataFrame:
     return rows.join(others, on, "left", suffix="_twin", nulls_equal=True, maintain_order="left")
 
@@ -79,14 +84,14 @@ def _identified(place: int, one: Prepared) -> pl.DataFrame:
         log=pl.lit(None, pl.Binary),
     )
     if IDENTITY in rows:
-        digest, name = digests(rows[IDENTITY]), one.given.get("run_id", "")
+        digest, name = _digests(rows[IDENTITY]), one.given.get("run_id", "")
         is_named, content = pl.col("run_id").eq_missing(name), pl.col(IDENTITY)
         # A run is on one kind of GPU, whatever its table says.
         group = pl.format("{}|{}|{}", place, pl.coalesce("run_id", digest), pl.col("gpu").fill_null(""))
         rows = rows.with_columns(
             # A failure has too little content to be known by. It is known by its run and its settings.
             content_id=pl.when(FIGURE.is_not_null()).then(pl.format("{}-{}", content.bin.size(), digest)),
-            run_id=ID_PREFIX + pl.when(is_named).then(pl.lit(digests([name.encode()])[0])).otherwise(digest),
+            run_id=ID_PREFIX + pl.when(is_named).then(pl.lit(_digests([name.encode()])[0])).otherwise(digest),
             group=pl.when(~is_named).then(group),
             log="log" if one.parsed.is_table or "run_id" in one.parsed.rows else content,
         )
@@ -100,7 +105,7 @@ def _by_content(rows: pl.DataFrame, here: pl.DataFrame) -> pl.DataFrame:
     contents = [rows.select("row", "content_id")]
     for row, log in rows.select("row", "log").drop_nulls().rows():
         shorter = lengths.filter(lengths < len(log)).sort(descending=True)
-        ids = shorter.cast(pl.String) + "-" + digests(log[:length] for length in shorter)
+        ids = shorter.cast(pl.String) + "-" + _digests(log[:length] for length in shorter)
         contents.append(ids.to_frame("content_id").select(pl.lit(row, pl.UInt32).alias("row"), "content_id"))
     pairs = pl.concat(contents).join(stored, on="content_id", maintain_order="left")
     return pairs.select("row", "twin", is_alike=False)

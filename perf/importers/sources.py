@@ -4,8 +4,8 @@ import io
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
@@ -20,17 +20,10 @@ from perf.importers.parsed import NoFigure, Options, ParsedFile, frame_of
 from perf.record_format import RECORD_NAME
 
 # What is looked at in a folder. Weights, and training_args.bin, are never opened.
-TRAINERS = (
-    "trainer_state.json",
-    "trainer_log.jsonl",
-    "logging.jsonl",
-    "all_results.json",
-    "train_results.json",
-)
+TRAINERS = ("trainer_state", "trainer_log", "logging", "all_results", "train_results")  # the best first
 LOG = re.compile(r".*\.(log|out|jsonl)|log.*\.txt|.*log\.txt|events\.out\.tfevents\..*")
-WANTED = re.compile(
-    rf"{LOG.pattern}|(?!tokenizer|vocab|special_tok|added_tok|generation_|model\.).*\.(json|csv)"
-)
+NO_RESULTS = "tokenizer|vocab|special_tokens|added_tokens|generation_|model\\."
+WANTED = re.compile(rf"{LOG.pattern}|(?!{NO_RESULTS}).*\.(json|csv)")
 MAX_CONFIG_BYTES, MAX_FILES = 2**20, 10_000
 OF_ANY_FILE = r"^(batch|global_batch|grad_accum|num_gpus|precision|assumed:seq_len|tag:trainer_summary)$"
 
@@ -41,18 +34,8 @@ class File:
     in_folder: bool = False  # it was found, and not named
     upload: BinaryIO | None = None
 
-    @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        if self.upload:
-            yield self.upload
-            return
-        try:
-            with Path(self.path).open("rb") as file:
-                yield file
-        except OSError as error:
-            raise InputError(
-                f"it cannot be read: {error.strerror or 'save a pipe as a file first'}"
-            ) from error
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        return nullcontext(self.upload) if self.upload else Path(self.path).open("rb")
 
 
 @dataclass
@@ -99,9 +82,8 @@ def _of_named_files(files: list[File]) -> list[Source]:
             "These files hold the configs of several runs, and it is not clear which is whose. Give each "
             "run's folder, or one run at a time. Nothing was stored."
         )
-    return [
-        Source(_name(file), [file], configs) for file in [f for f in files if f not in configs] or configs
-    ]
+    results = [file for file in files if file not in configs] or configs
+    return [Source(_name(file), [file], configs) for file in results]
 
 
 def _of_a_folder(folder: PurePath, files: list[File]) -> list[Source]:
@@ -111,7 +93,7 @@ def _of_a_folder(folder: PurePath, files: list[File]) -> list[Source]:
     latest = max(map(_checkpoint, files))
     files = sorted((file for file in files if _checkpoint(file) in (0, latest)), key=_checkpoint)
     configs = [file for file in files if file.path.name in model_configs.FILES and _config(file)]
-    if trainers := [file for name in TRAINERS for file in files if file.path.name == name]:
+    if trainers := [file for name in TRAINERS for file in files if file.path.stem == name]:
         logs = [file for file in files if file not in trainers and LOG.fullmatch(file.path.name)]
         return [Source(folder.name, [*trainers, *logs], configs)]
     results = [file for file in files if file not in configs] or configs[:1]
@@ -120,7 +102,7 @@ def _of_a_folder(folder: PurePath, files: list[File]) -> list[Source]:
 
 def _name(file: File) -> str:
     """With its folder, where every run has a file of that name."""
-    is_common = file.in_folder or file.path.name in TRAINERS
+    is_common = file.in_folder or file.path.stem in TRAINERS
     return str(PurePath(*file.path.parts[-2:])) if is_common else file.path.name
 
 
@@ -137,14 +119,14 @@ def _checkpoint(file: File) -> int:
     return int(found[1]) if (found := re.fullmatch(r"checkpoint-(\d+)", file.path.parent.name)) else 0
 
 
-def _config(file: File) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError), file.open() as opened:
+def _config(file: File) -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError), file.open() as opened:
         if opened.seek(0, io.SEEK_END) <= MAX_CONFIG_BYTES:
             opened.seek(0)
             document = json.loads(opened.read())
             if model_configs.kind(document) and not any("per_second" in key for key in document):
                 return dict(document)
-    return None
+    return {}
 
 
 def read(source: Source, options: Options) -> ParsedFile:
@@ -153,6 +135,10 @@ def read(source: Source, options: Options) -> ParsedFile:
         try:
             with file.open() as opened:
                 accounts.append((file.path.name, recognise.read(opened, options)))
+        except OSError as error:
+            problems.append(
+                InputError(f"it cannot be read: {error.strerror or 'save a pipe as a file first'}")
+            )
         except InputError as error:
             if source.name == file.path.parent.name or len(source.files) > 1:
                 error.args = (f"of its {file.path.name}, {error}",)
@@ -165,11 +151,13 @@ def read(source: Source, options: Options) -> ParsedFile:
     name, parsed = max(accounts, key=lambda account: ("time_ms" in account[1].rows, "n" in account[1].rows))
     if name not in source.name:
         parsed.format = f"a run's folder, whose {name} is {parsed.format}"
+    if unused := [other for other, _ in accounts if other != name and LOG.fullmatch(other)]:
+        parsed.notes.append(f"Taken to be of the same run, unless you name them: {names.listed(unused)}.")
+    if options.mapping and not parsed.is_mapped:
+        parsed.notes.append("--map does not apply to this format.")
     others = [other.rows.select(OF_ANY_FILE) for _, other in accounts if len(other.rows) == 1]
     if source.configs and not parsed.is_table and "source" not in parsed.rows:
-        configs = {
-            model_configs.kind(config): config for config in map(_config, source.configs[::-1]) if config
-        }
+        configs = {model_configs.kind(one): one for one in map(_config, reversed(source.configs))}
         others += [frame_of([model_configs.describe(configs[kind])]) for kind in sorted(configs)]
         parsed.notes.append(f"The workload is from {' and '.join(sorted(configs))}.")
     for other in others:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from perf.importers import names, values
+from perf.importers import names, questions, values
 from perf.importers.names import CLOCK, INTERVAL, MEMORY, TIME, Meaning
 from perf.importers.parsed import Question, Record, assumed
 from perf.store.schema import time_columns
@@ -114,7 +114,7 @@ class Summary:
         unclear, by_counter = [], (INTERVAL, CLOCK, names.SOME_TIME) if self.counter else ()
         for name, known in self._surest_first(TIME, *by_counter):
             if known.column == names.SOME_TIME or not known.unit:
-                unclear.append(names.unit_question(name, known.column, known.unit))
+                unclear.append(questions.unit(name, known.column))
             elif timed := timing(self._times_ms(name, known)):
                 how = names.conversion([known.unit]) if known.column == TIME else ", between logged steps"
                 self.take(name + how, timed)
@@ -170,4 +170,4 @@ class Summary:
                 peak = values.convert(self._logged(name), known.unit).max()
                 self.take(f"the largest {name}{names.conversion([known.unit])}", {MEMORY: peak})
                 return
-        self.questions += [names.unit_question(name, MEMORY) for name, _ in logged[:1]]
+        self.questions += [questions.unit(name, MEMORY) for name, _ in logged[:1]]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate.flops import CONVENTIONS
-from perf.importers import dates, gpus, names
+from perf.importers import dates, gpus, names, questions
 from perf.importers.names import MEMORY, TIME, Meaning
 from perf.importers.parsed import TYPES, BadCell, Options, Question
 from perf.store.schema import SCHEMA
@@ -125,9 +125,9 @@ def decimal_mark(columns: Iterable[pl.Series], usual: str | None) -> str | None:
 
 
 def _amounts(cells: pl.Series, meaning: Meaning, mark: str | None) -> tuple[pl.Series, set[str]]:
-    def refuse(wrong: pl.Series, problem: str, *questions: Question) -> None:
+    def refuse(wrong: pl.Series, problem: str, *asked: Question) -> None:
         if wrong.any():
-            raise BadCell(cells.filter(wrong)[0], problem, *questions)
+            raise BadCell(cells.filter(wrong)[0], problem, *asked)
 
     column, whole = meaning.column, kind_of(meaning.column).is_integer()
     digits, suffixes = split_units(cells).get_columns()
@@ -147,7 +147,7 @@ def _amounts(cells: pl.Series, meaning: Meaning, mark: str | None) -> tuple[pl.S
     units = {text: _unit(column, text) if text else meaning.unit for text in suffixes.unique()}
     refuse(suffixes.is_in([text for text in units if text and not units[text]]), "is in no unit known here")
     if column in (TIME, MEMORY) and not meaning.unit:
-        refuse(suffixes == "", "does not give its unit", names.unit_question(cells.name, column))
+        refuse(suffixes == "", "does not give its unit", questions.unit(cells.name, column))
     for text, unit in units.items():
         numbers = convert(numbers, unit).zip_with(suffixes == text, numbers)
     refuse(~numbers.is_between(0, LARGEST), f"is not a number from 0 to {LARGEST:g}")

@@ -167,3 +167,15 @@ def test_a_very_long_line_does_no_harm(filler, read):
     """A pattern that is quadratic in a line's length would not end."""
     text = log(lambda i: f"step {i} loss 1.0 step_ms 512\n" + filler * (20_000 if i % 2 else 100_000))
     assert cells(read(text)[0], "time_ms") == [512]
+
+
+def test_a_line_of_prose_is_no_header_and_a_list_of_steps_is_a_log(read):
+    text = "Logging loss, step time, memory\n" + log(lambda i: f"step {i}, loss 1.2, step time 0.5s")
+    steps = [json.loads(line) for line in (FIXTURES / "trainer_log.jsonl").read_text().splitlines()]
+    assert [read(content)[0][0]["time_ms"] for content in (text, json.dumps(steps))] == [500, 3200]
+
+
+def test_a_table_of_steps_with_decimal_commas_and_a_resume(read):
+    rows = log(lambda i: f"{i};1,2;{(i - 1) % 4 * 0.5 + 0.5};Qwen2.5".replace(".", ",", 1))
+    rows, _ = read(f"step;loss;elapsed (s);model\n{rows}")
+    assert cells(rows, "model", "time_ms") == [("Qwen2.5", 500)]

@@ -123,7 +123,7 @@ def test_rows_with_one_run_id_give_a_speedup(bring):
         (RUNS.replace("101.25", "101,25"), ON_A100, "line 2 has 12 cells"),
         (RUNS.replace("env.MPSIZE", "num_gpus"), ON_A100, "world_size and num_gpus could each be"),
         (RUNS.splitlines()[0], ON_A100, "without any result"),
-        ('{"benchmarks": {}}', [], "not the DoRA paper's"),
+        ('{"benchmarks": {}}', [], "looks like the DoRA paper's.*KeyError"),
         ('{"benchmarks": ', [], "broken JSON"),
         (b"PAR1 torn", [], "damaged Parquet"),
     ],

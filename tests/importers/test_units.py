@@ -52,7 +52,7 @@ def test_the_preview_shows_conversions_and_what_is_left_out(read):
         ("gpus,samples/s per GPU\n4,2\n", [], "samples_per_s", 8),
         ("gpus,seq_len,global_batch,time_ms,tokens/s\n4,100,8,1000,800\n", [], "tokens_per_s_per_gpu", 200),
         ("Name,State,iteration-time\na,finished,7.5\n", [], "time_ms", 7500),
-        ("Name,State,throughput\na,finished,356\n", [], "reported_tflops_per_gpu", 356),
+        ("Name,lm loss,throughput\na,2.5,356\n", [], "reported_tflops_per_gpu", 356),
         ("x,throughput/device/tokens_per_sec\na,90\n", [], "tokens_per_s_per_gpu", 90),
         ("x,throughput/tflops,throughput/tflops/device\na,25600,400\n", [], "reported_tflops_per_gpu", 400),
         ("model;gpu;time_ms;peak_mib;cuda\nA;H100;812,250;9,5;12.4\n", [], "time_ms", 812.25),
@@ -68,6 +68,7 @@ def test_a_unit_or_a_scope_is_part_of_the_number(text, mapping, column, value, r
     [
         ("x,step time\na,0.5\n", "unit of 'step time'.*time_s=step time"),
         ("x,step time\na,0.5 s\nb,400\n", "unit of 'step time'"),
+        ("Name,State,throughput\na,finished,356\n", "nothing in it is known.*It has throughput"),
         ("x,time_ms\na,5 furlongs\n", "line 2.*no unit known"),
         ("x,Training time (min)\na,42\n", "nothing in it is known.*Training time"),
         ("gpu,tokens/s\n8x H100,8000\n", "one GPU's rate, or the whole job's"),

@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import Any
 
 from perf import catalog
-from perf.errors import InputError
 from perf.importers import values
 from perf.importers.parsed import IDENTITY, WHERE, ParsedFile, frame_of
 from perf.store.schema import time_columns
 from perf.workload.settings import UNQUANTIZED
 from perf.workload.shape import ALL_LINEAR
 
+KIND = "the DoRA paper's model-level JSON"
 CITATION = 'the benchmark script of Zelenin and Zhuravlyova, "Scaling DoRA", arXiv:2603.22276'
 IMPLEMENTATIONS = {
     "baseline_hf_peft": "peft",
@@ -27,17 +27,11 @@ PHASES = {"inference": ("inference", "step"), "grad_compute": ("gradient", "iter
 
 
 def read(document: Any) -> ParsedFile:
-    try:
-        shared = _shared(document["meta"], document["args"])
-        results = [_result(result, document["args"]) for result in document["benchmarks"]["models"]]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it lacks or has an unknown {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"it is JSON, but not the DoRA paper's model-level results: {cause}") from error
-    records = [
-        shared | result | {WHERE: f"result {place}", IDENTITY: repr(result).encode()}
-        for place, result in enumerate(results, 1)
-    ]
-    return ParsedFile("the DoRA paper's JSON", frame_of(records))
+    shared, records = _shared(document["meta"], document["args"]), []
+    for place, entry in enumerate(document["benchmarks"]["models"], 1):
+        result = _result(entry, document["args"])
+        records.append(shared | result | {WHERE: f"result {place}", IDENTITY: repr(result).encode()})
+    return ParsedFile(KIND, frame_of(records))
 
 
 def _shared(meta: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:

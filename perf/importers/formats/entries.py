@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from perf.errors import InputError
-from perf.importers import names, steady, values
+from perf.importers import names, questions, steady, values
 from perf.importers.formats import trainer_totals
 from perf.importers.parsed import IDENTITY, WHERE, NoFigure, Options, ParsedFile, Record, Unanswered, frame_of
 
@@ -66,8 +66,8 @@ class Run:
 class Log:
     """Another run starts after the Trainer's summary, and where the steps start again."""
 
-    def __init__(self, options: Options, from_wandb: bool = False) -> None:
-        self.mapping, self.from_wandb, self.runs = options.mapping, from_wandb, list[Run]()
+    def __init__(self, options: Options) -> None:
+        self.mapping, self.runs = options.mapping, list[Run]()
         self._names: dict[str, None] = {}
         self._ranks: dict[float, None] = {}  # the steps of the first are read
         self._has_evaluation = False
@@ -81,7 +81,7 @@ class Log:
     def _meanings(self, logged: tuple[str, ...]) -> dict[str, names.Meaning]:
         spelt = {spelling for name in logged for spelling in names.spellings(name)}
         mapping = {column: name for column, name in self.mapping.items() if names.plain(name) in spelt}
-        return names.meanings(logged, mapping, self.from_wandb)
+        return names.meanings(logged, mapping)
 
     def _layout_of(self, logged: tuple[str, ...]) -> tuple[str, dict[str, str], tuple[str, ...]]:
         """What entries with these names are, the name of each column in them, and the names to keep."""
@@ -161,8 +161,8 @@ class Log:
             raise NoFigure(f"it is {kind} of evaluation or prediction: no line of it has a training loss")
         if not runs or (runs[0].count == len(self._names) == 1 and not runs[0].failure):
             return None
-        found, records = names.meanings(list(self._names), self.mapping, self.from_wandb), []
-        parsed = ParsedFile(kind, pl.DataFrame(), several_gpus=any(self._ranks))
+        found, records = names.meanings(list(self._names), self.mapping), []
+        parsed = ParsedFile(kind, pl.DataFrame(), is_mapped=bool(self.mapping), several_gpus=any(self._ranks))
         parsed.unscoped_name = next(iter(names.best(found, names.UNSCOPED_TOKENS)), "")
         for place, run in enumerate(runs, 1):
             summary = run.summary(found, any(map(_is_loss, self._names)))
@@ -181,7 +181,7 @@ class Log:
             raise Unanswered(f"it is {kind} whose times can be read in several ways", parsed.questions)
         if any(known.column in names.ANY_FIGURE for known in found.values()):
             raise NoFigure(f"it is {kind} without a time or a rate beyond the warm-up of its first step")
-        raise names.no_figure([name for name in self._names if name != names.TIMESTAMPS], kind)
+        raise questions.no_figure([name for name in self._names if name != names.TIMESTAMPS], kind)
 
 
 def _is_loss(name: str) -> bool:

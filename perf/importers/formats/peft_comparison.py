@@ -20,16 +20,8 @@ NOTE = (
 )
 
 
-def recognises(document: Mapping[str, Any]) -> bool:
-    return "run_info" in document and "train_info" in document
-
-
 def read(document: Mapping[str, Any]) -> ParsedFile:
-    try:
-        return ParsedFile(KIND, frame_of([_record(document)]), [NOTE])
-    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"it resembles {KIND}, but {cause}") from error
+    return ParsedFile(KIND, frame_of([_record(document)]), [NOTE])
 
 
 def _record(document: Mapping[str, Any]) -> Record:

@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
 from perf import catalog
 from perf.errors import InputError
@@ -14,6 +13,7 @@ from perf.importers.parsed import ParsedFile
 from perf.record_format import VERSION, VERSION_KEY
 from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
 
+KIND = "dorabench's record of measure and FuseCallback"
 # By whether it is DoRA, and then by the dropout formula of a fused run.
 IMPLEMENTATIONS = {
     True: {None: "peft", "peft": "fused_reuse", "adapter": "fused_adapter_dropout"},
@@ -24,14 +24,10 @@ IMPLEMENTATIONS = {
 def read(document: Mapping[str, Any]) -> ParsedFile:
     if document[VERSION_KEY] != VERSION:
         raise InputError(f"it has format version {document[VERSION_KEY]!r}, which needs a newer dorabench")
-    try:
-        rows = to_table([row for run in document["runs"] for row in _rows(run)])
-    except (KeyError, TypeError, ValueError, AttributeError, pa.ArrowException) as error:
-        raise InputError(f"it is a damaged record of dorabench's: {error!r}") from error
-    parsed = own.from_parquet(rows)
+    parsed = own.from_parquet(to_table([row for run in document["runs"] for row in _rows(run)]))
     # Unlike a measurement, a training run may have grown when it is imported again.
     parsed.rows = parsed.rows.with_columns(content_id=pl.when(phase="step").then("run_id"))
-    parsed.format = "dorabench's record of measure and FuseCallback"
+    parsed.format = KIND
     parsed.notes.append("A folder with this record is read by it alone. Name another file to import that.")
     return parsed
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -12,7 +11,9 @@ from perf.importers import names, steady
 from perf.importers.formats.entries import NOT_TRAINING, RANK, Fields, Log
 from perf.importers.parsed import Options, ParsedFile, assumed
 
-COLOUR = re.compile(r"(?:\x1b|\\x1b|\^\[)?\[(?:\d+;){0,9}\d{1,3}m|\x1b\[[\d;?]*[A-Za-z]")
+COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+# As a log keeps it when the escape character is lost or spelt out.
+BROKEN_COLOUR = re.compile(r"(?:\\x1b|\^\[)?\[(?:\d+;){0,9}\d{1,3}m")
 BAR = re.compile(r"%\|[^|]*\| *(\d+)/(\d+) \[([\d:]+)<[^,\]]*, *(?:(\d+\.\d+)|\?) ?(\w+)/(\w+)[^\]]*\]")
 TRAINING_BAR = re.compile(r"(?i)train|epoch|loss|step|^(\W|\d|rank|default)*$")
 STEP_UNITS = {"it", "step", "steps", "batch", "batches"}
@@ -48,7 +49,8 @@ def read(lines: Iterable[str], options: Options) -> ParsedFile | None:
             log.run.stated[names.METHOD] = named[1]
         elif "trainable%" in line and FEW_TRAINED.search(line):
             log.run.stated |= assumed(implementation="lora")
-        text = COLOUR.sub("", line) if "[" in line else line
+        text = COLOUR.sub("", line)
+        text = BROKEN_COLOUR.sub("", text) if "[0m" in text or "[39m" in text else text
         while "%|" in text and (bar := BAR.search(text)):
             done, length, elapsed, rate, *units = bar.groups("0")
             if float(rate) and TRAINING_BAR.search(text[: bar.start()]) and STEP_UNITS.intersection(units):
@@ -93,6 +95,8 @@ def fields_of(entry: Mapping[str, Any], section: str = "") -> Fields:
             fields[section + key] = float(value)
         elif type(value) is dict:
             fields |= fields_of(value, f"{section}{key}/")
+        elif type(value) is str and value.replace(".", "", 1).isdecimal():
+            fields[section + key] = float(value)
         elif type(value) is str and (found := VALUE.fullmatch(value.strip())):
             name, factor = _named(section + key, "s" if found[1] else found[3])
             fields[name] = factor * _number(found[1] or found[2])
@@ -157,13 +161,15 @@ def _number(text: str) -> float:
     """Of 1,024.5, or the seconds of a date, of 1 day, 2:03:04 and of 2h 3m 4s."""
     if ":" not in text and text[-1] != "s":
         return float(text.replace(",", ""))
-    if DATED.match(text):
-        with suppress(ValueError):
-            return (datetime.fromisoformat(text.replace("/", "-")) - datetime(1970, 1, 1)).total_seconds()
-        return 0
+    if text[4:5] in ("-", "/"):
+        try:
+            return datetime.fromisoformat(text.replace("/", "-") + "Z").timestamp()
+        except ValueError:
+            return 0
+    if ":" not in text:
+        return sum(float(count) * SECONDS[unit] for count, unit in re.findall(r"([\d.]+) ?([dhms])", text))
+    *days, clock = text.split(" ")
     seconds = 0.0
-    for part in text.rpartition(" ")[2].replace(",", ".").split(":") if ":" in text else ():
+    for part in clock.replace(",", ".").split(":"):
         seconds = 60 * seconds + float(part or 0)
-    return seconds + sum(
-        float(count) * SECONDS[unit] for count, unit in re.findall(r"([\d.]+) ?([dhms])", text)
-    )
+    return seconds + SECONDS["d"] * int(days[0]) if days else seconds

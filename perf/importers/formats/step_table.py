@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from perf.importers import names, steady, values
+from perf.importers import names, questions, steady, values
 from perf.importers.formats import step_log
 from perf.importers.formats.entries import TEXT_COLUMNS, Log
 from perf.importers.grid import Grid
@@ -24,7 +24,7 @@ def read(grid: Grid, options: Options) -> ParsedFile | None:
             run, _, metric = header.rpartition(" - ")
             runs[run][header] = metric
         mapping = {column: name.rpartition(" - ")[2] for column, name in options.mapping.items()}
-        kind, log = "a W&B chart", Log(replace(options, mapping=mapping), from_wandb=True)
+        kind, log = "a W&B chart", Log(replace(options, mapping=mapping))
     elif _is_history(grid):
         runs[""] = {header: header for header in grid.cells.columns}
         kind, log = "a table of steps", Log(options)
@@ -38,7 +38,9 @@ def read(grid: Grid, options: Options) -> ParsedFile | None:
         log.start_run()
     if parsed := log.result(kind):
         return parsed
-    raise names.no_figure(list({name: None for metrics in runs.values() for name in metrics.values()}), kind)
+    raise questions.no_figure(
+        list({name: None for metrics in runs.values() for name in metrics.values()}), kind
+    )
 
 
 def _is_history(grid: Grid) -> bool:
@@ -55,9 +57,12 @@ def _is_history(grid: Grid) -> bool:
 
 def _with_points(grid: Grid, headers: list[str], options: Options) -> pl.DataFrame:
     """The cells as a log would have them."""
-    mark, cells = grid.mark(headers, options), grid.cells.select(headers)
+    mark, cells = (
+        grid.mark(headers, options),
+        grid.cells.select(pl.selectors.by_name(headers).str.normalize("NFKC")),
+    )
     for header in headers:  # refuses a number that could be read in two ways
-        unclear = cells[header].filter(cells[header].str.contains(values.EITHER_WAY))
+        unclear = grid.cells[header].filter(cells[header].str.contains(values.EITHER_WAY))
         grid.parse(unclear, names.Meaning("number"), mark, options)
     is_number = pl.all().str.contains(r"^[-+\d.]*,\d") & (mark == ",")
     return cells.select(

@@ -5,10 +5,19 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from perf.importers import gpus, names, values
+from perf.importers import gpus, names, questions, values
 from perf.importers.grid import Grid
 from perf.importers.names import ANY_FIGURE, MEMORY, METHOD, TIME, Meaning
-from perf.importers.parsed import ASSUMED_PREFIX, IDENTITY, TAG_PREFIX, WHERE, Options, ParsedFile, Unanswered
+from perf.importers.parsed import (
+    IDENTITY,
+    TAG_PREFIX,
+    WHERE,
+    Options,
+    ParsedFile,
+    Question,
+    Unanswered,
+    assumed,
+)
 from perf.workload.settings import IMPLIED
 
 MEASURED = (*ANY_FIGURE, MEMORY)
@@ -25,30 +34,29 @@ def read(grid: Grid, options: Options, kind: str = "a table") -> ParsedFile:
     is_wandb = bool(grid.find("name") and (grid.find("state") or grid.find("created")))
     is_mlflow = bool(grid.find("run_id") and (grid.find("source_type") or grid.find("artifact_uri")))
     kind = "a W&B runs table" if is_wandb else "MLflow's table of runs" if is_mlflow else kind
-    found, is_given = _meanings(grid, options, is_wandb), options.settings.keys() & set(ANY_FIGURE)
+    found, is_given = _meanings(grid, options), options.settings.keys() & set(ANY_FIGURE)
     if not is_given and not any(known.column in ANY_FIGURE for known in found.values()):
-        raise names.no_figure(grid.cells.columns, kind)
+        raise questions.no_figure(grid.cells.columns, kind)
     _leave_out_totals(grid, found)
+    parsed = ParsedFile(kind, pl.DataFrame(), is_table=True, is_mapped=True)
     if not is_given:  # before any cell is parsed, so that a footnote's words are not taken for a bad number
         telling = [grid.cells[h] for h, known in found.items() if known.column in (*MEASURED, "status")]
         blank = pl.all_horizontal(cells.fill_null("").str.contains(values.EMPTY) for cells in telling)
         grid.leave_out(pl.select(blank).to_series(), "as they hold no time or rate")
-
-    parsed = ParsedFile(kind, pl.DataFrame(), is_table=True)
     rows = _rows(grid, found, options, parsed)
     if not is_given:  # a figure of 0 is none either
         lacking = (pl.col(column).is_null() for column in ANY_FIGURE if column in rows)
-        blank_rows = rows.select(pl.all_horizontal(pl.col("status").fill_null("ok") == "ok", *lacking))
-        grid.leave_out(blank_rows.to_series(), "as they hold no time or rate")
-        rows = rows.filter(~blank_rows.to_series())
+        is_blank = rows.select(pl.all_horizontal(pl.col("status").fill_null("ok") == "ok", *lacking))[:, 0]
+        grid.leave_out(is_blank, "as they hold no time or rate")
+        rows = rows.filter(~is_blank)
     parsed.rows, parsed.notes = rows.with_columns(_identity(rows)), parsed.notes + grid.notes
     parsed.unscoped_name = next(iter(names.best(found, names.UNSCOPED_TOKENS)), "")
     return parsed
 
 
-def _meanings(grid: Grid, options: Options, is_wandb: bool) -> dict[str, Meaning]:
+def _meanings(grid: Grid, options: Options) -> dict[str, Meaning]:
     headers, units = grid.cells.columns, _row_of_units(grid)
-    found = names.meanings(headers, options.mapping, is_wandb)
+    found = names.meanings(headers, options.mapping)
     for header in headers:
         own, first = found.get(header, Meaning("")), str(grid.cells[header].drop_nulls().first())
         unit = units.get(header) or re.sub(r"^[\d.,]+ *(k\b)?|.*", "", first, count=1)
@@ -142,7 +150,8 @@ def _column(
     for other, _ in others:
         for line in grid.lines.filter(first != other).head(1):
             cause = f"line {line}: {' and '.join(found)} could each be {known.column}, and differ"
-            raise Unanswered(cause, [names.choice(known.column, list(found))])
+            answers = {name: Options(mapping={known.column: name}) for name in found}
+            raise Unanswered(cause, [Question(f"Which is {known.column}?", answers)])
         first = first.fill_null(other)
     return first, header + names.conversion(units)
 
@@ -153,15 +162,12 @@ def _with_implied(rows: pl.DataFrame, grid: Grid, best: Mapping[str, list[str]])
         if any(counts.values()):
             counted = cells.replace_strict(counts, default=None, return_dtype=pl.Int64)
             rows = rows.with_columns(num_gpus=pl.coalesce(pl.col("^num_gpus$"), counted))
-    for cells in (grid.cells[header] for header in best.get("status", [])[:1]):
-        state = pl.when(status="error").then("The run's state is " + cells.str.to_lowercase() + ".")
-        rows = rows.with_columns(message=pl.coalesce(pl.col("^message$"), state))
     # Megatron's and the Trainer's configs have a switch for each precision.
-    switches = {name: grid.find(name) or grid.find(f"params.{name}") for name in ("bf16", "fp16")}
-    on = [
-        pl.when(grid.cells[h].str.to_lowercase() == "true").then(pl.lit(n)) for n, h in switches.items() if h
-    ]
-    return rows.with_columns(pl.coalesce(*on, pl.lit(None, pl.String)).alias(f"{ASSUMED_PREFIX}precision"))
+    for name in ("fp16", "bf16"):
+        if switch := grid.find(name) or grid.find(f"params.{name}"):
+            precision = pl.when(grid.cells[switch].str.to_lowercase() == "true").then(pl.lit(name))
+            rows = rows.with_columns(**assumed(precision=pl.coalesce(precision, "^assumed:precision$")))
+    return rows
 
 
 def _identity(rows: pl.DataFrame) -> pl.Series:
