@@ -93,8 +93,7 @@ def read(text: str, header: Header) -> Grid:
     try:
         for row in reader:
             following = header.line + reader.line_num
-            inner = (part for cell in row for part in cell.split("\n")[1:]) if following > line + 1 else ()
-            if any(part.count(header.delimiter) >= header.width - 1 for part in inner):
+            if following > line + 1 and _swallows_rows(row, header):
                 raise csv.Error
             if any(row):
                 limit_rows(len(rows))
@@ -107,6 +106,11 @@ def read(text: str, header: Header) -> Grid:
     if not text.endswith("\n") and last < min(earlier, default=0):
         grid.leave_out(grid.lines == max(rows), "as cut short")
     return grid
+
+
+def _swallows_rows(row: Sequence[str], header: Header) -> bool:
+    inner = (part for cell in row for part in cell.split("\n")[1:])
+    return any(part.count(header.delimiter) >= header.width - 1 for part in inner)
 
 
 def from_rows(rows: Mapping[int, Sequence[str]], usual_mark: str | None) -> Grid:

@@ -81,20 +81,22 @@ def _identified(place: int, one: Prepared) -> pl.DataFrame:
         mean_ms=pl.coalesce(pl.col("samples_ms").list.mean(), names.TIME),
         file=pl.lit(one.name),
         group=pl.lit(None, pl.String),
-        log=pl.lit(None, pl.Binary),
+        log=pl.col("content_id").cast(pl.Binary),
     )
+    name = one.given.get("run_id", "")
+    is_named = rows["run_id"].eq_missing(name)
     if IDENTITY in rows:
-        digest, name = _digests(rows[IDENTITY]), one.given.get("run_id", "")
-        is_named, content = pl.col("run_id").eq_missing(name), pl.col(IDENTITY)
+        digest, content = _digests(rows[IDENTITY]), pl.col(IDENTITY)
         # A run is on one kind of GPU, whatever its table says.
         group = pl.format("{}|{}|{}", place, pl.coalesce("run_id", digest), pl.col("gpu").fill_null(""))
         rows = rows.with_columns(
             # A failure has too little content to be known by. It is known by its run and its settings.
             content_id=pl.when(FIGURE.is_not_null()).then(pl.format("{}-{}", content.bin.size(), digest)),
-            run_id=ID_PREFIX + pl.when(is_named).then(pl.lit(_digests([name.encode()])[0])).otherwise(digest),
+            run_id=ID_PREFIX + digest,
             group=pl.when(~is_named).then(group),
             log="log" if one.parsed.is_table or "run_id" in one.parsed.rows else content,
         )
+    rows = rows.with_columns(rows["run_id"].set(is_named, ID_PREFIX + _digests([name.encode()])[0]))
     return rows.select(*COMPARED, "workload_id", "content_id", SUMMARY, "mean_ms", "file", "group", "log")
 
 

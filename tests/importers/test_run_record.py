@@ -83,6 +83,17 @@ def test_a_measurement_shows_on_the_home_page_beside_the_estimate_for_its_job(jo
     assert estimated["figure"] in answer(visitor.open(estimated["url"]))
 
 
+def test_a_run_id_pairs_the_training_runs_of_two_records(job, tmp_path):
+    def of_lora(record):
+        (run := record["runs"].pop()).update(run_id="another")
+        run["job"]["is_dora"], record["runs"] = False, [run]
+        run["results"][0]["samples_ms"] = [time_ms / 2 for time_ms in run["results"][0]["samples_ms"]]
+
+    invoke("import", job[0], edited(job, tmp_path, of_lora), "--set", "run_id=mine")
+    paired = stored("SELECT speedup FROM speedups WHERE phase = 'step' AND implementation = 'fused_lora'")
+    assert paired == [{"speedup": 2}]
+
+
 def test_a_gpus_record_of_lora_whose_stock_run_did_not_fit(job, tmp_path):
     def on_a_t4(record):
         (run := record["runs"][0]).update(device="cuda")

@@ -166,3 +166,11 @@ def test_stored_folders_are_paired_by_replacing_them(tmp_path):
         invoke("import", *folders, "--set=gpu=L4", "--set=run_id=mine")
     invoke("import", *folders, "--set=gpu=L4", "--set=run_id=mine", "--replace")
     assert stored(LORAS_SPEEDUP) == [{"speedup": 2}] and len(stored("FROM results WHERE gpu = 'L4'")) == 2
+
+
+def test_states_that_differ_only_in_their_summary_are_different_runs(bring):
+    state = json.loads((FIXTURES / "stopped-early-trainer_state.json").read_text())
+    bring(json.dumps(state), flags=["--set=gpu=L4", "--set=model=m"])
+    state["log_history"][-1] |= {"train_runtime": 900.0, "train_steps_per_second": 1.333}
+    rows = bring(json.dumps(state), flags=["--set=gpu=L4", "--set=model=m"])
+    assert sorted(cells(rows, "time_ms")) == [2000, 3000]

@@ -9,7 +9,7 @@ import polars as pl
 from perf import catalog
 from perf.errors import InputError
 from perf.importers.formats import model_configs, own
-from perf.importers.parsed import ParsedFile
+from perf.importers.parsed import ParsedFile, assumed
 from perf.record_format import VERSION, VERSION_KEY
 from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
 
@@ -25,8 +25,9 @@ def read(document: Mapping[str, Any]) -> ParsedFile:
     if document[VERSION_KEY] != VERSION:
         raise InputError(f"it has format version {document[VERSION_KEY]!r}, which needs a newer dorabench")
     parsed = own.from_parquet(to_table([row for run in document["runs"] for row in _rows(run)]))
-    # Unlike a measurement, a training run may have grown when it is imported again.
-    parsed.rows = parsed.rows.with_columns(content_id=pl.when(phase="step").then("run_id"))
+    # Unlike a measurement, a training run may have grown when it is imported again, and may join another run.
+    training, measurement = (pl.when(phase=phase).then("run_id") for phase in ("step", "gradient"))
+    parsed.rows = parsed.rows.with_columns(measurement, content_id=training, **assumed(run_id=training))
     parsed.format = KIND
     parsed.notes.append("A folder with this record is read by it alone. Name another file to import that.")
     return parsed
