@@ -105,7 +105,7 @@ def _text(file: BinaryIO, start: str, options: Options) -> ParsedFile:
             return _table(grid.read(_whole(file), header), options)
     except InputError as error:  # a log may print a table, or a line that looks like a header
         refusal = error
-    if parsed := megatron.read(_lines(file)) or step_log.read(_lines(file), options):
+    if parsed := _log(file, options):
         return parsed
     if refusal:
         raise refusal
@@ -114,6 +114,16 @@ def _text(file: BinaryIO, start: str, options: Options) -> ParsedFile:
         return _table(grid.read(text, header), options)
     advice = "A table needs a header, and a log a line for each step with its time, a rate or a timestamp"
     raise NoFigure(f"it is not a format that can be imported: it begins {text.strip()[:80]!r}", advice=advice)
+
+
+def _log(file: BinaryIO, options: Options) -> ParsedFile | None:
+    if not (parsed := megatron.read(_lines(file))):
+        return step_log.read(_lines(file), options)
+    if names.TIME not in parsed.rows:  # other tools print their arguments as Megatron does
+        with suppress(InputError):
+            if (other := step_log.read(_lines(file), options)) and names.TIME in other.rows:
+                return other
+    return parsed
 
 
 def _leading_objects(start: str) -> list[dict[str, Any]]:

@@ -157,3 +157,9 @@ def test_a_log_without_a_steady_step_is_a_failure_only_if_it_shows_one(read):
             read(arguments() + lines)
     (row,), _ = read(arguments() + iterations(4000.0) + "Traceback (most recent call last):\n")
     assert row["status"] == "error"
+
+
+def test_another_tools_steps_under_such_arguments_are_no_failure(read):
+    steps = "".join(f"step {n} | loss 2.0 | step time 0.5s\n" for n in range(1, 6))
+    (row,), _ = read(f"{arguments()}{steps}Traceback (most recent call last):\n")
+    assert (row["status"], row["time_ms"]) == ("ok", 500)

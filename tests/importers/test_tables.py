@@ -91,6 +91,11 @@ def test_a_charts_lines_become_runs(bring):
     ]
 
 
+def test_two_runs_of_a_chart_with_the_same_figures_are_two_runs(bring):
+    text = "Step,a - tflops,b - tflops\n1,20,20\n2,100,100\n3,100,100\n"
+    assert len(bring(text, flags=["--set", "model=mine", *ON_A100])) == 2
+
+
 def test_rows_with_one_run_id_give_a_speedup(bring):
     bring(
         "run_id,model,gpu,implementation,rank,phase,time_ms\n1,m,H20,peft,8,gradient,30\n1,m,H20,fused,8,gradient,20\n"

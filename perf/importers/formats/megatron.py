@@ -28,7 +28,7 @@ PEAK = re.compile(rf"max( allocated|-allocated-gigabytes): {NUMBER} \|")
 
 
 def read(lines: Iterable[str]) -> ParsedFile | None:
-    """None for a text that is not such a log. Other tools print their arguments as Megatron does."""
+    """None for a text that is not such a log."""
     log, arguments = Log(Options()), defaultdict[Run, dict[str, str]](dict)
     block, last = None, -1
     for line in lines:

@@ -32,6 +32,7 @@ def read(grid: Grid, options: Options) -> ParsedFile | None:
         return None
     for run, metrics in runs.items():
         log.run.stated[f"{TAG_PREFIX}name"] = run or None
+        log.run.checksums.extend(run.lower().encode())  # two runs of a chart may show the same figures
         for row in _with_points(grid, list(metrics), options).rename(metrics).iter_rows(named=True):
             log.add_settings(row)
             log.add(step_log.fields_of(row))
