@@ -62,8 +62,8 @@ def rows(kind: Kind) -> list[Row]:
     """The user's own first, the newest first. Each of those has the estimate for its very job beside it."""
     chosen, found = filters.chosen(), []
     # The run that someone has just made shows on the opening page, whatever its settings.
-    most, among = (MAX_OWN_RUNS, chosen) if kind is YOURS else (1, dict.fromkeys(chosen, ()))
-    if kind in (YOURS, TYPICAL) and (own := runs.own(snapshot(), among, OURS, most)):
+    most = {YOURS: MAX_OWN_RUNS, TYPICAL: 1}.get(kind)
+    if most and (own := runs.own(snapshot(), chosen, OURS, most)):
         found += _filtered(Selection(ADAPTERS, where={"run_id": own}))
     if kind.preset:
         where = kind.columns() | {"source": ["measured", "imported"]}
