@@ -20,8 +20,8 @@ of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for 
 measured = comparisons.of_ours(of_this_size)[:1]
 for row in [*measured, *estimated]:
     report.paragraph(comparisons.sentence(row))
-if linked and (cause := linked.why_no_estimate()):
-    report.paragraph(cause)
+if linked and (remark := linked.why_no_estimate() or linked.at_the_mean_length()):
+    report.paragraph(remark)
 
 against = link.tabs("against", "Curves against", size.AXES, "seq_len")
 (held,) = size.AXES.keys() - {against}

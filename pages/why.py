@@ -109,6 +109,7 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
         compared,
         lambda before, after: replace(linked, baseline=before).comparisons([after])[0],
         f"Estimated, not measured: {described(compared)}.",
+        linked.at_the_mean_length(),
         "The rest is attention, the head, the loss, and waiting for the host.",
         wording.HOST_BOUND if compared["estimate"].host_bound else None,
         comparisons.error_of(compared),

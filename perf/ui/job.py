@@ -81,6 +81,14 @@ class LinkedJob:
             for sides in zip(estimates[name], estimates[self.baseline], loras, strict=True)
         ]
 
+    def at_the_mean_length(self) -> str:
+        """Plan's times go with the mean length, where the link gives one."""
+        mean = self.question.mean_seq_len
+        rows = self.comparisons(seq_len=mean) if mean else []
+        return (
+            f"At the mean length of {mean}, which Plan uses: {comparisons.figure(rows[0])}." if rows else ""
+        )
+
     def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, settings: Row) -> Row:
         work, name = own.job.workload, own.job.implementation
         spelt = {*self.flags, *settings, *(["precision"] if work.precision != own.gpu.half_precision else [])}

@@ -5,15 +5,17 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
 from perf import paths
 from perf.jobs import queue
-from perf.ui.navigation import PAGES
-from tests.browser.helpers import bars, main, settle
+from scripts.visitor import Visitor
+from tests.browser.helpers import bars, main
 from tests.server import Server
+from tests.ui.test_pages import PATHS, WITH_CHARTS
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +49,10 @@ def test_the_installed_command_serves_every_page_and_runs_a_benchmark(wheel, tmp
     try:
         page = visit(f"{server.url}/")
         expect(bars(page, "measured").first).to_be_visible()
-        for title in [entry.title for entry in PAGES[::-1]]:
-            before = main(page).locator("h1").inner_text()
-            page.get_by_role("link", name=title, exact=True).click()
-            expect(main(page).locator("h1")).not_to_have_text(before)
-            settle(page)
-            expect(page.get_by_test_id("stException")).to_have_count(0)
-            if title not in ("Run", "Import", "SQL"):
-                expect(main(page).locator('[role="graphics-symbol"]').first).to_be_attached()
+        with closing(Visitor(server.url)) as visitor:
+            for path in PATHS:
+                drawn = visitor.open(f"/{path}")
+                assert drawn.of_kind("vega_lite_chart" if path in WITH_CHARTS else "heading"), path
         page.goto(
             f"{server.url}/run?run_model=linear-48x40&run_rank=4&run_seq_len=8&run_impl=peft&run_impl=fused"
         )

@@ -4,6 +4,9 @@ import shlex
 from datetime import datetime
 from functools import cache
 
+from typer.main import get_command
+
+from perf.cli import app
 from perf.estimate.pricing import STREAMING, Operations
 from perf.estimate.record import DryRun
 from perf.store import estimates
@@ -48,10 +51,6 @@ def store_every_kind():
 
 def settings_in(command):
     """Of `dorabench run`, in words."""
-    from typer.main import get_command
-
-    from perf.cli import app
-
     flags = get_command(app).commands["run"].make_context("run", shlex.split(command)[2:]).params
     request = Request(
         **{name: value for name, value in flags.items() if name not in ("config", "device", "form")}
@@ -101,6 +100,12 @@ def test_an_estimates_command_gives_its_time(visitor):
         for row in printed_json(*shlex.split(command)[1:])["side_by_side"]
     }
     assert f"≈{times['peft'] / times['fused_adapter_dropout']:.1f}× the speed" in answer(drawn)
+
+
+def test_plans_figure_at_a_mean_length_is_on_the_other_pages_too(visitor):
+    size, why, plan = (visitor.open(f"/{page}?plan_mean_seq_len=600") for page in ("size", "why", "plan"))
+    figure = answer(size).partition("which Plan uses: ≈")[2].removesuffix(".")
+    assert answer(plan).endswith(f": {figure} as fast.") and f"which Plan uses: ≈{figure}" in text(why)
 
 
 def test_a_job_that_does_not_fit_has_no_speedup_anywhere(visitor):

@@ -147,8 +147,9 @@ def sentence(row: Row) -> str:
 
 def why_none(row: Row) -> str:
     """What went wrong on either side."""
-    failures = FAILURES | {"oom": "does not fit" if row["source"] == ESTIMATED else "ran out of memory"}
-    notes = []
+    if row["source"] == ESTIMATED and row["baseline_status"] == "oom":
+        return "It does not fit, fused or not." if row["status"] == "oom" else "It fits only when fused."
+    failures, notes = FAILURES | {"oom": "does not fit" if "estimate" in row else "ran out of memory"}, []
     for side, name in (("", row["implementation"]), ("baseline_", row["baseline"])):
         status, message = row[f"{side}status"], row[f"{side}message"]
         if status in failures:

@@ -69,13 +69,7 @@ def _design(metric: str, against: str) -> alt.TopLevelMixin:
     along = alt.Scale(type="log", domain=slot("domain"), nice=False, clamp=True)
     axis = alt.Axis(values=slot("ticks"), format="d", grid=False, labelOverlap=True)
     x = alt.X("size:Q", title=AXES[against], scale=along, axis=axis)
-    upwards = alt.Scale(type="log", nice=False, padding=10) if metric == "seconds" else alt.Scale(zero=True)
-    y = alt.Y(
-        "value:Q",
-        title=METRICS[metric],
-        scale=upwards,
-        axis=alt.Axis(tickCount=4, format=",.3~r", grid=metric != "seconds"),
-    )
+    y = alt.Y("value:Q", title=METRICS[metric], axis=alt.Axis(tickCount=4, format=",.3~r"))
     tooltips = charts.tooltips(title="Implementation", source="Source", figure="Speedup", settings="Settings")
     if metric != "speedup":
         tooltips[2:3] = charts.number_tooltips(",.3~r", value=METRICS[metric])
