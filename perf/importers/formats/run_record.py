@@ -5,15 +5,15 @@ from datetime import datetime
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
 from perf import catalog
 from perf.errors import InputError
 from perf.importers.formats import model_configs, own
-from perf.importers.parsed import IDENTITY, ParsedFile
+from perf.importers.parsed import ParsedFile, assumed
 from perf.record_format import VERSION, VERSION_KEY
 from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
 
+KIND = "dorabench's record of measure and FuseCallback"
 # By whether it is DoRA, and then by the dropout formula of a fused run.
 IMPLEMENTATIONS = {
     True: {None: "peft", "peft": "fused_reuse", "adapter": "fused_adapter_dropout"},
@@ -21,24 +21,15 @@ IMPLEMENTATIONS = {
 }
 
 
-def recognises(document: Mapping[str, Any]) -> bool:
-    return VERSION_KEY in document
-
-
 def read(document: Mapping[str, Any]) -> ParsedFile:
     if document[VERSION_KEY] != VERSION:
         raise InputError(f"it has format version {document[VERSION_KEY]!r}, which needs a newer dorabench")
-    try:
-        rows = to_table([row for run in document["runs"] for row in _rows(run)])
-    except (KeyError, TypeError, ValueError, AttributeError, pa.ArrowException) as error:
-        raise InputError(f"it is a damaged record of dorabench's: {error!r}") from error
-    parsed = own.from_parquet(rows)
-    # Unlike a measurement, a training run may have grown when it is imported again.
-    parsed.rows = parsed.rows.with_columns(pl.when(phase="step").then("run_id").alias(IDENTITY))
-    parsed.format = "dorabench's record of measure and FuseCallback"
-    parsed.notes.append(
-        "A folder with this record is read by it alone. Name another of its files to import that."
-    )
+    parsed = own.from_parquet(to_table([row for run in document["runs"] for row in _rows(run)]))
+    # Unlike a measurement, a training run may have grown when it is imported again, and may join another run.
+    training, measurement = (pl.when(phase=phase).then("run_id") for phase in ("step", "gradient"))
+    parsed.rows = parsed.rows.with_columns(measurement, content_id=training, **assumed(run_id=training))
+    parsed.format = KIND
+    parsed.notes.append("A folder with this record is read by it alone. Name another file to import that.")
     return parsed
 
 
@@ -53,7 +44,7 @@ def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         "source": "measured" if run["kind"] == "measure" else "imported",
         "gpu": name_of(environment["device_name"]),
         "model": catalog.find(job["model"]) or job["model"],
-        "shape": model_configs.describe(run["config"]).columns.get("shape"),
+        "shape": model_configs.describe(run["config"]).get("shape"),
         "target_modules": model_configs.targets(job["target_modules"]),
         "phase": "gradient" if run["kind"] == "measure" else "step",
         "loss_tokens": job.get("seq_len"),
