@@ -57,6 +57,7 @@ class Summary:
         self.taken: dict[str, str] = {}  # where each column is from
         self.questions: list[Question] = []
         self.found = {name: found[name] for name in found if name in steps and len(self._logged(name))}
+        self._join_units()
         self.counter = self.name(names.STEP) or self.name(names.ITERATION)
         self._read_memory()
         for column in SETTINGS:
@@ -82,6 +83,16 @@ class Summary:
         """The preview names the source of the first."""
         self.columns |= columns
         self.taken |= dict.fromkeys(list(columns)[:1], source)
+
+    def _join_units(self) -> None:
+        """A log may print 900ms on one line, and 1.2s on the next."""
+        firsts: dict[tuple[str, str], tuple[str, float]] = {}
+        for name, known in list(self.found.items()):
+            if own := names.FACTORS.get(known.unit or ""):
+                first, factor = firsts.setdefault((name.partition(" [")[0], known.column), (name, own))
+                if first != name:
+                    self.steps = self.steps.with_columns(pl.coalesce(first, pl.col(name) * own / factor))
+                    del self.found[name]
 
     def _surest_first(self, *columns: str) -> list[tuple[str, Meaning]]:
         fitting = [(name, known) for name, known in self.found.items() if known.column in columns]

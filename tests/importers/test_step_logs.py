@@ -179,3 +179,11 @@ def test_a_table_of_steps_with_decimal_commas_and_a_resume(read):
     rows = log(lambda i: f"{i};1,2;{(i - 1) % 4 * 0.5 + 0.5};Qwen2.5".replace(".", ",", 1))
     rows, _ = read(f"step;loss;elapsed (s);model\n{rows}")
     assert cells(rows, "model", "time_ms") == [("Qwen2.5", 500)]
+
+
+def test_a_log_that_changes_its_unit_between_lines_is_read_whole(read):
+    def line(step):
+        time, memory = ("900ms", "900MiB") if step < 4 else ("1.2s", "1.5GiB")
+        return f"step {step} | loss 2.0 | step time: {time} | peak memory: {memory}"
+
+    assert cells(read(log(line))[0], *FIGURES) == [(1200, None, 1536)]
