@@ -9,7 +9,8 @@ def runs_started_by(pid):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
-            found += [child] * ("run" in child.cmdline())
+            if {"perf", "run"} <= set(child.cmdline()):  # the tests' server is a `streamlit run`
+                found.append(child)
     return found
 
 

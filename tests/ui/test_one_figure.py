@@ -103,7 +103,9 @@ def test_an_estimates_command_gives_its_time(visitor):
 
 
 def test_plans_figure_at_a_mean_length_is_on_the_other_pages_too(visitor):
-    size, why, plan = (visitor.open(f"/{page}?plan_mean_seq_len=600") for page in ("size", "why", "plan"))
+    size, why, plan = (
+        visitor.open(f"/{page}?plan_mean_seq_len=600&explain=estimate") for page in ("size", "why", "plan")
+    )
     figure = answer(size).partition("which Plan uses: ≈")[2].removesuffix(".")
     assert answer(plan).endswith(f": {figure} as fast.") and f"which Plan uses: ≈{figure}" in text(why)
 
