@@ -66,7 +66,8 @@ class Summary:
                 self.columns[column] = int(logged[0])
         if self.counter:  # ranks and evaluation repeat a step, and a clock counts when it first shows it
             moment = steps[self.counter].forward_fill().rle_id().alias("_moment")
-            self.steps = steps.group_by(moment, maintain_order=True).agg(pl.all().first(ignore_nulls=True))
+            moments = self.steps.group_by(moment, maintain_order=True)
+            self.steps = moments.agg(pl.all().first(ignore_nulls=True))
         self.found = {name: self._settled(name, known) for name, known in self.found.items()}
         self._read_time()
         for column in (column for column in names.ANY_FIGURE if column != TIME):
