@@ -57,7 +57,9 @@ class Run:
 
     @property
     def tokens(self) -> str:
-        return f"{self['seq_len']}" + f" × {self['grad_accum']}" * (self["grad_accum"] != 1)
+        return (
+            str(self["seq_len"]) if self["grad_accum"] == 1 else f"{self['seq_len']} × {self['grad_accum']}"
+        )
 
     def over(self, baseline: str, ours: str) -> str:
         pair = self.speedups[ours, baseline]

@@ -64,7 +64,8 @@ class _Sketcher:
         work = self.job.workload
         term = self.term(BLOCK, 1, layer, self.tokens, work.checkpointing, columns=matrix.inputs)
         # The benchmark holds the output's gradient throughout.
-        return replace(term, peak=term.peak + self.training * self.tokens * matrix.outputs * self.dtype)
+        gradient = self.tokens * matrix.outputs * self.dtype if self.training else 0
+        return replace(term, peak=term.peak + gradient)
 
     def model(self) -> list[Term]:
         shape, work = self.job.shape, self.job.workload
@@ -124,7 +125,8 @@ class _Sketcher:
         if output:
             size = y.rows, y.columns, y.dtype
             del y
-            tape.peak += output.numel * output.dtype * checkpointed  # its gradient waits for the second pass
+            if checkpointed:  # the output's gradient waits during the second pass
+                tape.peak += output.numel * output.dtype
             output.gradient = Tensor(tape, *size)
             tape.backward()
         calls = Counter({call: work.grad_accum * n for call, n in Counter(tape.calls + repeated).items()})

@@ -253,7 +253,12 @@ def _routed_layers(config: Mapping[str, Any], size: Mapping[str, int]) -> list[b
 def _attention_kinds(config: Mapping[str, Any], size: Mapping[str, int], family: str) -> list[str]:
     layers, hybrid = range(size["layers"]), size["linear_num_value_heads"] > 0
     if kinds := _listed(config, "layer_types", len(layers)):
-        known = [FULL_ATTENTION, SLIDING_ATTENTION, CHUNKED_ATTENTION, *[LINEAR_ATTENTION] * hybrid]
+        known = [
+            FULL_ATTENTION,
+            SLIDING_ATTENTION,
+            CHUNKED_ATTENTION,
+            *([LINEAR_ATTENTION] if hybrid else []),
+        ]
         if other := [kind for kind in kinds if kind not in known]:
             raise InputError(f"The model has layers of type {str(other[0])[:40]!r}, which cannot be counted.")
         return kinds
@@ -277,7 +282,8 @@ def _block(
     hidden = size["hidden"]
 
     def ffn(width: int, copies: int = 1, used: int = 1) -> list[Linear]:
-        up = [Linear(name, hidden, width, copies, used) for name in (*["gate_proj"] * gated, "up_proj")]
+        names = ("gate_proj", "up_proj") if gated else ("up_proj",)
+        up = [Linear(name, hidden, width, copies, used) for name in names]
         return [*up, Linear("down_proj", width, hidden, copies, used)] if width else []
 
     mixer, attention_width, kv_width = _token_mixer(size, attention)
@@ -290,7 +296,7 @@ def _block(
     else:
         feed_forward = ffn(width := size["dense_ffn"] or size["ffn"] or 4 * hidden)
     linears = tuple(replace(m, name=renamed.get(m.name, m.name)) for m in (*mixer, *feed_forward))
-    window = size["window"] * (attention == SLIDING_ATTENTION)
+    window = size["window"] if attention == SLIDING_ATTENTION else 0
     return Block(linears, attention_width, kv_width, width, window, len(mixer) - 1)
 
 

@@ -152,4 +152,6 @@ def _shallow(value: Any, depth: int = 1) -> Any:
     """Nothing deeper is read, and YAML's aliases can nest a small file into a huge value."""
     if isinstance(value, list) and depth:
         return [_shallow(entry, depth - 1) for entry in value]
-    return "…" * bool(value) if isinstance(value, list | dict | set | tuple) else value
+    if isinstance(value, list | dict | set | tuple):
+        return "…" if value else ""
+    return value

@@ -73,9 +73,8 @@ def _axolotl(file: ConfigFile) -> None:
 
     # bf16 is auto by default, which is what the typical preset does too.
     automatic = file.word("bf16", "auto") == "auto"
-    file.take_precision(
-        bf16=("bfloat16", *["bf16"] * (not automatic)), fp16=("fp16", "float16"), fp32=("float32",)
-    )
+    bf16 = ("bfloat16",) if automatic else ("bfloat16", "bf16")
+    file.take_precision(bf16=bf16, fp16=("fp16", "float16"), fp32=("float32",))
     if not automatic and "precision" not in file.stated:
         file.state("precision", "fp32", "bf16")
     if file.get("peft_autocast_adapter_dtype") is False:
@@ -213,7 +212,8 @@ def _torchtune(file: ConfigFile) -> None:
     file.take("dropout", "model.lora_dropout", default=0.0)
     attention = file.get("model.lora_attn_modules", [])
     names = [{"output_proj": "o_proj"}.get(name, name) for name in _texts(attention)]
-    names += ["gate_proj", "up_proj", "down_proj"] * file.is_on("model.apply_lora_to_mlp")
+    if file.is_on("model.apply_lora_to_mlp"):
+        names += ["gate_proj", "up_proj", "down_proj"]
     if names:
         file.state("targets", ",".join(sorted(names)), "model.lora_attn_modules and apply_lora_to_mlp")
     file.take("seq_len", "tokenizer.max_seq_len", "dataset.max_seq_len")
