@@ -44,7 +44,9 @@ def terms_of(job: Job, flash_attention: bool) -> list[Term]:
     sketcher = _Sketcher(job, flash_attention)
     terms = sketcher.model() if job.shape.hidden else [sketcher.single_layer()]
     if job.objective == DPO:
-        terms += _Sketcher(job, flash_attention, reference=True).model()
+        # It runs while all of the policy's tensors are alive, and keeps nothing.
+        reference = _Sketcher(job, flash_attention, reference=True).model()
+        terms += [Term(REFERENCE, term.count, term.calls, peak=term.peak + term.cached) for term in reference]
     return [*terms, _step(job, terms)]
 
 
@@ -94,10 +96,8 @@ class _Sketcher:
         piece: Piece = _chunk_of_loss if work.loss == CHUNKED_LOSS else _fused_loss
         if work.liger:  # so many tokens that their logits are about as large as all tokens' hidden states
             chunks = math.ceil(self.job.shape.vocab / self.job.shape.hidden)
-            chunk, piece = (
-                min(tokens, 2 ** math.ceil(math.log2(math.ceil(tokens / chunks)))),
-                Model.ligers_loss,
-            )
+            chunk = min(tokens, 2 ** math.ceil(math.log2(math.ceil(tokens / chunks))))
+            piece = Model.ligers_loss
         return self.term(LOGITS, tokens / chunk, piece, chunk, checkpointed=work.loss == CHUNKED_LOSS)
 
     def term(
@@ -133,7 +133,6 @@ class _Sketcher:
         calls.update(tape.rarer_calls)
         kept = (input_bytes + tape.beside_checkpoint if checkpointed else saved) if self.training else 0
         trained = sum(tensor.numel for tensor in model.trained)
-        name = REFERENCE if self.reference else name
         return Term(name, count, calls, kept, saved, tape.peak, tape.cached, trained, len(model.trained))
 
 

@@ -31,7 +31,8 @@ def narrow(name, monkeypatch):
     """Makes a model of the catalog small, and keeps its architecture."""
     entry = catalog.models()[name]
     heads = {key: 2 for key in entry.config if key.startswith("linear_num")}
-    monkeypatch.setitem(catalog.models(), name, replace(entry, config=entry.config | NARROW | heads))
+    config = entry.config | NARROW | heads | {"pad_token_id": None}  # Phi's default is beyond this vocabulary
+    monkeypatch.setitem(catalog.models(), name, replace(entry, config=config))
     return catalog.models()[name]
 
 
