@@ -23,15 +23,15 @@ SHARDING = ("impl", "mfu", *LAYOUT_FLAGS)
 def draw(asked: job.LinkedJob) -> None:
     question = replace(asked.question, tokens=asked.question.tokens or TOKENS)
     found = answer(question, measurements.of_model(snapshot(), question.job))
-    gpu, moved = found.question.gpu.name, found.ways[0].changes if question.chooses and found.ways else {}
+    gpu, moved = found.question.gpu.name, found.taken.changes if found.taken else {}
     if gpu != asked.hardware and not question.chooses:
         caution(f"No plan can be made for {asked.hardware}, so this one is for {gpu}.")
-    # With several GPUs, the page and its links are about the best way.
+    # With several GPUs, the page and its links are about the best way's.
     linked = replace(asked, question=found.question, flags={**asked.flags, **moved, "gpu": gpu})
     compared = linked.comparisons()
     report.answer(found.verdict)
-    if moved:
-        report.note(f"That is with these changes, the best way below: {'; '.join(found.ways[0].lines)}.")
+    if found.taken:
+        report.note(f"That is with these changes, the best way below: {'; '.join(found.taken.lines)}.")
     report.figures([plan.card(row) for row in found.rows])
     report.paragraph(" ".join(found.summary))
     if compared and (linked.baseline != "peft" or not linked.question.job.method.fused):  # not in the summary

@@ -55,6 +55,8 @@ def plan(
 def _print_answer(found: Answer, chose: bool, form: Format) -> None:
     work, own = found.question.job.workload, found.own
     print(printable(found.verdict))
+    if found.taken:
+        print(f"That is with these changes: {'; '.join(found.taken.lines)}.")
     settings = ", ".join(settings_labels(vars(work)))
     _print_table(
         settings, [{"implementation": row.implementation} | _figures(row) for row in found.rows], form

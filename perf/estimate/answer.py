@@ -16,7 +16,8 @@ from perf.workload.settings import NF4, model_label
 
 @dataclass(frozen=True)
 class Answer:
-    question: Question  # on one GPU. Where there was a choice, it is the best way
+    question: Question  # on one GPU. Where there was a choice, it is that of the best way
+    taken: Way | None  # that way, if the job fits there only with its settings
     own: Row
     rows: list[Row]
     ways: list[Way]
@@ -176,12 +177,16 @@ class Answer:
 def answer(question: Question, measurements: Sequence[Measurement] = ()) -> Answer:
     timer, job = Timer(question, measurements), question.job
     ways, gpu = search.ways(question, timer), max(question.gpus, key=lambda gpu: gpu.memory_mib)
+    taken = None
     if question.chooses and ways:
-        job, gpu = job.with_settings(**ways[0].changes), catalog.gpus()[ways[0].row.gpu]
+        gpu = catalog.gpus()[ways[0].row.gpu]
+        # Settings that are best for one implementation would be unfair to the others.
+        if not estimate(job, gpu).fits:
+            job, taken = job.with_settings(**ways[0].changes), ways[0]
     question = replace(question, job=job.on(gpu), gpus=(gpu,))
     rows = [row for each in question.job.side_by_side() for row in timer.rows(each, [gpu])]
     (own,), timed = timer.rows(question.job, [gpu]), estimate(timer.at_mean_length(job), gpu)
-    return Answer(question, own, rows, ways, search.changes(question, timer), timed, timer.passed_over)
+    return Answer(question, taken, own, rows, ways, search.changes(question, timer), timed, timer.passed_over)
 
 
 def _spent(row: Row, less: Row | None = None) -> str:

@@ -74,14 +74,23 @@ def test_it_chooses_by_cost_and_else_by_time_at_the_same_tokens_a_step():
         "RTX 4090",
         "H100",
     ] and cheap.question.gpu.name == "RTX 4090"
-    assert cheap.own == cheap.ways[0].row and cheap.own.cost == pytest.approx(0.4 * cheap.own.hours)
-    assert cheap.question.job.tokens == ask(job).job.tokens and cheap.ways[0].lines == [
+    assert cheap.own.hours > cheap.ways[0].row.hours and cheap.own.cost == pytest.approx(
+        0.4 * cheap.own.hours
+    )
+    assert cheap.question.job == ask(job).job and cheap.ways[0].lines == [
         "per_device_train_batch_size: 4",
         "gradient_accumulation_steps: 1",
         "gradient_checkpointing: false",
     ]
     times = [way.row.step_ms for way in fast.ways]
     assert len(times) == search.WAYS_SHOWN and times == sorted(times) and all(w.row.fits for w in fast.ways)
+
+
+def test_a_job_that_fits_only_with_other_settings_is_answered_with_those():
+    asked = ask(USUAL | {"gpu": "RTX 4090,L4", "batch": 4, "grad_accum": 1})
+    found = answer(asked)
+    assert dict(found.taken.changes) == {"batch": 1, "grad_accum": 4} and found.own == found.ways[0].row
+    assert found.question.job.tokens == asked.job.tokens
 
 
 def test_what_does_not_fit_is_offered_changes_to_the_job_apart():
