@@ -20,10 +20,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Files run in their own order. By default xdist leaves those with few tests for last, and they are the slowest.
 pytest: .venv/installed-dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || $(BIN)/playwright install chromium
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # After a change to the shipped results, the estimator or the catalog.
 tables: .venv/installed-dev
@@ -36,7 +35,7 @@ test-oldest: .venv/installed-dev
 	$(BIN)/uv pip install --python $(OLDEST) --resolution lowest-direct -e ".[cluster,nf4]" "bitsandbytes>=0.50" \
 		$$($(BIN)/python -c "from perf.bench.stack import LOWEST; print(*map('>='.join, LOWEST.items()))")
 	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis import-linter liger-kernel playwright pytest pytest-xdist trl
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 # The library's tests, in an environment that holds only the oldest training stack.
 test-library: .venv/installed-dev
@@ -46,7 +45,7 @@ test-library: .venv/installed-dev
 		torch==2.8.0 transformers==4.56.2 peft==0.17.1 huggingface-hub==0.34.0 bitsandbytes==0.47.0 \
 		trl==0.23.0 liger-kernel==0.6.2 psutil==5.9.5 filelock==3.13.1
 	$(BIN)/uv pip install --python $(OLDEST) --no-deps .
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder tests/dora
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile tests/dora
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

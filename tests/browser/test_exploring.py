@@ -90,6 +90,7 @@ def test_a_job_is_changed_in_the_explorer_and_travels_to_plan(server, visit, tmp
     expect(main(page)).to_contain_text("more than one number")
     enter(page, "plan_rank", "24")
     expect(main(page)).to_contain_text("rank 24")
+    settle(page)  # until a rerun ends, the page also holds what it showed before
     main(page).get_by_text("PEFT's own dropout").click()
     expect(answer(page)).to_contain_text("for fused DoRA with reused norms")
     expect(main(page).locator("svg").get_by_text("The GPU's capacity")).to_be_visible()
