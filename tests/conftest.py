@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def data_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("DORABENCH_DATA", str(folder))
     monkeypatch.setenv("DORABENCH_LOCKS", str(tmp_path))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def main_module(monkeypatch):
+    """Streamlit's AppTest leaves its script as `__main__`, which a spawned process would then run again."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
 
 @pytest.fixture
