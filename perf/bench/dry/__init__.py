@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from multiprocessing import get_context
 
 from perf.bench import stack
@@ -24,7 +24,10 @@ def dry_runs(jobs: Sequence[tuple[Workload, str]], *, as_cuda: bool = True) -> I
     stack.require_recent()
     with ProcessPoolExecutor(1, get_context("spawn"), _prepare, (as_cuda,)) as child:
         for job in jobs:
-            yield child.submit(_follow, *job).result()
+            try:
+                yield child.submit(_follow, *job).result()
+            except BrokenExecutor as error:
+                raise InputError("The dry run's process was stopped, perhaps for lack of memory.") from error
 
 
 def _prepare(as_cuda: bool) -> None:
