@@ -109,11 +109,16 @@ def like(found: Estimate) -> list[Check]:
     return cases
 
 
+def peaks() -> list[Check]:
+    """Those of allocated memory, which is what an estimate counts."""
+    return [check for check in checks() if check.kind in (MEMORY, PAPER_MEMORY)]
+
+
 def memory_checks(job: Job) -> list[Check]:
     """None of them is sharded or trains every weight."""
     if job.layout.kinds() or not (job.workload.rank and job.shape.hidden):
         return []
-    return [check for check in checks() if check.kind in (MEMORY, PAPER_MEMORY)]
+    return peaks()
 
 
 def spread(found: Sequence[Check]) -> dict[str, float] | None:

@@ -73,12 +73,8 @@ def keep(record: DryRun) -> None:
 def listed(found: Estimate, **origin: Any) -> dict[str, Any]:
     """A row of the view. Unless `origin` says otherwise, it is a dry run's."""
     time_error = accuracy.spread(accuracy.like(found)) or {}
-    peaks = [check for check in accuracy.checks() if check.kind in (accuracy.MEMORY, accuracy.PAPER_MEMORY)]
-    errors = (
-        time_error["median_percent"],
-        time_error["worst_percent"],
-        max(abs(c.error_percent) for c in peaks),
-    )
+    memory_error = max(abs(check.error_percent) for check in accuracy.peaks())
+    errors = time_error["median_percent"], time_error["worst_percent"], memory_error
     return {
         **_identified(found.job.workload),
         **{
