@@ -7,7 +7,6 @@ import streamlit as st
 
 from perf import catalog
 from perf.estimate import search, wording
-from perf.estimate.answer import answer
 from perf.estimate.estimator import estimate
 from perf.estimate.question import LAYOUT_FLAGS
 from perf.store import measurements
@@ -22,7 +21,7 @@ SHARDING = ("impl", "mfu", *LAYOUT_FLAGS)
 
 def draw(asked: job.LinkedJob) -> None:
     question = replace(asked.question, tokens=asked.question.tokens or TOKENS)
-    found = answer(question, measurements.of_model(snapshot(), question.job))
+    found = measurements.planned(snapshot(), question)
     gpu, moved = found.question.gpu.name, found.taken.changes if found.taken else {}
     if gpu != asked.hardware and not question.chooses:
         caution(f"No plan can be made for {asked.hardware}, so this one is for {gpu}.")
@@ -57,7 +56,7 @@ def draw(asked: job.LinkedJob) -> None:
     own = estimate(found.question.job, found.question.gpu)
     report.chart(plan.memory_chart(own), "Estimated memory per GPU, by part, against the capacity")
     report.table(plan.limits(found.fields()))
-    report.note(comparisons.while_true(job.FORM.with_titles(" ".join(found.assumptions))))
+    report.note(job.FORM.with_titles(" ".join(found.assumptions)))
 
 
 report.title("Will it fit, and what will it cost?")

@@ -5,6 +5,7 @@ import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from perf import paths
@@ -123,7 +124,7 @@ def gpus() -> dict[str, Gpu]:
             float(row["sustained_clock"] or 1),
             row["note"],
         )
-        for row in _rows("gpus.csv")
+        for row in csv_rows(paths.CATALOG / "gpus.csv")
     }
 
 
@@ -150,7 +151,7 @@ def _words(name: str) -> str:
 @cache
 def recipes() -> dict[str, dict[str, str]]:
     """NVIDIA Megatron-Bridge's, at commit 067f987d. An alias has its target's settings, on its own GPU."""
-    rows = {row["name"]: row for row in _rows("recipes.csv")}
+    rows = {row["name"]: row for row in csv_rows(paths.CATALOG / "recipes.csv")}
     return {
         name: {**rows[row["alias_of"] or name], "name": name, "gpu": row["gpu"], "alias_of": row["alias_of"]}
         for name, row in rows.items()
@@ -161,6 +162,6 @@ def _tables(file_name: str) -> dict[str, Any]:
     return tomllib.loads((paths.CATALOG / file_name).read_text(encoding="utf-8"))
 
 
-def _rows(file_name: str) -> list[dict[str, str]]:
-    with (paths.CATALOG / file_name).open(encoding="utf-8", newline="") as file:
+def csv_rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))

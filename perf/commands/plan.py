@@ -9,7 +9,7 @@ from typer import Option
 
 from perf.commands.options import ConfigOption, FormatOption, with_flags
 from perf.estimate import question, wording
-from perf.estimate.answer import Answer, answer
+from perf.estimate.answer import Answer
 from perf.estimate.search import Row, Way
 from perf.formats import Format, print_rows, printable, warn_of_skipped
 from perf.workload import configs
@@ -37,7 +37,7 @@ def plan(
     asked = question.ask(reading.flags, tool=reading.tool) if reading else question.ask(flags)
     store = Store()
     warn_of_skipped(store.problems)
-    found = answer(asked, measurements.of_model(store.at(None), asked.job))
+    found = measurements.planned(store.at(None), asked)
     if reading:
         print(printable(str(reading) if detail else reading.in_brief()), end="\n\n", file=sys.stderr)
     if form is Format.json:

@@ -1,13 +1,11 @@
 """How far the arithmetic is from other people's measurements on GPUs."""
 
-import csv
 import statistics
 from collections.abc import Iterator, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from perf import paths
+from perf import catalog, paths
 from perf.estimate.estimator import Estimate, estimate
 from perf.estimate.job import Job
 from perf.estimate.question import PLAN_SETTINGS, ask
@@ -19,6 +17,7 @@ TIME, RATIO = "Public fine-tunes: time", "Public fine-tunes: DoRA over LoRA"
 MEMORY, OTHER_MEMORY = "Public fine-tunes: allocated memory", "Public fine-tunes: other figures of memory"
 FULL_TIME = "Public full training: time"
 OWN_MODEL_CODE = ("litgpt",)
+NEVER_RUN = "No GPU has run our kernels yet."
 FEWEST_LIKE_CASES, HIGH_RANK = 3, 128
 
 
@@ -54,7 +53,7 @@ def checks() -> list[Check]:
 
 
 def _against_the_paper() -> Iterator[Check]:
-    for row in _rows(paths.PUBLISHED / "dora_models.csv"):
+    for row in catalog.csv_rows(paths.PUBLISHED / "dora_models.csv"):
         if (row["implementation"], row["phase"], row["status"]) == ("peft", "gradient", "ok"):
             found = _estimate(row | {"impl": "peft_paper", "preset": "paper"})
             case = f"{row['model']} on {row['gpu']}, rank {row['rank']}"
@@ -64,7 +63,7 @@ def _against_the_paper() -> Iterator[Check]:
 
 def _against_fine_tunes() -> Iterator[Check]:
     loras: dict[str, Check] = {}
-    for row in _rows(paths.ESTIMATES / "fine_tuning.csv"):
+    for row in catalog.csv_rows(paths.ESTIMATES / "fine_tuning.csv"):
         found = _estimate(row)
         job = "{source}, {model}, {gpu}, {0}, {seq_len} tokens".format(found.job.workload.quantization, **row)
         case = f"{job}, {row['impl']}"
@@ -92,11 +91,6 @@ def _estimate(row: Row) -> Estimate:
     }
     question = ask(flags, may_read=False)
     return estimate(question.job, question.gpu)
-
-
-def _rows(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def like(found: Estimate) -> list[Check]:
@@ -127,16 +121,17 @@ def spread(found: Sequence[Check]) -> dict[str, float] | None:
     return {"count": len(sizes), "median_percent": statistics.median(sizes), "worst_percent": max(sizes)}
 
 
-def error_of(found: Estimate) -> str:
+def error_of(found: Estimate, kernels_have_run: bool = False) -> str:
     cases = like(found)
     errors, gpus = [check.error_percent for check in cases], {check.traits.gpu for check in cases}
     if len(cases) == 1:
         return f"The one public run like this is estimated {_range(errors)} off its measured time."
     where = f" on {found.gpu.name}" if gpus == {found.gpu.name} else ""
-    return (
+    error = (
         f"For {len(cases)} public runs like this one{where}, none of them fused, the estimated time is off "
-        f"by {_range(errors)}. No GPU has run our kernels yet."
+        f"by {_range(errors)}."
     )
+    return error if kernels_have_run else f"{error} {NEVER_RUN}"
 
 
 def summary() -> list[dict[str, Any]]:

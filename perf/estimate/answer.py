@@ -9,7 +9,7 @@ from perf.estimate import accuracy, search, wording
 from perf.estimate.estimator import Estimate, estimate, estimate_on
 from perf.estimate.job import BASELINE, DPO, LORA
 from perf.estimate.question import Question
-from perf.estimate.search import BY_MFU, Measurement, Row, Timer, Way
+from perf.estimate.search import BY_MFU, ESTIMATED, Measurement, Row, Timer, Way
 from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.settings import NF4, model_label
 
@@ -24,6 +24,7 @@ class Answer:
     changes: list[Way]
     timed: Estimate  # at the mean length
     passed_over: dict[str, str]
+    kernels_have_run: bool  # ours, on any GPU
 
     @property
     def verdict(self) -> str:
@@ -95,7 +96,9 @@ class Answer:
         if job.objective == DPO:
             yield "DPO: a batch counts pairs, and the reference is the same model without its adapter."
         if work.rank and not job.can_fuse:
-            yield "Nothing fuses under ZeRO-3, FSDP1 or tensor parallelism. --zero 0, 1 or 2 allows it."
+            needs = {"--zero 0, 1 or 2": job.layout.zero == 3, "--tp 1": job.layout.tp > 1}
+            remedy = " and ".join(filter(needs.get, needs))
+            yield f"Nothing fuses under ZeRO-3, FSDP1 or tensor parallelism. Fusing needs {remedy}."
         if work.phase == "gradient":
             yield "The gradient phase has no optimizer state; the step phase adds it."
         if kinds := job.layout.kinds():
@@ -112,12 +115,14 @@ class Answer:
             yield f"Run {run} is of this job, but was passed over: it is {why}."
         if not self.own.step_ms:
             yield wording.why_no_time(self.timed)
-        elif self.own.step_range_ms is None:
+            return
+        if self.own.step_range_ms is None:
             yield f"The times are from {self.time_basis}."
-        else:
-            if any(wording.is_wide(row.step_range_ms) for row in self.rows):
-                yield "Where a time is a range, the host's CPU may set the pace, and a larger batch is cheap."
-            yield accuracy.error_of(self.timed)
+        elif any(wording.is_wide(row.step_range_ms) for row in self.rows):
+            yield "Where a time is a range, the host's CPU may set the pace, and a larger batch is cheap."
+        scaled = [row for row in self.rows if row.time_source == BY_MFU and row != self.own]
+        if scaled or any(row.time_source == ESTIMATED for row in self.rows):
+            yield accuracy.error_of(self.timed, self.kernels_have_run)
 
     @property
     def time_basis(self) -> str | None:
@@ -174,19 +179,21 @@ class Answer:
         }
 
 
-def answer(question: Question, measurements: Sequence[Measurement] = ()) -> Answer:
-    timer, job = Timer(question, measurements), question.job
+def answer(
+    question: Question, measurements: Sequence[Measurement] = (), kernels_have_run: bool = False
+) -> Answer:
+    timer, taken = Timer(question, measurements), None
     ways, gpu = search.ways(question, timer), max(question.gpus, key=lambda gpu: gpu.memory_mib)
-    taken = None
     if question.chooses and ways:
         gpu = catalog.gpus()[ways[0].row.gpu]
         # Settings that are best for one implementation would be unfair to the others.
-        if not estimate(job, gpu).fits:
-            job, taken = job.with_settings(**ways[0].changes), ways[0]
-    question = replace(question, job=job.on(gpu), gpus=(gpu,))
+        if not estimate(question.job, gpu).fits:
+            question, taken = question.changed(ways[0].changes), ways[0]
+    question = replace(question, job=question.job.on(gpu), gpus=(gpu,))
     rows = [row for each in question.job.side_by_side() for row in timer.rows(each, [gpu])]
-    (own,), timed = timer.rows(question.job, [gpu]), estimate(timer.at_mean_length(job), gpu)
-    return Answer(question, taken, own, rows, ways, search.changes(question, timer), timed, timer.passed_over)
+    (own,), timed = timer.rows(question.job, [gpu]), estimate(timer.at_mean_length(question.job), gpu)
+    changes = search.changes(question, timer)
+    return Answer(question, taken, own, rows, ways, changes, timed, timer.passed_over, kernels_have_run)
 
 
 def _spent(row: Row, less: Row | None = None) -> str:

@@ -117,6 +117,7 @@ PLAN_SETTINGS = _OWN | WORKLOAD_SETTINGS | {"preset": SETTINGS["preset"]} | _OWN
 class Question:
     job: Job
     gpus: tuple[catalog.Gpu, ...]
+    given: Mapping[str, Any]  # the workload's flags. The job's other settings follow from them
     fixed_layout: Mapping[str, int]  # what the user or the recipe chose
     recipe: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
@@ -133,6 +134,12 @@ class Question:
     @property
     def chooses(self) -> bool:
         return len(self.gpus) > 1
+
+    def changed(self, flags: Mapping[str, Any]) -> "Question":
+        """As `ask` would give it with these flags too: a 4-bit base, say, brings its own defaults."""
+        job, given = self.job, {**self.given, **flags}
+        workload = _workload(job.workload.model, job.implementation, given)
+        return replace(self, job=_checked(replace(job, workload=workload)), given=given)
 
 
 def ask(
@@ -172,7 +179,7 @@ def ask(
         notes.append(f"The weights of {name} are stored in {stored_as}. This plan is for the original ones.")
     if len(gpus) == 1:
         job = job.on(gpus[0])
-    return Question(job, gpus, fixed, recipe, tuple(notes), tool, prices, **_budget(budget, job))
+    return Question(job, gpus, given, fixed, recipe, tuple(notes), tool, prices, **_budget(budget, job))
 
 
 def _checked(job: Job) -> Job:

@@ -13,9 +13,9 @@ from perf.errors import InputError
 from perf.estimate.estimator import Estimate, estimate, estimate_on
 from perf.estimate.job import MAX_GPUS, SFT, Job, Layout
 from perf.estimate.question import Question
-from perf.workload.configs.lines import config_lines
+from perf.workload.configs.lines import config_lines, loss_without_logits
 from perf.workload.setting import Row as StoredRow
-from perf.workload.settings import CHUNKED_LOSS, NF4, PLAIN_LOSS, UNQUANTIZED, WORKLOAD_SETTINGS
+from perf.workload.settings import NF4, PLAIN_LOSS, UNQUANTIZED, WORKLOAD_SETTINGS
 
 # Beside these, a result of this very job goes by its own source: measured, published or imported.
 ESTIMATED, BY_MFU = "estimated", "mfu"
@@ -138,10 +138,11 @@ class Timer:
                 )
         return None
 
-    def way(self, changes: Mapping[str, Any], row: Row) -> Way:
-        work = self.question.job.workload
-        changes = {name: value for name, value in changes.items() if value != getattr(work, name)}
-        return Way(row, changes, config_lines(self.question.tool, changes))
+    def ways(self, question: Question, changes: Mapping[str, Any]) -> list[Way]:
+        """One for each of the question's GPUs."""
+        changes = {name: new for name, new in changes.items() if new != getattr(question.job.workload, name)}
+        rows = self.rows(question.changed(changes).job, question.gpus)
+        return [Way(row, changes, config_lines(question.tool, changes)) for row in rows]
 
 
 def _essence(job: Job) -> Job:
@@ -159,8 +160,8 @@ def ways(question: Question, timer: Timer | None = None) -> list[Way]:
         sorted(batches), (False,) if work.phase == "inference" else (True, False)
     ):
         changes = {"batch": batch, "grad_accum": sequences // batch, "checkpointing": checkpointing}
-        rows = timer.rows(question.job.with_settings(**changes), question.gpus)
-        found += [timer.way(changes, row) for row in rows if row.fits]
+        with suppress(InputError):  # more micro-batches than a job may have
+            found += [way for way in timer.ways(question, changes) if way.row.fits]
     found.sort(key=lambda way: _rank(way, question))
     if question.chooses:
         best = {way.row.gpu: way for way in reversed(found)}
@@ -175,17 +176,17 @@ def _rank(way: Way, question: Question) -> tuple[float, ...]:
     return cost, step_ms, len(way.changes), way.row.capacity_mib
 
 
-def changes(question: Question, timer: Timer | None = None) -> list[Way]:
-    """What saves memory, but makes it another job, on the question's first GPU."""
-    timer, job, offers = timer or Timer(question), question.job, list[dict[str, Any]]()
-    work = job.workload
-    if work.loss == PLAIN_LOSS and work.loss_tokens and work.phase != "inference" and job.objective == SFT:
-        offers.append({"loss": CHUNKED_LOSS})
+def changes(question: Question, timer: Timer) -> list[Way]:
+    """What saves memory, but makes it another job."""
+    work, offers = question.job.workload, list[dict[str, Any]]()
+    has_logits = work.loss == PLAIN_LOSS and work.loss_tokens and work.phase != "inference"
+    if has_logits and question.job.objective == SFT and (loss := loss_without_logits(question.tool)):
+        offers.append({"loss": loss})
     if work.quantization == UNQUANTIZED and work.rank:
-        offers.append({"quantization": NF4, "upcast": False})
+        offers.append({"quantization": NF4})
     if len(offers) == 2:
         offers.append(offers[0] | offers[1])
-    return [timer.way(offer, *timer.rows(job.with_settings(**offer), [question.gpu])) for offer in offers]
+    return [way for offer in offers for way in timer.ways(question, offer)]
 
 
 def fewest_gpus(question: Question) -> Layout | None:

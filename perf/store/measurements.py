@@ -1,8 +1,11 @@
-"""Stored results of a model, found by its shape, under whatever name they are stored."""
+"""A plan that draws on the stored results of its model, which are found by its shape."""
 
 from perf import catalog
+from perf.estimate.answer import Answer, answer
 from perf.estimate.job import Job, job_of
+from perf.estimate.question import Question
 from perf.estimate.search import Measurement
+from perf.store import runs
 from perf.store.database import Snapshot
 from perf.workload.shape import known_shape
 
@@ -16,7 +19,11 @@ RESULTS = """
     ORDER BY source = 'measured' DESC, created_at DESC, run_id, workload_id, implementation LIMIT 2000"""
 
 
-def of_model(store: Snapshot, job: Job) -> list[Measurement]:
+def planned(store: Snapshot, question: Question) -> Answer:
+    return answer(question, _of_model(store, question.job), runs.has_fused_on_a_gpu(store))
+
+
+def _of_model(store: Snapshot, job: Job) -> list[Measurement]:
     """Our own measurements first, and the newest first."""
     names = [
         row["model"] + row["shape"] for row in store.rows(NAMES) if known_shape(*row.values()) == job.shape

@@ -78,6 +78,15 @@ def test_swifts_arguments_are_read_and_its_changes_are_in_its_words():
     assert answer(asked).changes[1].lines == ["quant_method: bnb", "quant_bits: 4"]
 
 
+@pytest.mark.parametrize("document", [AXOLOTL, FACTORY, TRL, TRL | {"dtype": "float32"}, SWIFT])
+def test_a_config_with_the_lines_of_a_way_is_planned_as_that_way(document):
+    found = answer(question(document, gpu="H200"))
+    assert found.ways and found.changes
+    for way in found.ways + found.changes:
+        edited = document | (yaml.safe_load("\n".join(way.lines)) or {})
+        assert answer(question(edited, gpu="H200")).own == way.row, way.lines
+
+
 @pytest.mark.parametrize(
     ("document", "cause"),
     [

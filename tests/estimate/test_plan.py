@@ -6,6 +6,7 @@ import pytest
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate import search
+from perf.estimate.accuracy import NEVER_RUN
 from perf.estimate.answer import answer
 from perf.estimate.estimator import estimate
 from perf.estimate.question import ask
@@ -33,8 +34,7 @@ def estimated(**flags):
 
 
 def with_the_store(**flags):
-    question = ask(USUAL | flags)
-    return answer(question, measurements.of_model(Store().at(None), question.job))
+    return measurements.planned(Store().at(None), ask(USUAL | flags))
 
 
 def store_usual(run, times_ms, **columns):
@@ -97,7 +97,18 @@ def test_what_does_not_fit_is_offered_changes_to_the_job_apart():
     found = answer(ask(USUAL | {"gpu": "RTX 3060"}))
     assert "does not fit" in found.verdict and not found.ways and not found.summary
     fitting = [dict(way.changes) for way in found.changes if way.row.fits]
-    assert fitting == [{"quantization": "nf4"}, {"loss": "chunked", "quantization": "nf4"}]
+    assert fitting == [{"loss": "fused", "quantization": "nf4"}]
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"upcast": False}, {"upcast": True}, {"gpu": "T4,L4", "batch": 4}, {"mean_seq_len": 300}]
+)
+def test_a_way_has_the_figures_of_the_plan_that_takes_it(flags):
+    found = answer(ask(USUAL | flags))
+    taken = dict(found.taken.changes) if found.taken else {}
+    assert len(found.changes) == 3
+    for way, earlier in [*((way, {}) for way in found.ways), *((way, taken) for way in found.changes)]:
+        assert way.row == answer(ask(USUAL | flags | earlier | way.changes | {"gpu": way.row.gpu})).own
 
 
 def test_the_time_goes_with_the_mean_length_and_memory_with_the_cap():
@@ -142,11 +153,18 @@ def test_dpo_has_pairs_and_a_reference_pass():
     assert 1.1 * doubled.device_ms < dpo.device_ms < 1.4 * doubled.device_ms
 
 
-@pytest.mark.parametrize("layout", [{"num_gpus": 4}, {"tp": 2}])
-def test_no_saving_is_promised_where_nothing_fuses(layout):
+@pytest.mark.parametrize(
+    ("layout", "remedy"),
+    [
+        ({"num_gpus": 4}, "--zero 0, 1 or 2"),
+        ({"tp": 2}, "--tp 1"),
+        ({"tp": 2, "zero": 3}, "--zero 0, 1 or 2 and --tp 1"),
+    ],
+)
+def test_no_saving_is_promised_where_nothing_fuses(layout, remedy):
     found = answer(ask(USUAL | layout))
     assert [row.implementation for row in found.rows] == ["peft", "lora"] and len(found.summary) == 1
-    assert found.own.step_ms == found.rows[0].step_ms and "Nothing fuses" in " ".join(found.assumptions)
+    assert found.own.step_ms == found.rows[0].step_ms and f"needs {remedy}." in " ".join(found.assumptions)
     assert len(answer(ask(USUAL | {"num_gpus": 4, "zero": 2})).summary) == 3
 
 
@@ -209,6 +227,15 @@ def test_a_measurement_is_found_by_its_content_and_the_other_rows_follow_it(name
     )
     assert "run mine" in " ".join(after.assumptions)
     assert with_the_store(rank=32).rows == answer(ask(USUAL | {"rank": 32})).rows
+
+
+def test_scaled_rows_keep_their_error_and_say_whether_our_kernels_have_run():
+    peft, exact, *_ = with_the_store().rows
+    assert NEVER_RUN in with_the_store(mfu=0.3).assumptions[-1]
+    store_usual("stock", {"peft": peft.step_ms})
+    assert "off by" in with_the_store().assumptions[-1] and NEVER_RUN in with_the_store().assumptions[-1]
+    store_usual("fused", {"fused_reuse": exact.step_ms})
+    assert "off by" in with_the_store().assumptions[-1] and NEVER_RUN not in with_the_store().assumptions[-1]
 
 
 def test_a_folder_of_the_same_name_and_another_shape_is_another_job(tmp_path):

@@ -47,6 +47,13 @@ def map_cells(drawn):
     return re.findall(r'<a href="([^"]*)">\s*<strong>(.*?)</strong>', text(drawn))
 
 
+def table_rows(drawn):
+    """Of every table: each row's cells by their titles, and its link under Open."""
+    rows = re.findall(r"<tr>(.*?)</tr>", text(drawn), re.DOTALL)
+    cells = r'data-title="(.*?)".*?>(.*?)<'
+    return [dict(re.findall(cells, row), Open="".join(re.findall(r'href="(.*?)">Open', row))) for row in rows]
+
+
 def page_links(drawn):
     """By label, the menu's too."""
     return {link.label: f"/{link.page}?{link.query_string}" for link in drawn.of_kind("page_link")}

@@ -3,13 +3,16 @@
 import shlex
 from datetime import datetime
 from functools import cache
+from urllib.parse import parse_qsl
 
+import pytest
 from typer.main import get_command
 
 from perf.cli import app
 from perf.estimate.pricing import STREAMING, Operations
 from perf.estimate.record import DryRun
 from perf.store import estimates
+from perf.workload import numbers
 from perf.workload.request import ANY_GPU, Request, plan_for
 from perf.workload.settings import settings_labels
 from tests.helpers import printed_json, store_run
@@ -22,6 +25,7 @@ from tests.ui.helpers import (
     points,
     samples,
     shared_link,
+    table_rows,
     text,
     warnings,
 )
@@ -90,6 +94,28 @@ def test_a_maps_cells_open_their_own_figures(visitor):
     assert [figure for _, figure in cells if "≈" not in figure] == ["1.90×"]
     for link, figure in [*cells[::9], *(cell for cell in cells if "≈" not in cell[1])]:
         assert f"{figure} the speed" in answer(visitor.open(link))
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "plan_gpu=T4&plan_model=Llama-3.2-3B&formula=peft",
+        "plan_gpu=RTX 4090&plan_gpu=L4&plan_batch=4&plan_price=L4=0.8,RTX 4090=0.4",
+        "plan_upcast=off&plan_price=0.4&plan_tokens=1B",
+    ],
+)
+def test_each_of_plans_ways_opens_on_its_own_memory_and_hours(visitor, query):
+    ways = [row for row in table_rows(visitor.open(f"/plan?{query}")) if "In your config" in row]
+    assert "load_in_4bit" in ways[-1]["In your config"]
+    for way in [ways[0], *ways[-4:]]:
+        explorer, named = visitor.open(way["Open"]), dict(parse_qsl(way["Open"].partition("?")[2]))
+        own = [
+            p for p in points(explorer) if (p["size"], p["implementation"]) == (2048, named["implementation"])
+        ]
+        assert [f"{point['gib']:,.1f}" for point in own] == [way["Memory (GiB)"]], way
+        if way["Fits"] == "yes":
+            steps = numbers.real(named.get("plan_tokens", "100M")) / 2048 / 4 / (4 if "batch" in query else 1)
+            assert f"{steps * own[0]['seconds'] / 3600:,.1f}" == way["Hours"], way
 
 
 def test_an_estimates_command_gives_its_time(visitor):

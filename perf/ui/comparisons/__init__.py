@@ -28,7 +28,6 @@ FUSED = {
     "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
 }
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "did not run"}
-NEVER_RUN = "No GPU has run our kernels yet."
 WIDENED = (
     "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
     "instead. That gain is real, but not from fusing DoRA."
@@ -159,14 +158,9 @@ def why_none(row: Row) -> str:
     return " ".join(dict.fromkeys(notes))
 
 
-def while_true(text: str) -> str:
-    """Without saying that no GPU has run our kernels, once the store has such a run."""
-    return text.replace(f" {NEVER_RUN}", "") if runs.has_fused_on_a_gpu(snapshot()) else text
-
-
 def error_of(row: Row) -> str:
     """Of estimates like this one."""
-    return while_true(accuracy.error_of(row["estimate"]))
+    return accuracy.error_of(row["estimate"], runs.has_fused_on_a_gpu(snapshot()))
 
 
 def shared_facts(rows: Sequence[Row]) -> list[str]:

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from perf.ui.comparisons import ESTIMATED, NEVER_RUN, chart, figure, titles, while_true
+from perf.estimate.accuracy import NEVER_RUN
+from perf.store import runs
+from perf.ui.comparisons import ESTIMATED, chart, figure, titles
+from perf.ui.kit.data import snapshot
 from perf.ui.kit.report import Figure
 from perf.ui.kit.text import TOO_NOISY, listed, sentence_case, span
 from perf.workload.implementations import implementation
@@ -66,7 +69,8 @@ def _source(rows: Sequence[Row]) -> str:
     hardware = _some(rows, "gpu", f"kinds of {listed(sorted(devices))}")
     first, what = rows[0], f"{_some(rows, 'name', 'models')} on {hardware}"
     if first["source"] == ESTIMATED:
-        return while_true(f"Estimated, not measured, for {what}. {NEVER_RUN}")
+        source = f"Estimated, not measured, for {what}."
+        return source if runs.has_fused_on_a_gpu(snapshot()) else f"{source} {NEVER_RUN}"
     if first["source"] == "published":
         return f"Published in “Scaling DoRA” for {what}, at rank {span((row['rank'] for row in rows), '{}')}."
     if len(rows) > 1 or first["shipped"]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from perf.workload.settings import CHUNKED_LOSS, FUSED_LOSS
+
 # These are also the names of SFTConfig's arguments. A tool lists only what it says otherwise.
 TRLS = {
     "batch": "per_device_train_batch_size: {}",
@@ -27,9 +29,13 @@ BY_TOOL = {
         "batch": "batch_size: {}",
         "checkpointing": "enable_activation_checkpointing: {}",
         "quantization": "model.quantize_base: true",
-        "loss": "loss._component_: torchtune.modules.loss.CEWithChunkedOutputLoss",
     },
 }
+
+
+def loss_without_logits(tool: str) -> str | None:
+    """The loss that the tool's line above gives. torchtune's chunked one still holds every logit."""
+    return {"axolotl": CHUNKED_LOSS, "torchtune": None}.get(tool, FUSED_LOSS)
 
 
 def config_lines(tool: str, changes: Mapping[str, Any]) -> list[str]:
