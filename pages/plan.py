@@ -8,6 +8,7 @@ import streamlit as st
 from perf import catalog
 from perf.estimate import search, wording
 from perf.estimate.estimator import estimate
+from perf.estimate.job import OURS, OURS_WITH_DROPOUT
 from perf.estimate.question import LAYOUT_FLAGS
 from perf.store import measurements
 from perf.ui import comparisons, job, plan
@@ -33,7 +34,8 @@ def draw(asked: job.LinkedJob) -> None:
         report.note(f"That is with these changes, the best way below: {'; '.join(found.taken.lines)}.")
     report.figures([plan.card(row) for row in found.rows])
     report.paragraph(" ".join(found.summary))
-    if compared and (linked.baseline != "peft" or not linked.question.job.method.fused):  # not in the summary
+    in_the_summary = linked.baseline == "peft" and linked.ours in (OURS, OURS_WITH_DROPOUT)
+    if compared and not in_the_summary:
         report.paragraph(comparisons.sentence(compared[0]))
     job.draw_links(linked.query())
     report.rows(pl.DataFrame(found.rows).drop("step_range_ms").rename({"peak_mib": "planned_mib"}))
@@ -43,7 +45,10 @@ def draw(asked: job.LinkedJob) -> None:
     if ways := found.ways + ([] if question.chooses else search.ways(replace(question, gpus=others))):
         report.heading("The best ways to run it")
         plan.draw_ways(ways, asked)
-        report.note("Your GPUs come first: by cost if you give prices, as in H100=2.5,L4=0.8, else by time.")
+        report.note(
+            f"These are for {question.job.method.title}.",
+            "Your GPUs come first: by cost if you give prices, as in H100=2.5,L4=0.8, else by time.",
+        )
     if found.changes:
         report.heading("If the job may change")
         plan.draw_ways(found.changes, linked)

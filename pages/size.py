@@ -20,6 +20,9 @@ of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for 
 measured = comparisons.of_ours(of_this_size)[:1]
 for row in [*measured, *estimated]:
     report.paragraph(comparisons.sentence(row))
+for own in (row["estimate"] for row in estimated):
+    time = wording.step_time(own.step_ms, own.step_range_ms) if own.fits and own.step_ms else None
+    report.note(time and f"A step should take {time}.", wording.needs(own.needed_mib, own.gpu.memory_mib))
 if linked and (remark := linked.why_no_estimate() or linked.at_the_mean_length()):
     report.paragraph(remark)
 
@@ -36,7 +39,7 @@ job.draw_links(link.subject())
 if linked and estimated:
     report.note(
         "A curve of speedup or time ends where the job no longer fits.",
-        "Estimated memory includes the CUDA context, and a stored peak does not.",
+        "A memory curve includes the CUDA context. A peak, stored or in the table, counts only tensors.",
         wording.HOST_BOUND if estimated[0]["estimate"].host_bound else None,
         comparisons.error_of(estimated[0]),
         *linked.question.notes,

@@ -138,6 +138,8 @@ class Question:
     def changed(self, flags: Mapping[str, Any]) -> "Question":
         """As `ask` would give it with these flags too: a 4-bit base, say, brings its own defaults."""
         job, given = self.job, {**self.given, **flags}
+        if given.get("loss_tokens", 0) > given.get("seq_len", math.inf):
+            given["loss_tokens"] = given["seq_len"]
         workload = _workload(job.workload.model, job.implementation, given)
         return replace(self, job=_checked(replace(job, workload=workload)), given=given)
 

@@ -22,6 +22,10 @@ def step_time(step_ms: float, range_ms: tuple[float, float] | None) -> str:
     return duration(step_ms / 1000)
 
 
+def needs(needed_mib: float, capacity_mib: float) -> str:
+    return f"It needs {needed_mib / 1024:,.1f} of {capacity_mib / 1024:,.1f} GiB."
+
+
 def is_wide(range_ms: tuple[float, float] | None) -> bool:
     return bool(range_ms and range_ms[1] > NOTABLE_RANGE * range_ms[0])
 

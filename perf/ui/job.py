@@ -71,12 +71,15 @@ class LinkedJob:
         """Of these implementations on these GPUs, by default its own, with some settings changed."""
         if self.why_no_estimate():
             return []
-        job, cards = self.question.job.with_settings(**settings), tuple(gpus or [self.hardware])
+        try:
+            question, cards = self.question.changed(settings), tuple(gpus or [self.hardware])
+        except InputError:  # more tokens than an iteration may have
+            return []
         wanted = (self.baseline, *(names or [self.ours]))
-        estimates = {name: _estimates(replace(job, implementation=name), cards) for name in wanted}
+        estimates = {name: _estimates(replace(question.job, implementation=name), cards) for name in wanted}
         loras: Sequence[Estimate | None] = estimates.get(LORA) or [None] * len(cards)
         return [
-            self._compared(*sides, settings)
+            self._compared(*sides, question.given)
             for name in names or [self.ours]
             for sides in zip(estimates[name], estimates[self.baseline], loras, strict=True)
         ]
@@ -89,13 +92,10 @@ class LinkedJob:
             f"At the mean length of {mean}, which Plan uses: {comparisons.figure(rows[0])}." if rows else ""
         )
 
-    def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, settings: Row) -> Row:
+    def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, given: Row) -> Row:
         work, name = own.job.workload, own.job.implementation
-        spelt = {*self.flags, *settings, *(["precision"] if work.precision != own.gpu.half_precision else [])}
-        flags = {**self.flags, **{flag: value for flag, value in work.flags().items() if flag in spelt}}
-        flags |= dict.fromkeys(BUDGET_FLAGS) | {
-            "gpu": own.gpu.name
-        }  # a price is for one GPU, a mean for one size
+        # Without the budget: a price is for one GPU, and a mean length for one size.
+        flags = {**self.flags, **given, **dict.fromkeys(BUDGET_FLAGS), "gpu": own.gpu.name}
         asked = flags | {"impl": name}
         if self.pasted:
             asked["model"] = "config.json"
@@ -224,6 +224,7 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
     try:
         job = resolve(flags, pasted, ours, baseline, access.can_change())
     except InputError as error:
+        link.about({**FORM.as_parameters(flags), PASTED: pasted})
         return Reading(given, flags, None, FORM.with_titles(str(error)))
     link.about(job.query())  # what follows from other settings stays out, so that it still follows them
     return Reading(given, flags, job)

@@ -12,19 +12,21 @@ from perf.estimate.search import Row, Way
 from perf.ui.job import LinkedJob
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.plot import Plot, design
-from perf.ui.kit.text import title_of
+from perf.ui.kit.text import title_of, unbroken
 from perf.workload.request import SETTINGS
 
 
 def card(row: Row) -> report.Figure:
-    facts = [f"It needs {row.needed_mib / 1024:,.1f} of {row.capacity_mib / 1024:,.1f} GiB."]
+    facts = [wording.needs(row.needed_mib, row.capacity_mib)]
     value = "No time is known" if row.fits else "Does not fit"
     if row.fits and row.step_ms:
         value = wording.duration(3600 * row.hours if row.hours else row.step_ms / 1000)
         facts.append(f"A step takes {wording.step_time(row.step_ms, row.step_range_ms)}, {row.time_source}.")
         if row.cost is not None:
             facts.append(f"It costs {row.cost:,.2f}.")
-    return report.Figure(value, title_of(row.implementation), " ".join(facts), row.time_source or "estimated")
+    return report.Figure(
+        value, title_of(row.implementation), unbroken(" ".join(facts)), row.time_source or "estimated"
+    )
 
 
 def draw_ways(ways: Sequence[Way], linked: LinkedJob) -> None:

@@ -38,6 +38,7 @@ CHARTS = (
     "/?job=yours",
     "/?job=all&baseline=factored&phase=inference&model=Qwen3-VL-8B",
     "/size?plan_gpu=H100&formula=peft",
+    "/size?plan_gpu=V100S&plan_model=Qwen2.5-1.5B&plan_preset=paper&plan_rank=8&plan_adapter_precision=base",
     "/size?plan_model=Qwen2.5-1.5B&plan_gpu=T4&plan_quantization=nf4&plan_batch=2&against=rank&baseline=lora",
 )
 
@@ -113,6 +114,7 @@ def test_each_of_plans_ways_opens_on_its_own_memory_and_hours(visitor, query):
             p for p in points(explorer) if (p["size"], p["implementation"]) == (2048, named["implementation"])
         ]
         assert [f"{point['gib']:,.1f}" for point in own] == [way["Memory (GiB)"]], way
+        assert f"It needs {way['Memory (GiB)']} of" in text(explorer)
         if way["Fits"] == "yes":
             steps = numbers.real(named.get("plan_tokens", "100M")) / 2048 / 4 / (4 if "batch" in query else 1)
             assert f"{steps * own[0]['seconds'] / 3600:,.1f}" == way["Hours"], way
@@ -140,6 +142,17 @@ def test_a_job_that_does_not_fit_has_no_speedup_anywhere(visitor):
     for page in ("size", "why", "plan"):
         shown = answer(visitor.open(f"/{page}?plan_model=Llama-3.1-8B&plan_gpu=T4"))
         assert "does not fit" in shown and "×" not in shown
+
+
+def test_a_job_that_is_refused_is_refused_on_the_next_page_too(visitor):
+    links = page_links(visitor.open("/size?plan_objective=dpo&plan_liger=on"))
+    for page in ("Why faster", "Plan"):
+        assert "DPO is modelled only" in text(drawn := visitor.open(links[page])) and not answer(drawn)
+
+
+def test_plan_gives_the_figure_of_a_method_that_its_summary_leaves_out(visitor):
+    explorer = visitor.open("/size?plan_impl=fused&plan_gpu=H100")
+    assert answer(explorer) in answer(visitor.open(page_links(explorer)["Plan"]))
 
 
 def test_filters_alone_open_the_same_result_on_every_page_and_name_its_phase(visitor):

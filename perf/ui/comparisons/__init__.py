@@ -179,14 +179,16 @@ def record(rows: Sequence[Row]) -> None:
 
 
 def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
-    shared = shared_facts(rows)
+    shared, jobs = shared_facts(rows), [f"{row['name']} on {row['gpu']}" for row in rows]
+    if len(set(jobs)) == 1:
+        shared, jobs = [jobs[0], *shared], []
     figures: Mapping[str, Sequence[Any]] = {
         "Speedup": [row["speedup"] and number(row) for row in rows],
         "95% interval": [row["interval"] for row in rows],
         **{title: [_amount(row[column]) for row in rows] for column, title in AMOUNTS.items()},
     }
     columns = {
-        "Job": [f"{row['name']} on {row['gpu']}" for row in rows],
+        "Job": jobs,
         "Source": [row["origin"] for row in rows],
         "Implementation": [f"{title_of(row['implementation'])}, over {titles(row)[1]}" for row in rows],
         **figures,

@@ -59,6 +59,11 @@ def span(values: Iterable[float], form: str = "{:.2f}") -> str:
     return "–".join(dict.fromkeys(map(form.format, (ordered[0], ordered[-1]))))
 
 
+def unbroken(text: str) -> str:
+    """A number stays on one line with its unit."""
+    return re.sub(r"(?<=\d) (?=(m?s|GiB)\b)", "\N{NO-BREAK SPACE}", text)
+
+
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
