@@ -10,7 +10,7 @@ from perf.store.imports import listing
 from perf.ui.imports import fields, stored, uploads
 from perf.ui.kit import access, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import caution, small_print, title_of
+from perf.ui.kit.text import caution, counted, small_print, title_of
 
 MAX_PREVIEWED = 100
 TITLES = {
@@ -40,7 +40,7 @@ def draw_preview(prepared: list[Prepared]) -> None:
         staged = staging.stage(prepared, store(), replace=True)
     cut = f" The first {MAX_PREVIEWED} are shown." if len(staged.rows) > MAX_PREVIEWED else ""
     st.text(staged.summary() + cut)
-    label = f"Store {stored.results(staged.count, 'new result')}"
+    label = f"Store {counted(staged.count, 'new result')}"
     st.button(label, type="primary", disabled=not staged.count, on_click=stored.commit, args=(staged,))
     rows = staged.rows.head(MAX_PREVIEWED).with_columns(
         pl.col("implementation").map_elements(title_of, pl.String),

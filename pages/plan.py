@@ -6,11 +6,11 @@ import polars as pl
 import streamlit as st
 
 from perf import catalog
-from perf.estimate import search, wording
+from perf.estimate import wording
 from perf.estimate.estimator import estimate
 from perf.estimate.job import OURS, OURS_WITH_DROPOUT
 from perf.estimate.question import LAYOUT_FLAGS
-from perf.store import measurements
+from perf.store.measurements import planned
 from perf.ui import comparisons, job, plan
 from perf.ui.kit import report
 from perf.ui.kit.data import snapshot
@@ -22,7 +22,7 @@ SHARDING = ("impl", "mfu", *LAYOUT_FLAGS)
 
 def draw(asked: job.LinkedJob) -> None:
     question = replace(asked.question, tokens=asked.question.tokens or TOKENS)
-    found = measurements.planned(snapshot(), question)
+    found = planned(snapshot(), question)
     gpu, moved = found.question.gpu.name, found.taken.changes if found.taken else {}
     if gpu != asked.hardware and not question.chooses:
         caution(f"No plan can be made for {asked.hardware}, so this one is for {gpu}.")
@@ -42,7 +42,8 @@ def draw(asked: job.LinkedJob) -> None:
     comparisons.record(compared)
 
     others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != gpu)
-    if ways := found.ways + ([] if question.chooses else search.ways(replace(question, gpus=others))):
+    elsewhere = [] if question.chooses else planned(snapshot(), replace(question, gpus=others)).ways
+    if ways := found.ways + elsewhere:
         report.heading("The best ways to run it")
         plan.draw_ways(ways, asked)
         report.note(

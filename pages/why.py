@@ -12,7 +12,7 @@ from perf.ui import comparisons, job, result, why
 from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import described, refusal, title_of
-from perf.workload.implementations import PARTS
+from perf.workload.implementations import PARTS, WIDENED_NOTE
 from perf.workload.setting import Row
 
 SOURCES = {"run": "A stored run", "estimate": "An estimate for a GPU"}
@@ -55,7 +55,7 @@ def explain_run(chosen: result.Result) -> None:
         lambda *names: by_names[names],
         f"{first['source'].capitalize()}: {described(first)}.",
         PROFILED if any(row["profile_ms"] for row in rows.values()) else UNPROFILED,
-        comparisons.WIDENED if any("widened" in (row["backend"] or "") for row in rows.values()) else None,
+        WIDENED_NOTE if any("widened" in (row["backend"] or "") for row in rows.values()) else None,
     )
     report.rows(frame := chosen.with_speedups(why.frame_of(rows)) if rows else pl.DataFrame())
     if rows:

@@ -15,7 +15,8 @@ from torch.nn.functional import linear
 from perf.bench import axolotl
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
-from perf.dora import fuse, reuse_norms, unfuse
+from perf.dora import fuse, reuse_norms
+from perf.dora.measuring.rehearsal import Modules
 from perf.dora.ops.backends import TORCH, backend_for
 from perf.dora.ops.torch_backend import TorchBackend
 from perf.dora.profiling import NORM_SPAN, span
@@ -128,12 +129,17 @@ def _fused(subject: Subject, backend: Any, method: Implementation) -> Iterator[C
         return "+".join(sorted(path for path in taken if path))
 
     window = partial(reuse_norms, model) if method.reuses_norms else nullcontext
-    with nullcontext() if method.is_dora else _with_variant(subject, None, ""):
-        fuse(model, backend=backend, dropout=method.dropout, blocks=method.blocks)
-        try:
-            yield Contender(model, paths_taken, window)
-        finally:
-            unfuse(model)
+    stock = Modules(model)
+    try:
+        if (key := (method.name, backend)) not in subject.fused:
+            with nullcontext() if method.is_dora else _with_variant(subject, None, ""):
+                fuse(model, backend=backend, dropout=method.dropout, blocks=method.blocks)
+                subject.fused[key] = Modules(model)
+        # Fused anew, every sample would decide each layer's plan again, which a training does once.
+        subject.fused[key].restore()
+        yield Contender(model, paths_taken, window)
+    finally:
+        stock.restore()
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from perf.bench import four_bit, liger, losses
 from perf.bench.models import DTYPES, Blueprint, adaptable
+from perf.dora.measuring.rehearsal import Modules
 from perf.dora.report import adapted_layers
 from perf.errors import InputError
 from perf.workload.models import linear_features
@@ -42,6 +43,7 @@ class Subject:
         self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.inputs, self.targets = _random_batch(self.model, workload, device)
         self.optimizers = _idle_optimizers(list(self.trained.values()), workload.optimizer)
+        self.fused: dict[tuple[str, str], Modules] = {}  # by implementation and back end
 
     def draw_batch(self, seed: int) -> None:
         torch.manual_seed(seed)

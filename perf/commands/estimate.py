@@ -11,6 +11,7 @@ from perf import catalog, locks
 from perf.bench.dry import dry_runs
 from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
+from perf.commands.run import speedups
 from perf.errors import InputError
 from perf.estimate import accuracy, pricing
 from perf.estimate.admission import as_stored
@@ -70,7 +71,7 @@ def _jobs(request: Request, gpu: catalog.Gpu) -> list[tuple[Workload, str]]:
         raise InputError(f"No time can be estimated for {gpu.name}: {gpu.note}.")
     if request.get("backend") == "torch":
         raise InputError("A dry run follows the Triton kernels, so --backend torch does not apply.")
-    plan = plan_for({"precision": gpu.half_precision, **request}, gpu_device(gpu))
+    plan = plan_for({"precision": gpu.half_precision, **request}, gpu_device(gpu.name))
     if (precision := plan.workload.precision) not in gpu.peak_tflops:
         raise InputError(f"{gpu.name} lacks {precision}. Give --precision {gpu.half_precision}.")
     # A dry run has no weights, so a model and its -Instruct twin are one job. Two folders never are.
@@ -103,11 +104,9 @@ def _follow(jobs: Sequence[tuple[Workload, str]]) -> dict[tuple[Workload, str], 
 
 
 def _brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    times = {(row["gpu"], row["implementation"]): row["time_ms"] for row in rows}
-    baselines = [name for name in ("peft", "peft_paper", "lora") if (rows[0]["gpu"], name) in times]
     return [
         {column: row[column] for column in ("gpu", "precision", "implementation", "time_ms")}
-        | {f"vs_{name}": f"{times[row['gpu'], name] / row['time_ms']:.2f}x" for name in baselines}
+        | speedups(row, rows)
         | {
             "peak_mib": row["peak_mib"],
             "fits": "yes" if row["fits"] else "no",

@@ -17,10 +17,11 @@ from perf.bench import hardware, stack
 from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
 from perf.errors import InputError
+from perf.estimate import wording
 from perf.estimate.admission import admit
 from perf.formats import Format, print_rows
 from perf.jobs import queue
-from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import BASELINES, IMPLEMENTATIONS, WIDENED_NOTE
 from perf.workload.models import own_config
 from perf.workload.request import SETTINGS, Request, plan_for
 from perf.workload.setting import Row
@@ -28,11 +29,6 @@ from perf.workload.settings import describe
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-WIDENED_NOTE = (
-    "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
-    "instead. That gain is not from fusing DoRA: --backend torch compares like with like."
-)
 
 
 @with_flags(SETTINGS)
@@ -117,18 +113,21 @@ def _print(rows: list[Row], form: Format) -> None:
 
 def brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
     """The columns that fit a terminal. Intervals are in the `speedups` view."""
-    times = {row["implementation"]: row["time_ms"] for row in rows}
-
-    def speedup(row: Row, baseline: str) -> str | None:
-        return f"{times[baseline] / row['time_ms']:.2f}x" if times.get(baseline) and row["time_ms"] else None
-
-    baselines = ["peft", *(name for name in ("peft_paper", "lora") if name in times)]
+    columns = ("implementation", "backend", "status", "time_ms", "std_ms")
     return [
-        {column: row[column] for column in ("implementation", "backend", "status", "time_ms", "std_ms")}
-        | {f"vs_{baseline}": speedup(row, baseline) for baseline in baselines}
-        | {"peak_mib": row["peak_mib"]}
+        {column: row[column] for column in columns} | speedups(row, rows) | {"peak_mib": row["peak_mib"]}
         for row in rows
     ]
+
+
+def speedups(row: Row, rows: Sequence[Row]) -> dict[str, str | None]:
+    """Over each baseline that `rows` have on the same hardware."""
+    times = {other["implementation"]: other["time_ms"] for other in rows if other["gpu"] == row["gpu"]}
+    return {
+        f"vs_{name}": f"{times[name] / row['time_ms']:.2f}x" if times[name] and row["time_ms"] else None
+        for name in BASELINES
+        if name in times
+    }
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
@@ -138,14 +137,11 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     if "peft" in backends:
         lines.append("Fused layers fell back to PEFT's own forward; docs/fused-dora.md lists when they do.")
     if "widened" in backends:
-        lines.append(WIDENED_NOTE)
+        lines.append(f"{WIDENED_NOTE} --backend torch compares like with like.")
     fused = [row for row in ours if row["status"] == "ok" and IMPLEMENTATIONS[row["implementation"]].fused]
     if fused:
         fastest = min(fused, key=lambda row: row["time_ms"])
         method = IMPLEMENTATIONS[fastest["implementation"]]
-        arguments = [f'dropout="{method.dropout}"'] if fastest["dropout"] and method.dropout != "peft" else []
-        if not method.blocks:
-            arguments.append("blocks=False")
-        callback = f"perf.dora.FuseCallback({', '.join(arguments)})"
-        lines.append(f"To turn it on: Trainer(..., callbacks=[{callback}])")
+        callback = wording.callback(method.dropout == "adapter" and bool(fastest["dropout"]), method.blocks)
+        lines.append(f"To turn it on: Trainer(..., callbacks=[perf.dora.{callback}])")
     return lines

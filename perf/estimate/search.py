@@ -148,12 +148,14 @@ class Timer:
 def _essence(job: Job) -> Job:
     """Without its name, and without what changes the time so little that the arithmetic can add it."""
     phase = "gradient" if job.workload.phase == "step" else job.workload.phase
+    if job.layout.num_gpus == 1 and job.can_fuse:  # ZeRO's first stages then shard nothing
+        job = replace(job, layout=Layout())
     return job.with_settings(model="", phase=phase, optimizer=None, upcast=False)
 
 
-def ways(question: Question, timer: Timer | None = None) -> list[Way]:
+def ways(question: Question, timer: Timer) -> list[Way]:
     """Those that fit at the same tokens a step, the cheapest first. Of several GPUs, each has its best."""
-    timer, work, found = timer or Timer(question), question.job.workload, []
+    work, found = question.job.workload, []
     sequences = work.batch * work.grad_accum
     batches = {work.batch} | {n for n in range(1, LARGEST_BATCH + 1) if sequences % n == 0}
     for batch, checkpointing in product(

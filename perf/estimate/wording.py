@@ -41,8 +41,9 @@ def listed(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def callback(adapter_dropout: bool) -> str:
-    return 'FuseCallback(dropout="adapter")' if adapter_dropout else "FuseCallback()"
+def callback(adapter_dropout: bool, blocks: bool = True) -> str:
+    arguments = {'dropout="adapter"': adapter_dropout, "blocks=False": not blocks}
+    return f"FuseCallback({', '.join(filter(arguments.get, arguments))})"
 
 
 def switch_line(adapter_dropout: bool) -> str:

@@ -13,9 +13,9 @@ from perf import catalog, paths
 from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.jobs import worker
-from perf.jobs.grid import FILE_PREFIX, Cell, device_elsewhere
+from perf.jobs.grid import FILE_PREFIX, Cell
 from perf.store import folder
-from perf.workload.request import Device, plan_for
+from perf.workload.request import Device, gpu_device, plan_for
 
 COLUMNS = ["file", "run_id", "command", "gpu", "tags", "implementation", "status"]
 
@@ -85,7 +85,7 @@ def _meaning(command: str) -> tuple[str, ...]:
 def _device(gpu: str) -> Device | None:
     """None if its defaults are not known, as for another machine's CPU."""
     if gpu in catalog.gpus():
-        return device_elsewhere(gpu)
+        return gpu_device(gpu)
     return next((device for device in _local_devices() if device.gpu == gpu), None)
 
 

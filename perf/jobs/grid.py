@@ -3,10 +3,9 @@
 import hashlib
 import json
 import math
-import sys
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,12 @@ from perf import catalog, paths
 from perf.errors import InputError, unknown_name
 from perf.workload import configs
 from perf.workload.configs.file import ConfigFile
-from perf.workload.request import SETTINGS, Device, Request, plan_for
+from perf.workload.request import ANY_GPU, SETTINGS, Request, plan_for
 from perf.workload.setting import KIND_IN_WORDS, flags_of
 
 MAX_CELLS = 2000
 FILE_PREFIX = "sweep-"
 KINDS = {name: setting.kind for name, setting in SETTINGS.items()} | {"gpu": str, "config": str}
-ANY_GPU = Device("cuda", "any", 80_000, "bf16")
 
 
 @dataclass(frozen=True)
@@ -51,13 +49,6 @@ def _gpu_in_id(gpu: str | None) -> str | None:
     """Cells finished on Tesla cards before the catalog gave those a short name, and must stay finished."""
     known = catalog.gpus().get(gpu or "")
     return known.device_name if known and known.device_name.startswith("Tesla") else gpu
-
-
-def device_elsewhere(gpu: str) -> Device:
-    """A GPU on whichever machine has it. If the catalog lacks it, only that machine can refuse a run."""
-    if not (known := catalog.gpus().get(catalog.gpu_name(gpu))):
-        return replace(ANY_GPU, gpu=gpu, memory_mib=sys.maxsize)
-    return Device("cuda", known.name, known.memory_mib, known.half_precision)
 
 
 def shipped() -> dict[str, Path]:

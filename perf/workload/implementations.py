@@ -259,6 +259,10 @@ PLANNABLE = [entry.name for entry in _DECLARED if entry.estimated]
 ADAPTERS = [name for name in IMPLEMENTATIONS if name != FULL_TRAINING]
 # What a speedup is over, the fairest first: the first of these that a run has. LoRA is for runs without DoRA.
 BASELINES = ("peft_cached", "peft", "peft_paper", "lora")
+WIDENED_NOTE = (
+    "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
+    "instead. That gain is real, but not from fusing DoRA."
+)
 
 
 def implementation(name: str) -> Implementation:

@@ -1,6 +1,7 @@
 """From what the user asked for to a complete plan: flags over preset over the machine's defaults."""
 
 import shlex
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -89,9 +90,11 @@ class Device:
 ANY_GPU = Device("cuda", "a GPU", LARGE_GPU_MIB, "bf16")
 
 
-def gpu_device(gpu: catalog.Gpu) -> Device:
-    """A GPU that is planned for, and need not be in this machine."""
-    return Device("cuda", gpu.name, gpu.memory_mib, gpu.half_precision)
+def gpu_device(name: str) -> Device:
+    """A GPU on whichever machine has it. If the catalog lacks it, only that machine can refuse a run."""
+    if not (known := catalog.gpus().get(catalog.gpu_name(name))):
+        return Device("cuda", name, sys.maxsize, "bf16")
+    return Device("cuda", known.name, known.memory_mib, known.half_precision)
 
 
 class Request(dict[str, Any]):

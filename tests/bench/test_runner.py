@@ -7,10 +7,11 @@ from perf import stopwatch
 from perf.bench import check, contenders, timing
 from perf.bench.subject import Subject
 from perf.bench.trial import Trial
+from perf.dora.layers import plan
 from perf.dora.ops.torch_backend import TorchBackend
 from perf.host import host_bytes
 from perf.store.published import published_results
-from tests.bench.helpers import failures, measure
+from tests.bench.helpers import failures, measure, narrow
 from tests.dora.helpers import DEVICES, count_norms
 
 
@@ -61,6 +62,21 @@ def test_the_papers_layer_protocol_has_the_published_settings():
     assert row["status"] == "ok"
     for column in ("batch", "grad_accum", "adapter_precision", "optimizer"):
         assert row[column] == published[column]
+
+
+@pytest.mark.parametrize("flags", [{}, {"model": "SmolLM2-135M", "layers": 3, "dropout": 0.1}])
+def test_fused_layers_decide_their_plans_before_the_clock_starts(flags, monkeypatch):
+    narrow("SmolLM2-135M", monkeypatch)
+    take_sample = Trial.take_sample
+
+    def without_deciding(trial, subject):
+        with monkeypatch.context() as patched:
+            patched.setattr(plan, "_decide", None)
+            take_sample(trial, subject)
+
+    monkeypatch.setattr(Trial, "take_sample", without_deciding)
+    rows = measure(impl="fused_reuse,peft,fused_lora,fused_layers,lora", checkpointing=True, **flags)
+    assert failures(rows) == {} and {row["n"] for row in rows.values()} == {2}
 
 
 def test_rounds_interleave_and_rotate(monkeypatch):

@@ -226,6 +226,7 @@ def test_a_measurement_is_found_by_its_content_and_the_other_rows_follow_it(name
         [1.3 * r.step_ms for r in before.rows], rel=0.001
     )
     assert "run mine" in " ".join(after.assumptions)
+    assert with_the_store(zero=2).rows == after.rows
     assert with_the_store(rank=32).rows == answer(ask(USUAL | {"rank": 32})).rows
 
 

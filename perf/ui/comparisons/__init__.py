@@ -28,10 +28,6 @@ FUSED = {
     "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
 }
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "did not run"}
-WIDENED = (
-    "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
-    "instead. That gain is real, but not from fusing DoRA."
-)
 # No column is called as a result's time is, so that an import cannot take an estimate for a measurement.
 RENAMED = {"time_ms": "implementation_ms", "baseline_time_ms": "baseline_ms", "lora_time_ms": "lora_ms"}
 DOWNLOADED = (
@@ -179,16 +175,14 @@ def record(rows: Sequence[Row]) -> None:
 
 
 def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
-    shared, jobs = shared_facts(rows), [f"{row['name']} on {row['gpu']}" for row in rows]
-    if len(set(jobs)) == 1:
-        shared, jobs = [jobs[0], *shared], []
+    shared = shared_facts(rows)
     figures: Mapping[str, Sequence[Any]] = {
         "Speedup": [row["speedup"] and number(row) for row in rows],
         "95% interval": [row["interval"] for row in rows],
         **{title: [_amount(row[column]) for row in rows] for column, title in AMOUNTS.items()},
     }
     columns = {
-        "Job": jobs,
+        "Job": [f"{row['name']} on {row['gpu']}" for row in rows],
         "Source": [row["origin"] for row in rows],
         "Implementation": [f"{title_of(row['implementation'])}, over {titles(row)[1]}" for row in rows],
         **figures,

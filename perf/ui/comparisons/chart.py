@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import altair as alt
 import polars as pl
 
-from perf.ui.comparisons import ESTIMATED, WIDENED, figure, number, shared_facts, titles
+from perf.ui.comparisons import ESTIMATED, figure, number, shared_facts, titles
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.charts import INK, LINE_PIXELS
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.kit.text import PHASE_TITLES, title_of
-from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import IMPLEMENTATIONS, WIDENED_NOTE
 from perf.workload.setting import Row
 
 STAR = "M0-1.5.4-.5 1.45-.45.62.22.9 1.25 0 .65-.9 1.25-.62.22-1.45-.45-.4-.5Z"
@@ -69,7 +69,7 @@ def draw(rows: Sequence[Row]) -> None:
         if len(part) > charts.MAX_BARS:
             notes.append(f"The first {charts.MAX_BARS} of {part[0].get('matches', len(part)):,} are drawn.")
     if any(row["widened"] for row in timed):
-        notes.append(f"Pale points: {WIDENED}")
+        notes.append(f"Pale points: {WIDENED_NOTE}")
     report.note(*notes)
     citations = {row["citation"] for row in timed if row["source"] in ("published", "imported")}
     report.note(*(f"From {citation}." for citation in sorted(citations - {None})))

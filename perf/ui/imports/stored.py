@@ -12,17 +12,13 @@ from perf.ui import throughput
 from perf.ui.imports.fields import METHOD, OF_ADAPTERS, OF_ANY_RUN, field
 from perf.ui.kit import access, link
 from perf.ui.kit.data import store
-from perf.ui.kit.text import caution, small_print, title_of
+from perf.ui.kit.text import caution, counted, small_print, title_of
 from perf.workload.setting import as_text
 
 CORRECTABLE = (METHOD, *OF_ANY_RUN, *OF_ADAPTERS)
 MAX_LISTED, MAX_NAME_CHARACTERS = 50, 200
 OUTCOME, ROUND = "_import_outcome", "_import_round"
 EVERY_FILE = "All of its files"
-
-
-def results(count: int, kind: str = "result") -> str:
-    return f"1 {kind}" if count == 1 else f"{count:,} {kind}s"
 
 
 def form_key() -> str:
@@ -82,7 +78,7 @@ def draw_list(entries: list[dict[str, Any]]) -> None:
         import_id = entry["import_id"]
         with st.container(border=True, horizontal=True, vertical_alignment="center"):
             when = f"{entry['imported_at']:%Y-%m-%d %H:%M} UTC" if entry["imported_at"] else "undated"
-            count = results(entry["results"])
+            count = counted(entry["results"], "result")
             files = (entry["files"] or "dorabench")[:MAX_NAME_CHARACTERS]
             st.text(f"{import_id} · {when} · {count} · {files}", width="stretch")
             if st.button("Correct", key=f"correct-{import_id}", disabled=locked):

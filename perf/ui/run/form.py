@@ -7,13 +7,13 @@ import streamlit as st
 
 from perf.errors import InputError
 from perf.estimate.admission import admit
-from perf.jobs import grid, queue
+from perf.jobs import queue
 from perf.ui import job
 from perf.ui.kit import access, config_upload, fields, link
 from perf.ui.kit.text import caution, code, described, glossary, refusal, small_print, title_of
 from perf.workload.implementations import RUNNABLE
 from perf.workload.models import own_config
-from perf.workload.request import SETTINGS, Device, Plan, Request, plan_for
+from perf.workload.request import SETTINGS, Device, Plan, Request, gpu_device, plan_for
 from perf.workload.setting import Row, as_text
 from perf.workload.settings import model_label
 
@@ -120,7 +120,7 @@ def _devices(own: Sequence[Device]) -> tuple[dict[str, Device], Device]:
     link.spell_out("run_gpu", gpu := link.one("run_gpu", str))
     suited = [device for device in own if device.gpu == gpu]
     if gpu and not suited and not gpu.startswith("CPU"):
-        suited = [grid.device_elsewhere(gpu)]
+        suited = [gpu_device(gpu)]
     by_name = {device.name: device for device in (*own, *suited)}
     device = by_name[link.choice("run_device", by_name) or (suited or own)[0].name]
     if device not in own:
