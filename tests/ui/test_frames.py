@@ -3,9 +3,10 @@ import pytest
 
 from perf.store import runs, traces
 from perf.store.database import Store
-from perf.ui import size, sql, why
+from perf.ui import size, sql, throughput, why
 from perf.ui.run.sweep_form import values_in
 from perf.ui.throughput.fine_tunes import projected
+from tests.helpers import store_run
 
 
 def test_the_pareto_front_is_of_doras_that_nothing_beats_in_both():
@@ -37,6 +38,15 @@ def test_every_shipped_run_is_explained_by_bars_as_long_as_its_times():
         lengths = dict(why.parts_chart(rows).data.group_by("implementation").agg(pl.col("ms").sum()).rows())
         assert lengths == pytest.approx({name: row["time_ms"] for name, row in rows.items()})
     assert runs.most_telling(store, {"model": [], "gpu": [], "precision": []}, list(shipped)) in traces.kept()
+
+
+def test_a_throughput_bar_names_only_what_tells_it_from_the_others():
+    store_run("plain", {"lora": [2.0]}, source="imported", seq_len=1)
+    store_run("small", {"lora": [3.0]}, source="imported", seq_len=8, quantization="nf4", liger=False)
+    frame = throughput.results(Store().at(None), "all", "imported", {"model": [], "gpu": [], "precision": []})
+    labels = throughput.telling_labels(frame, "implementation")
+    texts = throughput.plotted(frame, "time_ms", "implementation", labels)["text"]
+    assert texts.to_list() == ["LoRA, 1 token", "LoRA, 8 tokens, nf4"]
 
 
 def test_a_querys_chart_is_of_its_first_fraction_whatever_the_columns_are_called():

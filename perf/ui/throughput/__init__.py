@@ -11,8 +11,8 @@ from perf.store import throughput as queries
 from perf.store.database import Snapshot
 from perf.store.runs import Filters
 from perf.ui.kit import filters, link, report
-from perf.ui.kit.text import column_title, span, title_of
-from perf.workload.setting import Row
+from perf.ui.kit.text import column_title, counted, span, title_of
+from perf.workload.setting import Row, as_text
 from perf.workload.settings import IMPLIED, model_label
 
 PARAMETERS = ("training", "origin", "rate", "group", "label", "curve", "tune")
@@ -28,7 +28,7 @@ RATES = {
     "time_ms": "Step time (ms)",
 }
 STAND_INS = ("samples_per_s", "time_ms")
-UNITS = {"num_gpus": "{} GPUs", "seq_len": "{} tokens", "tag:name": "{}", "tag:file": "{}"}
+NAMING_TAGS = ("tag:name", "tag:file")
 CURVES = {"seq_len": "Sequence length", "num_gpus": "GPUs"}
 TRAININGS = {"full": "Full training", "adapters": "LoRA and DoRA", "all": "All"}
 SIZES = ("num_gpus", "seq_len", "batch", "global_batch", "grad_accum", "checkpointing")
@@ -77,11 +77,12 @@ def groupable(frame: pl.DataFrame) -> list[str]:
 def telling_labels(frame: pl.DataFrame, group: str) -> list[str]:
     """The usual columns, of those that differ between rows."""
     usual = ("model", "gpu", "precision", "implementation", "phase", "num_gpus", "seq_len", "rank", *IMPLIED)
-    labels = [name for name in usual if name != group and frame[name].n_unique() > 1]
+    known = frame.with_columns(pl.col(name).fill_null(value) for name, value in IMPLIED.items())
+    labels = [name for name in usual if name != group and known[name].n_unique() > 1]
     # Imported runs often differ in nothing that is known but their names.
     own = frame.filter(source="imported")
     if own.select(group, *labels).is_duplicated().any():
-        labels += [name for name in ("tag:name", "tag:file") if name in own and own[name].n_unique() > 1][:1]
+        labels += [name for name in NAMING_TAGS if name in own and own[name].n_unique() > 1][:1]
     return list(dict.fromkeys(labels)) or ["model"]
 
 
@@ -131,9 +132,13 @@ def plotted(frame: pl.DataFrame, rate: str, group: str, labels: Sequence[str]) -
     needed = dict.fromkeys([*named, *SERIES, *CURVES, *RATES, "mfu", "peak_tflops"])
     rows = frame.filter(status="ok")
     source = " ({source})" if rows["source"].n_unique() > 1 else ""
+
+    def is_telling(row: Row, name: str) -> bool:
+        return row[name] is not None and (name == group or row[name] != IMPLIED.get(name))
+
     lines = [
         {
-            "text": f"{', '.join(_fact(row, name) for name in named if row[name] is not None)}"
+            "text": ", ".join(_fact(row, name) for name in named if is_telling(row, name))
             + source.format(**row),
             "group": _fact(row, group),
             "series": str([row[name] for name in SERIES]),
@@ -158,8 +163,10 @@ def _fact(row: Row, name: str) -> str:
     value, short = row[name], name.removeprefix(TAG_PREFIX)
     if value is None:
         return f"no {short}"
-    is_a_word = name in COLUMNS and isinstance(value, str)
-    return str(value) if is_a_word else UNITS.get(name, "{1} {0}").format(value, short)
+    if name in ("num_gpus", "seq_len"):
+        return counted(value, "GPU" if name == "num_gpus" else "token")
+    is_a_word = name in (*COLUMNS, *NAMING_TAGS) and isinstance(value, str)
+    return str(value) if is_a_word else f"{short} {as_text(value)}"
 
 
 def draw_table(frame: pl.DataFrame, named: Sequence[str], rate: str) -> None:

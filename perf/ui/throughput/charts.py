@@ -31,17 +31,17 @@ def _bars_design(rate: str, with_reported: bool) -> alt.TopLevelMixin:
 
 def curves(points: pl.DataFrame, rate: str, against: str) -> Plot:
     """A line joins results that differ in little else, and passes through the median of repeats."""
-    return Plot(
-        _curves_design(rate, against), points.drop_nulls(["value", against]), palette(points["group"])
-    )
+    # Once colours repeat, a legend says nothing, and would leave the curves no room.
+    built = _curves_design(rate, against, points["group"].n_unique() <= len(charts.SERIES_COLORS))
+    return Plot(built, points.drop_nulls(["value", against]), palette(points["group"]))
 
 
 @design
-def _curves_design(rate: str, against: str) -> alt.TopLevelMixin:
+def _curves_design(rate: str, against: str, with_legend: bool) -> alt.TopLevelMixin:
     (other,) = CURVES.keys() - {against}
     base = alt.Chart().encode(
         x=alt.X(f"{against}:Q", title=CURVES[against], scale=alt.Scale(type="log", base=2, padding=14)),
-        color=colored("group", entry_pixels=150),
+        color=colored("group", with_legend, entry_pixels=150),
     )
     dots = base.mark_circle(size=60, opacity=0.9).encode(
         y=alt.Y("value:Q", title=RATES[rate]),
