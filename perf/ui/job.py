@@ -76,7 +76,8 @@ class LinkedJob:
         except InputError:  # more tokens than an iteration may have
             return []
         wanted = (self.baseline, *(names or [self.ours]))
-        estimates = {name: _estimates(replace(question.job, implementation=name), cards) for name in wanted}
+        jobs = {name: replace(question.job, implementation=name) for name in wanted}
+        estimates = {name: _estimates(job, cards, job.shape.family) for name, job in jobs.items()}
         loras: Sequence[Estimate | None] = estimates.get(LORA) or [None] * len(cards)
         return [
             self._compared(*sides, question.given)
@@ -130,8 +131,8 @@ def _time(estimate: Estimate) -> float | None:
 
 
 @lru_cache(maxsize=512)
-def _estimates(job: Job, gpus: tuple[str, ...]) -> list[Estimate]:
-    """Most of a click's estimates are those of the click before."""
+def _estimates(job: Job, gpus: tuple[str, ...], _family: str) -> list[Estimate]:
+    """Most of a click's estimates are those of the click before. Equal shapes may be of two families."""
     return estimate_on(job, [catalog.gpus()[name] for name in gpus])
 
 

@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 from perf import catalog
 from tests.helpers import printed_json
-from tests.ui.helpers import answer, cards, shared_link, text
+from tests.ui.helpers import answer, cards, points, shared_link, text
 
 
 def test_the_page_gives_the_commands_answer_and_the_ways_that_it_ranks(visitor):
@@ -37,6 +37,12 @@ def test_what_follows_from_the_length_follows_it_in_a_shared_link_too(visitor):
         for link in (address, shared_link(visitor.open(address)))
     )
     assert "does not fit" in own and own == shared
+
+
+def test_pasted_configs_of_one_shape_and_two_families_get_their_own_figures(visitor):
+    configs = (catalog.configs()["SmolLM2-135M"] | {"model_type": family} for family in ("llama", "qwen3"))
+    llama, qwen = (points(visitor.open(f"/size?plan_config={quote(json.dumps(each))}")) for each in configs)
+    assert llama[0]["seconds"] < qwen[0]["seconds"]
 
 
 def test_a_pasted_config_is_planned_and_explored_at_once(visitor):
