@@ -8,9 +8,9 @@ import streamlit as st
 from perf import catalog
 from perf.estimate import wording
 from perf.estimate.estimator import estimate
-from perf.estimate.job import OURS, OURS_WITH_DROPOUT
+from perf.estimate.job import BASELINE, OURS, OURS_WITH_DROPOUT
 from perf.estimate.question import LAYOUT_FLAGS
-from perf.store.measurements import planned
+from perf.store import measurements
 from perf.ui import comparisons, job, plan
 from perf.ui.kit import report
 from perf.ui.kit.data import snapshot
@@ -22,7 +22,7 @@ SHARDING = ("impl", "mfu", *LAYOUT_FLAGS)
 
 def draw(asked: job.LinkedJob) -> None:
     question = replace(asked.question, tokens=asked.question.tokens or TOKENS)
-    found = planned(snapshot(), question)
+    found = measurements.planned(snapshot(), question)
     gpu, moved = found.question.gpu.name, found.taken.changes if found.taken else {}
     if gpu != asked.hardware and not question.chooses:
         caution(f"No plan can be made for {asked.hardware}, so this one is for {gpu}.")
@@ -34,7 +34,7 @@ def draw(asked: job.LinkedJob) -> None:
         report.note(f"That is with these changes, the best way below: {'; '.join(found.taken.lines)}.")
     report.figures([plan.card(row) for row in found.rows])
     report.paragraph(" ".join(found.summary))
-    in_the_summary = linked.baseline == "peft" and linked.ours in (OURS, OURS_WITH_DROPOUT)
+    in_the_summary = linked.baseline == BASELINE and linked.ours in (OURS, OURS_WITH_DROPOUT)
     if compared and not in_the_summary:
         report.paragraph(comparisons.sentence(compared[0]))
     job.draw_links(linked.query())
@@ -42,7 +42,7 @@ def draw(asked: job.LinkedJob) -> None:
     comparisons.record(compared)
 
     others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != gpu)
-    elsewhere = [] if question.chooses else planned(snapshot(), replace(question, gpus=others)).ways
+    elsewhere = [] if question.chooses else measurements.ways(snapshot(), replace(question, gpus=others))
     if ways := found.ways + elsewhere:
         report.heading("The best ways to run it")
         plan.draw_ways(ways, asked)

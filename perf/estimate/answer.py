@@ -96,8 +96,10 @@ class Answer:
         if job.objective == DPO:
             yield "DPO: a batch counts pairs, and the reference is the same model without its adapter."
         if work.rank and not job.can_fuse:
-            needs = {"--zero 0, 1 or 2": job.layout.zero == 3, "--tp 1": job.layout.tp > 1}
-            remedy = " and ".join(filter(needs.get, needs))
+            needs = ["--zero 0, 1 or 2"] if job.layout.zero == 3 else []
+            if job.layout.tp > 1:
+                needs.append("--tp 1")
+            remedy = wording.listed(needs)
             yield f"Nothing fuses under ZeRO-3, FSDP1 or tensor parallelism. Fusing needs {remedy}."
         if work.phase == "gradient":
             yield "The gradient phase has no optimizer state; the step phase adds it."

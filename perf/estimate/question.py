@@ -13,7 +13,7 @@ from perf.estimate.job import DPO, OBJECTIVES, OURS, SFT, Job, Layout, find_gpu,
 from perf.estimate.pricing import priced_gpus
 from perf.workload import models, numbers
 from perf.workload.implementations import FULL_TRAINING, PLANNABLE
-from perf.workload.request import ANY_GPU, SETTINGS, Request, plan_for
+from perf.workload.request import ANY_GPU, SETTINGS, Request, plan_for, with_loss_in_the_sequence
 from perf.workload.setting import Setting, declared_in, flag
 from perf.workload.settings import (
     NF4,
@@ -137,9 +137,7 @@ class Question:
 
     def changed(self, flags: Mapping[str, Any]) -> "Question":
         """As `ask` would give it with these flags too: a 4-bit base, say, brings its own defaults."""
-        job, given = self.job, {**self.given, **flags}
-        if given.get("loss_tokens", 0) > given.get("seq_len", math.inf):
-            given["loss_tokens"] = given["seq_len"]
+        job, given = self.job, with_loss_in_the_sequence({**self.given, **flags})
         workload = _workload(job.workload.model, job.implementation, given)
         return replace(self, job=_checked(replace(job, workload=workload)), given=given)
 

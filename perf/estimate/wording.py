@@ -42,8 +42,10 @@ def listed(words: Sequence[str]) -> str:
 
 
 def callback(adapter_dropout: bool, blocks: bool = True) -> str:
-    arguments = {'dropout="adapter"': adapter_dropout, "blocks=False": not blocks}
-    return f"FuseCallback({', '.join(filter(arguments.get, arguments))})"
+    arguments = ['dropout="adapter"'] if adapter_dropout else []
+    if not blocks:
+        arguments.append("blocks=False")
+    return f"FuseCallback({', '.join(arguments)})"
 
 
 def switch_line(adapter_dropout: bool) -> str:

@@ -1,10 +1,11 @@
 """A plan that draws on the stored results of its model, which are found by its shape."""
 
 from perf import catalog
+from perf.estimate import search
 from perf.estimate.answer import Answer, answer
 from perf.estimate.job import Job, job_of
 from perf.estimate.question import Question
-from perf.estimate.search import Measurement
+from perf.estimate.search import Measurement, Timer, Way
 from perf.store import runs
 from perf.store.database import Snapshot
 from perf.workload.shape import known_shape
@@ -21,6 +22,11 @@ RESULTS = """
 
 def planned(store: Snapshot, question: Question) -> Answer:
     return answer(question, _of_model(store, question.job), runs.has_fused_on_a_gpu(store))
+
+
+def ways(store: Snapshot, question: Question) -> list[Way]:
+    """Those of `planned`, without the rest of its answer."""
+    return search.ways(question, Timer(question, _of_model(store, question.job)))
 
 
 def _of_model(store: Snapshot, job: Job) -> list[Measurement]:

@@ -185,6 +185,13 @@ def inapplicable(flags: Mapping[str, Any]) -> dict[str, str]:
     return {name: kind for name, setting in SETTINGS.items() for kind in kinds if kind in setting.not_for}
 
 
+def with_loss_in_the_sequence(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """For flags whose length was shortened after their loss tokens were chosen."""
+    if "seq_len" in flags and flags.get("loss_tokens", 0) > flags["seq_len"]:
+        return {**flags, "loss_tokens": flags["seq_len"]}
+    return dict(flags)
+
+
 def require_runnable(implementations: tuple[str, ...], workload: Workload) -> None:
     for name in implementations:
         if workload.phase not in (phases := IMPLEMENTATIONS[name].phases):

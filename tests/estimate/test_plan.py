@@ -164,7 +164,8 @@ def test_dpo_has_pairs_and_a_reference_pass():
 def test_no_saving_is_promised_where_nothing_fuses(layout, remedy):
     found = answer(ask(USUAL | layout))
     assert [row.implementation for row in found.rows] == ["peft", "lora"] and len(found.summary) == 1
-    assert found.own.step_ms == found.rows[0].step_ms and f"needs {remedy}." in " ".join(found.assumptions)
+    assert found.own.step_ms == found.rows[0].step_ms and "Nothing fuses" in " ".join(found.assumptions)
+    assert f"needs {remedy}." in " ".join(found.assumptions)
     assert len(answer(ask(USUAL | {"num_gpus": 4, "zero": 2})).summary) == 3
 
 

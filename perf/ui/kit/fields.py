@@ -1,6 +1,5 @@
 """A command's flags as a grid of fields, each a link parameter. An empty one shows what it comes to."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from perf.estimate.wording import count
 from perf.formats import escape_markdown
 from perf.ui.kit import link
 from perf.workload import numbers
-from perf.workload.request import inapplicable
+from perf.workload.request import inapplicable, with_loss_in_the_sequence
 from perf.workload.setting import Row, Setting, as_text, flag
 
 FIELDS_IN_A_ROW = 4
@@ -31,8 +30,7 @@ class Form:
         """The flags that the link gives. A preset or a config may have filled in some that do not apply."""
         values = {name: self._read(self.prefix + name, setting) for name, setting in self.settings.items()}
         given = {name: value for name, value in values.items() if value is not None}
-        if given.get("loss_tokens", 0) > given.get("seq_len", math.inf):
-            given["loss_tokens"] = given["seq_len"]
+        given = with_loss_in_the_sequence(given)
         unused = inapplicable({"phase": "step"} | given)
         return {name: value for name, value in given.items() if name not in unused}
 

@@ -13,7 +13,7 @@ from perf.store.runs import Filters
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.text import column_title, counted, span, title_of
 from perf.workload.setting import Row, as_text
-from perf.workload.settings import IMPLIED, model_label
+from perf.workload.settings import IMPLIED, model_label, tokens_label
 
 PARAMETERS = ("training", "origin", "rate", "group", "label", "curve", "tune")
 # The changes to a link after which nothing hides the latest import.
@@ -163,8 +163,10 @@ def _fact(row: Row, name: str) -> str:
     value, short = row[name], name.removeprefix(TAG_PREFIX)
     if value is None:
         return f"no {short}"
-    if name in ("num_gpus", "seq_len"):
-        return counted(value, "GPU" if name == "num_gpus" else "token")
+    if name == "num_gpus":
+        return counted(value, "GPU")
+    if name == "seq_len":
+        return tokens_label(value)
     is_a_word = name in (*COLUMNS, *NAMING_TAGS) and isinstance(value, str)
     return str(value) if is_a_word else f"{short} {as_text(value)}"
 
