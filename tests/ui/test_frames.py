@@ -49,6 +49,14 @@ def test_a_throughput_bar_names_only_what_tells_it_from_the_others():
     assert texts.to_list() == ["LoRA, 1 token", "LoRA, 8 tokens, nf4"]
 
 
+def test_published_bars_say_so_even_where_no_other_source_is_drawn():
+    frame = throughput.results(
+        Store().at(None), "all", "published", {"model": [], "gpu": [], "precision": []}
+    )
+    texts = throughput.plotted(frame, "time_ms", "model", [])["text"]
+    assert len(texts) and texts.str.ends_with(" (published)").all()
+
+
 def test_a_querys_chart_is_of_its_first_fraction_whatever_the_columns_are_called():
     frame = pl.DataFrame({"gpu": ["a", None], "rank": [8, 64], 'x.y["z"]': [1.5, float("inf")], "n": [3, 4]})
     plot = sql.bars(frame)

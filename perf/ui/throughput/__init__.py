@@ -131,7 +131,7 @@ def plotted(frame: pl.DataFrame, rate: str, group: str, labels: Sequence[str]) -
     named = list(dict.fromkeys([group, *labels]))
     needed = dict.fromkeys([*named, *SERIES, *CURVES, *RATES, "mfu", "peak_tflops"])
     rows = frame.filter(status="ok")
-    source = " ({source})" if rows["source"].n_unique() > 1 else ""
+    source = " ({source})" if rows["source"].n_unique() > 1 or "published" in rows["source"] else ""
 
     def is_telling(row: Row, name: str) -> bool:
         return row[name] is not None and (name == group or row[name] != IMPLIED.get(name))
