@@ -95,6 +95,16 @@ def test_a_resumed_run_counts_only_its_own_steps_and_tokens(read):
     assert cells(read(json.dumps(state))[0], "time_ms", "tokens_per_s_per_gpu") == [(2000, 2000)]
 
 
+@pytest.mark.parametrize(
+    ("steps", "runtime", "rate"),
+    [(12, 2.2768, 5.27), (12, 2.2769, 5.271), (1000, 123.5, 8.1), (1000, 123.4, 8.101), (100, 600.0, 0.167)],
+)
+def test_rounded_totals_are_neither_a_resume_nor_an_early_stop(read, steps, runtime, rate):
+    totals = {"train_runtime": runtime, "train_steps_per_second": rate, "train_tokens_per_second": 2000.0}
+    (row,), _ = read(json.dumps({"log_history": [totals | {"step": steps}]}))
+    assert cells([row], "time_ms", "tokens_per_s_per_gpu") == [(pytest.approx(1000 * runtime / steps), 2000)]
+
+
 def test_pefts_comparison_gives_the_workload_and_its_failures(read):
     document = json.loads((FIXTURES / "peft_method_comparison.json").read_text())
     (row,), _ = read(json.dumps(document))

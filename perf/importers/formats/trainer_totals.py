@@ -11,7 +11,6 @@ TOKEN_RATE, TOKENS_SEEN = "train_tokens_per_second", "num_input_tokens_seen"
 KEYS = (RUNTIME, STEP_RATE, SAMPLE_RATE, TOKEN_RATE, TOKENS_SEEN, "train_loss", "step", "epoch")
 # The same in each of a run's files, so that they count once.
 TAG = "trainer_summary"
-ROUNDING = 0.00051  # of its rates, which have three decimals
 
 
 def is_closing(logged: Collection[str]) -> bool:
@@ -35,8 +34,10 @@ def complete(summary: steady.Summary, totals: Mapping[str, float]) -> None:
     # The rates of a run that stopped early may be over the steps that were planned, so the last step's number
     # counts. After a resume that number includes the earlier steps, and the rate does not.
     by_count = last / runtime if runtime else 0
-    steps_per_s = by_count if by_count and (by_count <= step_rate + ROUNDING or not step_rate) else step_rate
-    share = steps_per_s / step_rate if step_rate > steps_per_s + ROUNDING else 1  # of the plan that ran
+    # Its rates have three decimals, and its console output has four digits of both the rate and the runtime.
+    rounding = 0.0005 + 0.001 * step_rate
+    steps_per_s = by_count if by_count and (by_count <= step_rate + rounding or not step_rate) else step_rate
+    share = steps_per_s / step_rate if step_rate > steps_per_s + rounding else 1  # of the plan that ran
     samples_per_s = share * totals.get(SAMPLE_RATE, 0)
     _set_batch(columns, samples_per_s / (steps_per_s or math.inf))
     if names.TIME not in columns and (steps_per_s or samples_per_s):
