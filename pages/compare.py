@@ -6,11 +6,12 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
+from perf.estimate.wording import listed
 from perf.store import changes
 from perf.ui import compare, result
 from perf.ui.kit import charts, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import listed, title_of
+from perf.ui.kit.text import title_of
 
 report.title("Did it change?")
 answer = st.container()

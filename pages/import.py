@@ -4,13 +4,14 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
+from perf.estimate.wording import counted
 from perf.importers import repeats, staging
 from perf.importers.completion import Prepared
 from perf.store.imports import listing
 from perf.ui.imports import fields, stored, uploads
 from perf.ui.kit import access, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import caution, counted, small_print, title_of
+from perf.ui.kit.text import caution, small_print, title_of
 
 MAX_PREVIEWED = 100
 TITLES = {

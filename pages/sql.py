@@ -5,13 +5,13 @@ import pyarrow as pa
 import streamlit as st
 
 from perf.errors import InputError
+from perf.estimate.wording import counted
 from perf.formats import readable
 from perf.store.examples import EXAMPLES, VIEWS, columns
 from perf.store.sandbox import Caps, Sandbox
 from perf.ui import sql as sql_chart
 from perf.ui.kit import link, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import counted
 
 CAPS = Caps(rows=10_000, seconds=5, memory_mib=512)
 

@@ -33,9 +33,7 @@ class Answer:
         if job.layout.num_gpus > 1:
             where += f", {job.layout.label()},"
         titles = {
-            fits: wording.listed(
-                [IMPLEMENTATIONS[r.implementation].title for r in self.rows if r.fits is fits]
-            )
+            fits: wording.listed(IMPLEMENTATIONS[r.implementation].title for r in self.rows if r.fits is fits)
             for fits in (True, False)
         }
         if not titles[True]:

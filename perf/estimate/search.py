@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from perf.catalog import Gpu
 from perf.errors import InputError
 from perf.estimate.estimator import Estimate, estimate, estimate_on
-from perf.estimate.job import MAX_GPUS, SFT, Job, Layout
+from perf.estimate.job import BASELINE, LORA, MAX_GPUS, SFT, Job, Layout
 from perf.estimate.question import Question
 from perf.workload.configs.lines import config_lines, loss_without_logits
 from perf.workload.setting import Row as StoredRow
@@ -64,20 +64,38 @@ class Known(NamedTuple):
     run_id: str | None = None
 
 
+def projected(estimate_ms: float, known: Mapping[str, float], estimated: Mapping[str, float]) -> float:
+    """An estimate on the scale of the `known` times, which are by implementation, as their estimates are.
+
+    From PEFT's DoRA and LoRA alone, only the gap between them is scaled, so that what they share, such as
+    loading data, stays. Otherwise it goes in proportion to the first.
+    """
+    has_a_gap = known.keys() == {BASELINE, LORA} and all(ms[BASELINE] > ms[LORA] for ms in (known, estimated))
+    if not has_a_gap:
+        first = next(iter(known))
+        return estimate_ms * known[first] / estimated[first]
+    stretch = (known[BASELINE] - known[LORA]) / (estimated[BASELINE] - estimated[LORA])
+    # Never a larger lead over LoRA than the estimate's own, however wide the known gap.
+    floor = known[LORA] * min(1, estimate_ms / estimated[LORA])
+    return max(floor, known[LORA] + stretch * (estimate_ms - estimated[LORA]))
+
+
 class Timer:
     """Gives an answer's rows. Where the job's time on a GPU is known, its variants are scaled to that."""
 
     def __init__(self, question: Question, measurements: Sequence[Measurement] = ()) -> None:
         self.question, self._measurements = question, measurements
         self.passed_over: dict[str, str] = {}  # the reason, by run
-        self._anchors: dict[str, tuple[float, Known]] = {}
+        # By GPU: the first run that has a time, and by implementation the known and the estimated times.
+        self._anchors: dict[str, tuple[str | None, dict[str, float], dict[str, float]]] = {}
         with_known_time = [
             g for g in question.gpus if question.mfu or any(m.gpu == g.name for m in measurements)
         ]
         for job in [question.job, *question.job.side_by_side()]:
             for timed in estimate_on(self.at_mean_length(job), with_known_time):
                 if timed.step_ms and (known := self._known(timed)):
-                    self._anchors.setdefault(timed.gpu.name, (known.step_ms / timed.step_ms, known))
+                    _, times, estimates = self._anchors.setdefault(timed.gpu.name, (known.run_id, {}, {}))
+                    times[job.implementation], estimates[job.implementation] = known.step_ms, timed.step_ms
 
     def at_mean_length(self, job: Job) -> Job:
         """The time goes with the mean length, and memory with the longest."""
@@ -93,8 +111,8 @@ class Timer:
         if known := self._known(timed):
             (step_ms, source, run_id), step_range = known, None
         elif step_ms and gpu.name in self._anchors:
-            factor, known = self._anchors[gpu.name]
-            step_ms, step_range, run_id = factor * step_ms, None, known.run_id
+            run_id, times, estimates = self._anchors[gpu.name]
+            step_ms, step_range = projected(step_ms, times, estimates), None
             source = BY_MFU if question.mfu else ESTIMATED
         rate = step_ms and 1000 * timed.job.tokens / step_ms
         gpu_hours = question.tokens / rate / 3600 if rate and question.tokens else None
@@ -214,7 +232,9 @@ def fewest_gpus(question: Question) -> Layout | None:
 
 def largest_setting(question: Question, name: str) -> int | None:
     def fits(value: int) -> bool:
-        return estimate(question.job.with_settings(**{name: value}), question.gpu).fits
+        with suppress(InputError):  # more tokens than an iteration may have
+            return estimate(question.changed({name: value}).job, question.gpu).fits
+        return False
 
     return largest(fits, WORKLOAD_SETTINGS[name].maximum or 1)
 

@@ -1,6 +1,6 @@
-"""How an estimate's figures read, wherever they show."""
+"""How figures, counts and lists read, in the terminal and on the pages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from perf.estimate.estimator import Estimate
 
@@ -37,8 +37,14 @@ def count(number: float) -> str:
     return f"{number / size:.15g}{unit}"
 
 
-def listed(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def listed(words: Iterable[str]) -> str:
+    """Each once, as in "a, b and c"."""
+    *first, last = list(dict.fromkeys(words)) or [""]
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def callback(adapter_dropout: bool, blocks: bool = True) -> str:

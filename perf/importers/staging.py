@@ -10,6 +10,7 @@ import polars as pl
 
 from perf import locks
 from perf.errors import InputError
+from perf.estimate.wording import counted
 from perf.importers import completion, dates, names, peaks, repeats, sources
 from perf.importers.completion import Prepared
 from perf.importers.formats import own
@@ -45,7 +46,7 @@ class Staged:
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(self.rows["outcome"]).items())
-        text = f"{len(self.rows)} {'results' if len(self.rows) > 1 else 'result'}: {counts}."
+        text = f"{counted(len(self.rows), 'result')}: {counts}."
         if failed := (self.rows["status"] != "ok").sum():
             text += f" {failed} of them failed."
         unpaired = [column for column in (*WORKLOAD, "gpu") if self.rows[column].n_unique() > 1]

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from perf.bench.progress import Progress
 from perf.errors import InputError
+from perf.estimate.wording import counted
 from perf.jobs import worker
 from perf.jobs.finished import CellRun, finished
 from perf.jobs.grid import Cell
@@ -28,7 +29,7 @@ def listing(cells: Sequence[Cell]) -> list[Line]:
 
 def size(lines: Sequence[Line]) -> str:
     done = sum(line["outcome"] == EARLIER for line in lines)
-    return f"{len(lines)} cell{'s' * (len(lines) > 1)}: {done} finished, {len(lines) - done} to run."
+    return f"{counted(len(lines), 'cell')}: {done} finished, {len(lines) - done} to run."
 
 
 def run(cells: Sequence[Cell], runner: Runner, progress: Progress) -> list[Line]:

@@ -203,6 +203,11 @@ def test_the_edges_are_the_last_values_that_fit():
     ]
 
 
+def test_the_longest_sequence_keeps_loss_tokens_that_equal_the_length():
+    edges = [plan(gpu="L40S", seq_len=n, loss_tokens=512).fields()["longest_seq_len"] for n in (512, 1024)]
+    assert edges[0] == edges[1] > plan(gpu="L40S", seq_len=512).fields()["longest_seq_len"]
+
+
 def test_a_published_time_of_the_very_job_takes_the_estimates_place():
     found = with_the_store(model="Qwen3-VL-8B", gpu="H200", impl="peft_paper", preset="paper")
     assert found.own.time_source == "published" and found.own.step_ms == pytest.approx(13652.96)
@@ -229,6 +234,21 @@ def test_a_measurement_is_found_by_its_content_and_the_other_rows_follow_it(name
     assert "run mine" in " ".join(after.assumptions)
     assert with_the_store(zero=2).rows == after.rows
     assert with_the_store(rank=32).rows == answer(ask(USUAL | {"rank": 32})).rows
+
+
+def test_an_estimate_scales_only_the_gap_between_a_users_lora_and_dora():
+    estimated = {"peft": 30.0, "lora": 10.0}
+    assert [search.projected(ms, {"peft": 140, "lora": 100}, estimated) for ms in (15, 8)] == [110, 96]
+    assert search.projected(8, {"peft": 900, "lora": 100}, estimated) == 80
+    assert [search.projected(ms, {"lora": 100}, estimated) for ms in (30, 8)] == [300, 80]
+    assert search.projected(15, {"peft": 90, "lora": 100}, estimated) == 45
+
+
+def test_what_a_users_lora_and_dora_both_spend_is_not_saved_by_fusing():
+    before = {row.implementation: row.step_ms for row in with_the_store().rows}
+    store_usual("loading", {name: before[name] + 2000 for name in ("peft", "lora")})
+    after = [row.step_ms for row in with_the_store().rows]
+    assert after == pytest.approx([ms + 2000 for ms in before.values()], rel=0.001)
 
 
 def test_scaled_rows_keep_their_error_and_say_whether_our_kernels_have_run():

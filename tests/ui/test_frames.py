@@ -5,7 +5,6 @@ from perf.store import runs, traces
 from perf.store.database import Store
 from perf.ui import size, sql, throughput, why
 from perf.ui.run.sweep_form import values_in
-from perf.ui.throughput.fine_tunes import projected
 from tests.helpers import store_run
 
 
@@ -78,14 +77,3 @@ def test_a_querys_chart_is_of_its_first_fraction_whatever_the_columns_are_called
 )
 def test_a_sweeps_axis_is_the_values_that_were_typed(text, kind, values):
     assert values_in(text, kind) == values
-
-
-def test_an_estimate_scales_only_the_gap_between_a_users_lora_and_dora():
-    estimated = {"peft": 30.0, "fused_reuse": 15.0, "fused_adapter_dropout": 8.0, "lora": 10.0}
-    both = projected({"peft": 140.0, "lora": 100.0}, estimated)
-    assert both == {"fused_reuse": 110, "fused_adapter_dropout": 96}
-    assert projected({"lora": 100.0}, estimated) == {
-        "peft": 300,
-        "fused_reuse": 150,
-        "fused_adapter_dropout": 80,
-    }

@@ -138,6 +138,16 @@ def test_plans_figure_at_a_mean_length_is_on_the_other_pages_too(visitor):
     assert answer(plan).endswith(f": {figure} as fast.") and f"which Plan uses: ≈{figure}" in text(why)
 
 
+def test_imported_runs_give_one_gain_on_throughput_and_plan_and_name_the_explorers(visitor):
+    step = TYPICAL | {"phase": "step", "optimizer": "adamw", "source": "imported"}
+    store_run("theirs", samples(peft=9000, lora=6000), **step)
+    drawn = visitor.open("/throughput?origin=imported")
+    gain, links = answer(drawn).partition("dropout, ")[2].partition(". ")[0], page_links(drawn)
+    assert answer(visitor.open(links["Plan it"])).endswith(f": {gain} as fast.")
+    unscaled = text(drawn).partition("as on At my size, it is ")[2].split()[0]
+    assert f"{unscaled} the speed" in answer(visitor.open(links["Explore its size"])) and gain not in unscaled
+
+
 def test_a_job_that_does_not_fit_has_no_speedup_anywhere(visitor):
     for page in ("size", "why", "plan"):
         shown = answer(visitor.open(f"/{page}?plan_model=Llama-3.1-8B&plan_gpu=T4"))

@@ -10,11 +10,12 @@ from typing import Any
 import polars as pl
 
 from perf.estimate import accuracy
+from perf.estimate.wording import counted
 from perf.store import runs
 from perf.store.comparisons import Selection, pairs
 from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import PHASE_TITLES, TOO_NOISY, counted, interval, title_of
+from perf.ui.kit.text import PHASE_TITLES, TOO_NOISY, interval, title_of
 from perf.workload.implementations import implementation
 from perf.workload.setting import Row
 from perf.workload.settings import model_label, settings_labels

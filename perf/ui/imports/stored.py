@@ -6,13 +6,14 @@ from typing import Any
 import streamlit as st
 
 from perf.errors import InputError
+from perf.estimate.wording import counted
 from perf.importers import staging
 from perf.store import imports
 from perf.ui import throughput
 from perf.ui.imports.fields import METHOD, OF_ADAPTERS, OF_ANY_RUN, field
 from perf.ui.kit import access, link
 from perf.ui.kit.data import store
-from perf.ui.kit.text import caution, counted, small_print, title_of
+from perf.ui.kit.text import caution, small_print, title_of
 from perf.workload.setting import as_text
 
 CORRECTABLE = (METHOD, *OF_ANY_RUN, *OF_ADAPTERS)

@@ -7,12 +7,13 @@ import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
 from perf.errors import InputError
+from perf.estimate.wording import listed
 from perf.formats import escape_markdown
 from perf.importers import completion, sources
 from perf.importers.completion import Lacking, Prepared
 from perf.importers.parsed import NoFigure, Options, ParsedFile, Unanswered
 from perf.ui.imports.fields import METHOD, OF_ADAPTERS, OF_ANY_RUN, TITLES, field
-from perf.ui.kit.text import caution, code, listed, sentence_case, small_print
+from perf.ui.kit.text import caution, code, sentence_case, small_print
 from perf.workload.implementations import FULL_TRAINING
 
 # A browser uploads only these of a folder, and so leaves the weights where they are.

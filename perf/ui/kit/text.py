@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import streamlit as st
 
-from perf.estimate import wording
 from perf.ui.kit.markup import templates
 from perf.workload.implementations import IMPLEMENTATIONS, implementation
 from perf.workload.setting import Row
@@ -64,10 +63,6 @@ def unbroken(text: str) -> str:
     return re.sub(r"(?<=\d) (?=(m?s|GiB)\b)", "\N{NO-BREAK SPACE}", text)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 def sentence_case(text: str) -> str:
     """Unlike str.capitalize, it leaves DoRA and CPU as they are."""
     return text[:1].upper() + text[1:]
@@ -97,7 +92,3 @@ def refusal(heading: str, cause: object) -> None:
     """`cause` may hold a visitor's text, so it is not Markdown."""
     st.error(heading, icon=":material/error:")
     st.text(str(cause))
-
-
-def listed(words: Iterable[str]) -> str:
-    return wording.listed(list(dict.fromkeys(words)))

@@ -6,7 +6,7 @@ import polars as pl
 import streamlit as st
 
 from perf.errors import InputError
-from perf.estimate import wording
+from perf.estimate.wording import counted, duration
 from perf.jobs import queue
 from perf.jobs.queue import Job, State
 from perf.store.comparisons import Selection, pairs
@@ -15,7 +15,7 @@ from perf.ui.comparisons import chart
 from perf.ui.job import draw_links
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import store
-from perf.ui.kit.text import counted, refusal, small_print, title_of
+from perf.ui.kit.text import refusal, small_print, title_of
 from perf.workload.implementations import ADAPTERS
 from perf.workload.setting import Row
 
@@ -115,7 +115,7 @@ def _draw_ended(job: Job, with_chart: bool, tried_again: bool) -> None:
         partly = f":orange-badge[:material/warning: {failures} of {len(rows)} failed]"
         _draw_title(job, partly if state == "finished" and failures else BADGES[state])
         run = [f"Run {run_id}." for run_id in job.run_ids() if job.command == "run"]
-        took = wording.duration((job.ended_at() - job.submitted_at()).total_seconds())
+        took = duration((job.ended_at() - job.submitted_at()).total_seconds())
         small_print(f"Submitted {job.submitted_at():{MOMENT}}, and ended {took} later.", *run)
         if error := job.error():
             st.text(error if access.can_change() else "It was refused, or could not be stored.")

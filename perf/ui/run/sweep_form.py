@@ -14,10 +14,11 @@ import streamlit as st
 from perf import paths
 from perf.errors import InputError
 from perf.estimate.admission import admit
+from perf.estimate.wording import counted
 from perf.formats import escape_markdown
 from perf.jobs import grid, queue, sweep
 from perf.ui.kit import config_upload, fields, link, report
-from perf.ui.kit.text import caution, counted, refusal, title_of
+from perf.ui.kit.text import caution, refusal, title_of
 from perf.workload import numbers
 from perf.workload.request import SETTINGS, Device, plan_for
 from perf.workload.setting import Setting

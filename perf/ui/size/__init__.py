@@ -8,12 +8,13 @@ import polars as pl
 import streamlit as st
 
 from perf import catalog
+from perf.estimate.wording import counted
 from perf.store import runs
 from perf.store.comparisons import Selection
 from perf.ui import comparisons, job
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.text import SOURCES, counted, described
+from perf.ui.kit.text import SOURCES, described
 from perf.workload.implementations import ADAPTERS, implementation
 from perf.workload.setting import Row
 from perf.workload.settings import PHASES, WORKLOAD_SETTINGS

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from perf.estimate.accuracy import NEVER_RUN
+from perf.estimate.wording import listed
 from perf.store import runs
 from perf.ui.comparisons import ESTIMATED, chart, figure, titles
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.report import Figure
-from perf.ui.kit.text import TOO_NOISY, listed, sentence_case, span
+from perf.ui.kit.text import TOO_NOISY, sentence_case, span
 from perf.workload.implementations import implementation
 from perf.workload.setting import Row
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import polars as pl
 
+from perf.estimate.wording import counted
 from perf.importers.parsed import TAG_PREFIX
 from perf.store import throughput as queries
 from perf.store.database import Snapshot
 from perf.store.runs import Filters
 from perf.ui.kit import filters, link, report
-from perf.ui.kit.text import column_title, counted, span, title_of
+from perf.ui.kit.text import column_title, span, title_of
 from perf.workload.setting import Row, as_text
 from perf.workload.settings import IMPLIED, model_label, tokens_label
 

@@ -9,11 +9,13 @@ import streamlit as st
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate.job import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
+from perf.estimate.search import projected
+from perf.estimate.wording import listed
 from perf.importers import gpus
 from perf.importers.completion import ANY_DORA
 from perf.ui import comparisons, job
 from perf.ui.kit import link, report
-from perf.ui.kit.text import described, listed, title_of
+from perf.ui.kit.text import described, title_of
 from perf.ui.throughput import FIGURES, RATES
 from perf.workload.setting import Row
 from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS
@@ -52,20 +54,6 @@ def differences(one: Row, other: Row) -> list[str]:
         return None not in (first, second) and first != second
 
     return list(filter(differ, COMPARED))
-
-
-def projected(own: Mapping[str, float], estimated: Mapping[str, float]) -> dict[str, float]:
-    """The estimate's proportions, on the user's costs for PEFT's DoRA, for LoRA or for both.
-
-    With both, only the gap between them is scaled, so that what they share, such as loading data, stays.
-    """
-    wanted, anchor = [name for name in estimated if name not in (*own, LORA)], next(iter(own))
-    if len(own) < 2 or own[BASELINE] <= own[LORA] or estimated[BASELINE] <= estimated[LORA]:
-        return {name: own[anchor] * estimated[name] / estimated[anchor] for name in wanted}
-    gap = (own[BASELINE] - own[LORA]) / (estimated[BASELINE] - estimated[LORA])
-    # Never a larger lead over LoRA than the estimate's own, however wide the user's gap.
-    floors = {name: own[LORA] * min(1, estimated[name] / estimated[LORA]) for name in wanted}
-    return {name: max(floors[name], own[LORA] + gap * (estimated[name] - estimated[LORA])) for name in wanted}
 
 
 def _estimated(run: Row) -> list[Row]:
@@ -109,7 +97,7 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
         notes = [f"There is no estimate. {error} You can correct an import on the Import page."]
     # The run itself shows that the job fits.
     times = {row["implementation"]: row["estimate"].step_ms for row in estimates}
-    costs = own | (projected(own, times) if times else {})
+    costs = own | {name: projected(ms, own, times) for name, ms in times.items() if name not in (*own, LORA)}
     with answer:
         unlike = differences(doras[0], loras[0]) if doras and loras else []
         report.answer(f"For {title}, {_sentence(own, costs, unlike)}")
@@ -126,7 +114,8 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
     for row in [row for row in estimates if row["implementation"] in (OURS, OURS_WITH_DROPOUT)][-1:]:
         report.note(
             f"The estimate is of {described(row)}. Your DoRA is taken to be PEFT's.",
-            "The estimate's proportions are applied to your own times, so these links can show another gain.",
+            f"Before it is scaled to your times, as on At my size, it is {comparisons.figure(row)} for "
+            f"{comparisons.titles(row)[0]}.",
             comparisons.error_of(row),
         )
         job.draw_links(row["target"][1])
