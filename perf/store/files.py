@@ -23,6 +23,8 @@ from perf.workload.settings import IMPLIED
 
 HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 LONGEST_WRITE_SECONDS = 3600
+# The results folder may be one in which other programs keep unfinished files too.
+PARTIAL = re.compile(r"\.(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,7})-[0-9a-f]{8}\.partial$")
 
 
 def require_writable(folder: Path) -> None:
@@ -63,11 +65,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def _remove_abandoned(folder: Path) -> None:
     """The files of killed writers. Whether another machine's writer lives shows only in its file's age."""
     for partial in folder.glob("*.partial"):
-        writer = re.search(rf"\.{HOST}-(\d+)-\w+\.partial$", partial.name)
         with suppress(OSError):
-            is_old = partial.stat().st_mtime < time.time() - LONGEST_WRITE_SECONDS
-            if is_old or (writer and not psutil.pid_exists(int(writer[1]))):
-                partial.unlink()
+            if ours := PARTIAL.search(partial.name):
+                is_old = partial.stat().st_mtime < time.time() - LONGEST_WRITE_SECONDS
+                if is_old or (ours["host"] == HOST and not psutil.pid_exists(int(ours["pid"]))):
+                    partial.unlink()
 
 
 def read_run(path: Path, *, shipped: bool) -> pa.Table:

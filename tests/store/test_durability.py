@@ -73,11 +73,13 @@ def test_the_next_write_removes_what_a_killed_writer_left_and_spares_a_live_one(
     data_dir.mkdir()
     subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, data_dir / "killed.parquet"])
     (left,) = data_dir.glob("*.partial")
-    (of_another_machine := data_dir / "other.0123abcd.partial").touch()
-    (long_ago := data_dir / "old.0123abcd.partial").touch()
-    os.utime(long_ago, (0, 0))
+    (of_another_machine := data_dir / "other.0123abcd-9-0123abcd.partial").touch()
+    (long_ago := data_dir / "old.0123abcd-9-0123abcd.partial").touch()
+    (not_ours := data_dir / "model.safetensors.partial").touch()
+    for file in (long_ago, not_ours):
+        os.utime(file, (0, 0))
     with replacing(data_dir / "slow.txt") as file:
         store_run("a", {"peft": [1.0]})
         file.write(b"whole")
-    assert not left.exists() and list(data_dir.glob("*.partial")) == [of_another_machine]
+    assert not left.exists() and set(data_dir.glob("*.partial")) == {of_another_machine, not_ours}
     assert (data_dir / "slow.txt").read_text() == "whole"
