@@ -175,6 +175,15 @@ def test_a_line_of_prose_is_no_header_and_a_list_of_steps_is_a_log(read):
     assert [read(content)[0][0]["time_ms"] for content in (text, json.dumps(steps))] == [500, 3200]
 
 
+@pytest.mark.parametrize("header", ["step,step_time_s", "Step,mine - step_time_s"])
+def test_a_word_among_the_times_of_a_table_of_steps_is_refused_and_an_empty_cell_is_not(header, read):
+    table = header + "\n1,9\n2,2\n3,{}\n4,2\n5,2\n"
+    for empty in ("", "NaN", "n/a"):
+        assert cells(read(table.format(empty))[0], "time_ms") == [2000]
+    with pytest.raises(InputError, match=r"line 4, column step_time_s: '2\.O' is not a number"):
+        read(table.format("2.O"))
+
+
 def test_a_table_of_steps_with_decimal_commas_and_a_resume(read):
     rows = log(lambda i: f"{i};1,2;{(i - 1) % 4 * 0.5 + 0.5};Qwen2.5".replace(".", ",", 1))
     rows, _ = read(f"step;loss;elapsed (s);model\n{rows}")

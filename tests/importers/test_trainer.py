@@ -65,7 +65,8 @@ def test_the_console_output(read):
 def test_a_folder_of_output_folders(tmp_path):
     output_folder(tmp_path / "runs" / "lora", dora=False)
     dora = output_folder(tmp_path / "runs" / "dora", dora=True, model="/models/mine", slowdown=2)
-    (dora / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": {"load_in_4bit": True}}))
+    four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    (dora / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": four_bits}))
     invoke("import", tmp_path / "runs", "--set", "gpu=L4")
     rows = stored("FROM throughput WHERE source = 'imported' ORDER BY implementation")
     assert cells(rows, "implementation", "model", "time_ms", "quantization", "precision") == [
@@ -77,6 +78,16 @@ def test_a_folder_of_output_folders(tmp_path):
 
     again = invoke("import", dora / "all_results.json", dora / "adapter_config.json", "--set", "gpu=L4")
     assert "1 already stored" in again.stderr
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "name"),
+    [({"quant_method": "gptq"}, "gptq"), ({"load_in_8bit": True}, "int8"), ({"load_in_4bit": True}, "fp4")],
+)
+def test_a_base_that_is_quantized_in_another_way_keeps_its_name(tmp_path, read, stored_as, name):
+    folder = output_folder(tmp_path / "out", dora=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": stored_as}))
+    assert cells(read(folder)[0], "quantization") == [name]
 
 
 def test_a_checkpoint_alone_says_what_it_lacks(tmp_path, read):

@@ -78,7 +78,7 @@ class Log:
         self.run = Run()
         self.runs.append(self.run)
 
-    def _meanings(self, logged: tuple[str, ...]) -> dict[str, names.Meaning]:
+    def meanings(self, logged: tuple[str, ...]) -> dict[str, names.Meaning]:
         spelt = {spelling for name in logged for spelling in names.spellings(name)}
         mapping = {column: name for column, name in self.mapping.items() if names.plain(name) in spelt}
         return names.meanings(logged, mapping)
@@ -86,7 +86,7 @@ class Log:
     def _layout_of(self, logged: tuple[str, ...]) -> tuple[str, dict[str, str], tuple[str, ...]]:
         """What entries with these names are, the name of each column in them, and the names to keep."""
         own = tuple(name for name in logged if name not in (RANK, names.TIMESTAMPS))
-        found, has_loss = self._meanings(own), any(map(_is_loss, own))
+        found, has_loss = self.meanings(own), any(map(_is_loss, own))
         columns = {known.column: names.best(found, known.column)[0] for known in found.values()}
         # "steps: 100" by itself is a setting.
         is_counted = columns.keys() & {names.STEP, names.ITERATION} and not all(n.endswith("s") for n in own)
@@ -143,7 +143,7 @@ class Log:
     def add_settings(self, entry: Mapping[str, Any]) -> None:
         """Those that a dict gives as text, before a run's steps or in the first of them."""
         if self.run.count < FIRST_STEPS:
-            for name, known in self._meanings(tuple(entry)).items():
+            for name, known in self.meanings(tuple(entry)).items():
                 if known.column in TEXT_COLUMNS and isinstance(entry[name], str):
                     self._names[name] = None
                     with suppress(InputError):

@@ -9,6 +9,7 @@ from perf.errors import InputError
 from perf.importers import values
 from perf.importers.parsed import Record, assumed
 from perf.workload.families import LLAMAS_NAMES
+from perf.workload.models import own_quantization
 from perf.workload.settings import NF4
 from perf.workload.shape import ALL_LINEAR, shape_of, shape_text
 
@@ -70,11 +71,7 @@ def _model(config: Mapping[str, Any]) -> Record:
     with suppress(InputError):  # too little for a shape
         shape_of(config)
         record["shape"] = shape_text({**config, **(inner if isinstance(inner, dict) else {})})
-    quantized = config.get("quantization_config")
-    if isinstance(quantized, Mapping) and (quantized.get("load_in_4bit") or quantized.get("load_in_8bit")):
-        four_bits = str(quantized.get("bnb_4bit_quant_type", NF4))
-        record["quantization"] = four_bits if quantized.get("load_in_4bit") else "int8"
-    return record
+    return record | {"quantization": own_quantization(config)}
 
 
 def _half_precision(config: Mapping[str, Any]) -> str | None:

@@ -1,10 +1,12 @@
 """Tables with a step in each row: a W&B chart's export, or one run's history, as CSV loggers write it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import polars as pl
 
+from perf.errors import InputError
 from perf.importers import names, questions, steady, values
 from perf.importers.formats import step_log
 from perf.importers.formats.entries import TEXT_COLUMNS, Log
@@ -33,7 +35,9 @@ def read(grid: Grid, options: Options) -> ParsedFile | None:
     for run, metrics in runs.items():
         log.run.stated[f"{TAG_PREFIX}name"] = run or None
         log.run.checksums.extend(run.lower().encode())  # two runs of a chart may show the same figures
-        for row in _with_points(grid, list(metrics), options).rename(metrics).iter_rows(named=True):
+        cells = _with_points(grid, list(metrics), options).rename(metrics)
+        _require_numbers(grid, cells, log.meanings(tuple(cells.columns)))
+        for row in cells.iter_rows(named=True):
             log.add_settings(row)
             log.add(step_log.fields_of(row))
         log.start_run()
@@ -42,6 +46,17 @@ def read(grid: Grid, options: Options) -> ParsedFile | None:
     raise questions.no_figure(
         list({name: None for metrics in runs.values() for name in metrics.values()}), kind
     )
+
+
+def _require_numbers(grid: Grid, cells: pl.DataFrame, found: Mapping[str, names.Meaning]) -> None:
+    """A log has words among its figures, and a column of figures has none."""
+    for name in (name for name, known in found.items() if known.column in (*names.ANY_FIGURE, names.MEMORY)):
+        is_odd = cells[name].cast(pl.Float64, strict=False).is_null() & ~cells[name].str.contains(
+            values.EMPTY
+        )
+        for line, text in zip(grid.lines.filter(is_odd), cells[name].filter(is_odd), strict=True):
+            if not step_log.fields_of({name: text}):
+                raise InputError(f"{grid.counted_in} {line}, column {name}: {text[:80]!r} is not a number")
 
 
 def _is_history(grid: Grid) -> bool:
