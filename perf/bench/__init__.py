@@ -1,1 +1,1 @@
-"""Benchmarks. `workload`, `request` and `progress` never import torch, so the dashboard can use them."""
+"""Benchmarks. `progress`, `hardware`, `stack` and `dry` are imported without torch, by commands and pages."""

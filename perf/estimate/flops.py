@@ -24,12 +24,12 @@ def flops_per_token(
     """A rank means adapters on a frozen base. DoRA's norm is overhead, and is not counted."""
     # Multi-token prediction is a part of full training only. Each of its blocks ends in the head again.
     ahead = () if rank or phase == "inference" else shape.mtp_blocks
-    blocks = shape.blocks[:layers] + ahead
-    matrices = [matrix for block in blocks for matrix in block.linears]
-    weights = sum(m.inputs * m.outputs * m.used for m in matrices) or shape.stated_active_params
-    adapters = (rank or 0) * sum(m.inputs + m.outputs for block in blocks for m in block.adapted(targets))
+    blocks = [*shape.block_counts(layers).items(), *((block, 1) for block in ahead)]
+    weights = sum(n * m.inputs * m.outputs * m.used for block, n in blocks for m in block.linears)
+    weights = weights or round(shape.stated_active_params)
+    adapters = (rank or 0) * sum(n * (m.inputs + m.outputs) for b, n in blocks for m in b.adapted(targets))
     # Scores and weighted values are two products, of which a causal mask needs half.
-    attention = seq_len * sum(block.attention_width for block in blocks)
+    attention = seq_len * sum(n * block.attention_width for block, n in blocks)
     head = (1 + len(ahead)) * shape.hidden * shape.vocab * (loss_tokens or seq_len) / seq_len
 
     forward = 2 * (weights + adapters + attention)

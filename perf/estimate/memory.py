@@ -65,7 +65,7 @@ def _moments(
 def _resident(job: Job, terms: Sequence[Term], stage_share: float) -> dict[str, float]:
     shape, work, layout = job.shape, job.workload, job.layout
     size = stored_dtype(work)
-    blocks = Counter(shape.blocks[: work.layers]) if work.layers else shape.block_counts
+    blocks = shape.block_counts(work.layers)
     dense = stage_share * (shape.stated_params + sum(n * _weights(b)[0] for b, n in blocks.items()))
     routed = stage_share * sum(n * _weights(b)[1] for b, n in blocks.items())
     tables = (

@@ -72,7 +72,7 @@ class _Sketcher:
     def model(self) -> list[Term]:
         shape, work = self.job.shape, self.job.workload
         first, dtype = shape.blocks[0], self.dtype
-        blocks = Counter(shape.blocks[: work.layers]) if work.layers else shape.block_counts
+        blocks = shape.block_counts(work.layers)
         # The first block's input needs a gradient only for checkpointing's sake, and is not yet widened.
         needs_dx = work.checkpointing or not work.rank
         terms = [self.block(first, 1, needs_dx)]

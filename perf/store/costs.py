@@ -1,16 +1,13 @@
 """The two lookup tables behind the `throughput` view: FLOPs per token, and GPUs' peaks."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from perf import catalog
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
-from perf.workload.shape import Shape, known_shape, target_names
+from perf.workload.shape import known_shape, target_names
 
 INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing", "target_modules")
 COSTS = pa.schema(
@@ -32,29 +29,14 @@ def _cost(row: Mapping[str, Any]) -> dict[str, Any]:
         return {"unknown": f"the shape of {row['model']} is unknown"}
     if not row["seq_len"]:
         return {"unknown": "seq_len is unknown"}
-    layer_names, parts = _parts(row["model"], row["shape"], row["layers"])
-    if unknown := target_names(row["target_modules"]) - layer_names:
+    if unknown := target_names(row["target_modules"]) - shape.layer_names:
         return {"unknown": f"the size of {', '.join(sorted(unknown))} is unknown"}
-    cost = {"model_flops": 0.0, "recomputed_flops": 0.0}
-    settings = row["phase"], row["seq_len"], row["rank"], row["loss_tokens"]
-    for part, count in parts:
-        flops = flops_per_token(part, *settings, targets=row["target_modules"])
-        cost["model_flops"] += count * flops.model
-        cost["recomputed_flops"] += count * flops.recomputed
+    settings = row["phase"], row["seq_len"], row["rank"], row["loss_tokens"], row["layers"]
+    flops = flops_per_token(shape, *settings, row["target_modules"])
+    cost = {"model_flops": flops.model, "recomputed_flops": flops.recomputed}
     if shape.hidden and row["checkpointing"] is not None:
         cost["deepspeed_flops"] = deepspeed_flops_per_token(shape, row["seq_len"], row["checkpointing"])
     return cost
-
-
-@lru_cache(maxsize=1024)
-def _parts(model: str, stored: str | None, layers: int | None) -> tuple[set[str], list[tuple[Shape, int]]]:
-    """A model's layer names, and its head and each kind of block with their numbers.
-
-    A store may hold thousands of workloads of one model, and this spares each a walk through every block.
-    """
-    shape = known_shape(model, stored) or Shape()
-    blocks = [(Shape((block,)), count) for block, count in Counter(shape.blocks[:layers]).items()]
-    return shape.layer_names, [(replace(shape, blocks=()), 1), *blocks]
 
 
 def peaks() -> pa.Table:

@@ -111,13 +111,17 @@ class Shape:
         tables = self.hidden * self.vocab * (1 if self.tied else 2) + self.per_layer_embeddings
         return self.stated_params or matrices + tables
 
+    def block_counts(self, layers: int | None = None) -> Counter[Block]:
+        """Of each kind, among the first `layers`."""
+        return Counter(self.blocks[:layers]) if layers else self._all_block_counts
+
     @cached_property
-    def block_counts(self) -> Counter[Block]:
+    def _all_block_counts(self) -> Counter[Block]:
         return Counter(self.blocks)
 
     @property
     def layer_names(self) -> set[str]:
-        return {matrix.name for block in self.blocks for matrix in block.adapted()}
+        return {matrix.name for block in self.block_counts() for matrix in block.adapted()}
 
     @property
     def experts(self) -> int:
