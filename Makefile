@@ -11,6 +11,9 @@ PORT = 8501
 run: .venv/installed
 	$(BIN)/python -m perf serve --host $(HOST) --port $(PORT)
 
+# The tests start many processes, and each would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Side by side, since the tests often wait for a browser or a server.
 test: .venv/installed-dev
 	$(MAKE) --jobs 2 lint pytest
