@@ -10,6 +10,7 @@ from perf.estimate import wording
 from perf.estimate.estimator import estimate
 from perf.estimate.job import BASELINE, OURS, OURS_WITH_DROPOUT
 from perf.estimate.question import LAYOUT_FLAGS
+from perf.estimate.search import ESTIMATED
 from perf.store import measurements
 from perf.ui import comparisons, job, plan
 from perf.ui.kit import report
@@ -37,6 +38,8 @@ def draw(asked: job.LinkedJob) -> None:
     in_the_summary = linked.baseline == BASELINE and linked.ours in (OURS, OURS_WITH_DROPOUT)
     if compared and not in_the_summary:
         report.paragraph(comparisons.sentence(compared[0]))
+    if compared and any(row.run_id and row.time_source == ESTIMATED for row in found.rows):
+        report.note(comparisons.unscaled(compared[0]))
     job.draw_links(linked.query())
     report.rows(pl.DataFrame(found.rows).drop("step_range_ms").rename({"peak_mib": "planned_mib"}))
     comparisons.record(compared)

@@ -17,7 +17,7 @@ linked, settled = reading.job, reading.settled
 stored = size.stored_for_the_model(reading)
 estimated = linked.comparisons() if linked else []
 of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for axis in size.AXES)]
-measured = comparisons.of_ours(of_this_size)[:1]
+measured = size.of_fusing(of_this_size)[:1]
 for row in [*measured, *estimated]:
     report.paragraph(comparisons.sentence(row))
 for own in (row["estimate"] for row in estimated):
@@ -58,8 +58,9 @@ if linked and estimated:
     report.note("A cell with a frame is a stored result, and opens it. Any other moves the controls to it.")
 
 report.heading("Stored results")
-if len({(row["rank"], row["seq_len"]) for row in comparisons.of_ours(stored)}) > 1:
-    maps.draw_ranks_by_lengths(comparisons.of_ours(stored))
+sized = size.of_fusing(stored)
+if len({(row["rank"], row["seq_len"]) for row in sized}) > 1:
+    maps.draw_ranks_by_lengths(sized)
     report.note("Each cell is one run, with its 95% interval. Red cells lose. A + opens the Run form.")
 elif not stored:
     st.caption("None has this job's model, GPU and settings.")

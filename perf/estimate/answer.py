@@ -23,7 +23,7 @@ class Answer:
     ways: list[Way]
     changes: list[Way]
     timed: Estimate  # at the mean length
-    passed_over: dict[str, str]
+    on_stored_results: list[str]
     kernels_have_run: bool  # ours, on any GPU
 
     @property
@@ -111,8 +111,7 @@ class Answer:
             yield f"It is an alias of {recipe['alias_of']}, and has no measurement on {recipe['gpu']}."
 
     def _about_the_time(self) -> Iterator[str]:
-        for run, why in self.passed_over.items():
-            yield f"Run {run} is of this job, but was passed over: it is {why}."
+        yield from self.on_stored_results
         if not self.own.step_ms:
             yield wording.why_no_time(self.timed)
             return
@@ -127,11 +126,9 @@ class Answer:
     @property
     def time_basis(self) -> str | None:
         if self.own.time_source == BY_MFU and self.question.mfu:
-            return (
-                f"an MFU of {100 * self.question.mfu:g}%, as you set it, and scaled to that by the estimate"
-            )
+            return f"an MFU of {100 * self.question.mfu:g}%, as you set it. Estimates are scaled to it"
         if self.own.run_id:
-            return f"run {self.own.run_id}, a stored result of this job, and where it has none scaled to it"
+            return f"run {self.own.run_id}, a stored result of this job. Estimates are scaled to it"
         return "arithmetic, priced by the data sheet" if self.own.step_ms else None
 
     def fields(self) -> dict[str, Any]:
@@ -193,7 +190,7 @@ def answer(
     rows = [row for each in question.job.side_by_side() for row in timer.rows(each, [gpu])]
     (own,), timed = timer.rows(question.job, [gpu]), estimate(timer.at_mean_length(question.job), gpu)
     changes = search.changes(question, timer)
-    return Answer(question, taken, own, rows, ways, changes, timed, timer.passed_over, kernels_have_run)
+    return Answer(question, taken, own, rows, ways, changes, timed, sorted(timer.notes), kernels_have_run)
 
 
 def _spent(row: Row, less: Row | None = None) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 from perf import catalog
 from perf.errors import InputError, unknown_name
 from perf.estimate.flops import flops_per_token
-from perf.workload.implementations import FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, Implementation
+from perf.workload.implementations import ANY_DORA, FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, Implementation
 from perf.workload.setting import Row
-from perf.workload.settings import WORKLOAD_SETTINGS, Workload
+from perf.workload.settings import ADAMW, WORKLOAD_SETTINGS, Workload
 from perf.workload.shape import Shape, known_shape
 
 BASELINE, LORA, OURS, OURS_WITH_DROPOUT = "peft", "lora", "fused_reuse", "fused_adapter_dropout"
@@ -140,13 +140,20 @@ def usual_implementations(workload: Workload) -> list[str]:
 def job_of(row: Row) -> Job | None:
     """Of a stored result, unless that leaves too much open."""
     shape, tags, name = known_shape(row["model"], row["shape"]), row["tags"] or {}, row["implementation"]
-    if name == BASELINE and row["source"] != "measured" and "2603.22276" in (row["citation"] or ""):
+    if name == ANY_DORA:
+        name = BASELINE
+    elif name == BASELINE and row["source"] != "measured" and "2603.22276" in (row["citation"] or ""):
         name = "peft_paper"  # the paper's `peft` is its own baseline, and not an installed PEFT
-    needed = ["precision", "phase", "seq_len", "batch", "grad_accum", "num_gpus"]
-    needed += [] if name == FULL_TRAINING else ["rank"]
-    if not (shape and shape.blocks and name in PLANNABLE and all(row[column] for column in needed)):
+    needed = {"precision", "phase", "seq_len", "batch", "grad_accum", "num_gpus", "rank"}
+    if row["source"] == "imported" and row["phase"] != "inference":
+        needed |= {"dropout", "checkpointing"}
+    if name == FULL_TRAINING:
+        needed -= {"rank", "dropout"}
+    if not (shape and shape.blocks and name in PLANNABLE) or any(row[column] is None for column in needed):
         return None
-    workload = Workload.of(row)
+    # Logs do not give these two, and nearly every script leaves them as PEFT and the Trainer have them.
+    usual = {"adapter_precision": "fp32", "optimizer": ADAMW if row["phase"] == "step" else None}
+    workload = Workload.of({**row, **{column: row[column] or usual[column] for column in usual}})
     if workload.quantization not in WORKLOAD_SETTINGS["quantization"].choices:
         return None
     if shape.hidden and not workload.loss_tokens:

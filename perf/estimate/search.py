@@ -14,6 +14,7 @@ from perf.estimate.estimator import Estimate, estimate, estimate_on
 from perf.estimate.job import BASELINE, LORA, MAX_GPUS, SFT, Job, Layout
 from perf.estimate.question import Question
 from perf.workload.configs.lines import config_lines, loss_without_logits
+from perf.workload.implementations import ANY_DORA
 from perf.workload.setting import Row as StoredRow
 from perf.workload.settings import NF4, PLAIN_LOSS, UNQUANTIZED, WORKLOAD_SETTINGS
 
@@ -85,7 +86,7 @@ class Timer:
 
     def __init__(self, question: Question, measurements: Sequence[Measurement] = ()) -> None:
         self.question, self._measurements = question, measurements
-        self.passed_over: dict[str, str] = {}  # the reason, by run
+        self.notes: set[str] = set()  # on the stored results
         # By GPU: the first run that has a time, and by implementation the known and the estimated times.
         self._anchors: dict[str, tuple[str | None, dict[str, float], dict[str, float]]] = {}
         with_known_time = [
@@ -144,16 +145,16 @@ class Timer:
             if name != gpu.name or _essence(measured) != _essence(job):
                 continue
             step_ms, own = 1000 * job.tokens / row["tokens_per_s_per_gpu"], estimate(measured, gpu)
+            passed_over = f"Run {row['run_id']} is of this job, but was passed over: it is"
             if peak and job.gflop / step_ms > peak:
-                self.passed_over[row["run_id"]] = (
-                    f"faster than the peak of {name}, as a whole cluster's rate is"
-                )
+                self.notes.add(f"{passed_over} faster than the peak of {name}, as a whole cluster's rate is.")
             elif own.step_range_ms and step_ms > IMPLAUSIBLE * own.step_range_ms[1]:
-                self.passed_over[row["run_id"]] = f"over {IMPLAUSIBLE} times slower than {name} should be"
+                self.notes.add(f"{passed_over} over {IMPLAUSIBLE} times slower than {name} should be.")
             else:
-                return Known(
-                    step_ms + (timed.step_ms or 0) - (own.step_ms or 0), row["source"], row["run_id"]
-                )
+                if row["implementation"] == ANY_DORA:
+                    self.notes.add("Your imported DoRA is taken to be PEFT's.")
+                added = (timed.step_ms or 0) - (own.step_ms or 0)
+                return Known(step_ms + added, row["source"], row["run_id"])
         return None
 
     def ways(self, question: Question, changes: Mapping[str, Any]) -> list[Way]:

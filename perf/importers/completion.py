@@ -13,13 +13,11 @@ from perf.importers import gpus, names, peaks, questions, values
 from perf.importers.names import JOB_TOKENS, METHOD, TOKENS, UNSCOPED_TOKENS
 from perf.importers.parsed import ASSUMED_PREFIX, TAG_PREFIX, WHERE, Options, ParsedFile, Question, Unanswered
 from perf.store.schema import SCHEMA, SCHEMA_VERSION, WORKLOAD, workload_id
-from perf.workload.implementations import FULL_TRAINING
+from perf.workload.implementations import ANY_DORA, FULL_TRAINING
 from perf.workload.settings import NF4
 
 NEEDED, FOR_MFU = ("model", "gpu"), ("precision", "seq_len", "num_gpus")
 INTERMEDIATE = (*names.ANY_FIGURE, METHOD, names.USES_DORA, names.IN_FOUR_BITS)
-# A DoRA of which the file does not say whose it is. PEFT's is "peft".
-ANY_DORA = "dora"
 IS_OK = pl.col("status") == "ok"
 
 

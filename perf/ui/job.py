@@ -207,6 +207,8 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
         link.open_on(
             {**dict.fromkeys(filters.DEPENDENT), **FORM.as_parameters(flags | defaults), PASTED: pasted}
         )
+        ran = {each["implementation"] for each in result.named_rows()}
+        baseline = baseline or next((name for name in BASELINES if name in ran), None)
         if row.get("source") == "published" and baseline in (None, BASELINE):
             baseline = "peft_paper"
     given, pasted = FORM.read(), link.one(PASTED, str)

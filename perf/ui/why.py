@@ -53,7 +53,7 @@ def cause(rows: dict[str, Row], compared: Row) -> str:
         if saving != NORM and compared["speedup"] > 1:
             text += f" The largest saving is in {PART_WORDS.get(saving, f'the {saving}')}."
         return text
-    if lora := compared["lora_time_ms"]:
+    if (lora := compared["lora_time_ms"]) and "lora" not in (fast["implementation"], slow["implementation"]):
         own_share, their_share = fast["time_ms"] / lora, slow["time_ms"] / lora
         return f"It takes {own_share:.2f} times as long as plain LoRA, against {their_share:.2f}."
     return ""

@@ -55,6 +55,7 @@ class Implementation:
 
 
 FULL_TRAINING = "full"
+ANY_DORA = "dora"  # Plan and Throughput take it for PEFT's, and say so
 _DECLARED = (
     Implementation(
         "peft",
@@ -250,6 +251,9 @@ _DECLARED = (
         short_title="Direct B·A product",
         phases=(),
         norm="dense",
+    ),
+    Implementation(
+        ANY_DORA, "DoRA", "an imported DoRA whose file does not say whose it is", phases=(), estimated=None
     ),
     Implementation(FULL_TRAINING, "full training", short_title="Full training", phases=(), norm=None),
 )

@@ -251,6 +251,18 @@ def test_what_a_users_lora_and_dora_both_spend_is_not_saved_by_fusing():
     assert after == pytest.approx([ms + 2000 for ms in before.values()], rel=0.001)
 
 
+def test_an_import_counts_unless_it_leaves_open_what_decides_the_time():
+    imported = {"source": "imported", "phase": "step", "adapter_precision": None}
+    for unknown in ("checkpointing", "dropout"):
+        store_usual(unknown, {"dora": 9000.0}, **imported, **{unknown: None})
+    for flags in ({}, {"checkpointing": False}, {"dropout": 0.0}):
+        assert with_the_store(**flags).own.run_id is None
+    store_usual("theirs", {"dora": 9000.0}, **imported)
+    found = with_the_store()
+    assert (found.rows[0].time_source, found.rows[0].step_ms) == ("imported", pytest.approx(9000))
+    assert "Your imported DoRA is taken to be PEFT's." in found.assumptions
+
+
 def test_scaled_rows_keep_their_error_and_say_whether_our_kernels_have_run():
     peft, exact, *_ = with_the_store().rows
     assert NEVER_RUN in with_the_store(mfu=0.3).assumptions[-1]

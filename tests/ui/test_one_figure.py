@@ -15,7 +15,7 @@ from perf.store import estimates
 from perf.workload import numbers
 from perf.workload.request import ANY_GPU, Request, plan_for
 from perf.workload.settings import settings_labels
-from tests.helpers import printed_json, store_run
+from tests.helpers import invoke, printed_json, store_run
 from tests.ui.helpers import (
     TYPICAL,
     answer,
@@ -138,14 +138,27 @@ def test_plans_figure_at_a_mean_length_is_on_the_other_pages_too(visitor):
     assert answer(plan).endswith(f": {figure} as fast.") and f"which Plan uses: ≈{figure}" in text(why)
 
 
-def test_imported_runs_give_one_gain_on_throughput_and_plan_and_name_the_explorers(visitor):
-    step = TYPICAL | {"phase": "step", "optimizer": "adamw", "source": "imported"}
-    store_run("theirs", samples(peft=9000, lora=6000), **step)
+def test_imported_runs_give_one_gain_on_throughput_and_plan_and_name_the_explorers(visitor, tmp_path):
+    header = "method,step_time_s,model,gpu,rank,dropout,precision,seq_len,batch,grad_accum,gpus,checkpointing"
+    rows = [f"{run},Llama-3.1-8B,L40S,16,0.05,bf16,2048,1,4,1,true" for run in ("lora,4.1", "dora,8.6")]
+    (table := tmp_path / "runs.csv").write_text("\n".join([header, *rows]))
+    invoke("import", table)
     drawn = visitor.open("/throughput?origin=imported")
     gain, links = answer(drawn).partition("dropout, ")[2].partition(". ")[0], page_links(drawn)
-    assert answer(visitor.open(links["Plan it"])).endswith(f": {gain} as fast.")
-    unscaled = text(drawn).partition("as on At my size, it is ")[2].split()[0]
-    assert f"{unscaled} the speed" in answer(visitor.open(links["Explore its size"])) and gain not in unscaled
+    plan, explorer = (visitor.open(links[label]) for label in ("Plan it", "Explore its size"))
+    assert answer(plan).endswith(f": {gain} as fast.")
+    (plain,) = {text(page).partition("plain estimate, which is ")[2].split()[0] for page in (drawn, plan)}
+    assert answer(explorer).startswith("Estimated") and f"{plain} the speed" in answer(explorer)
+    assert gain not in plain and "run=" not in page_links(explorer)["Why faster"]
+    assert all("≈" in figure for _, figure in map_cells(explorer))
+    stored = {(p["title"], p["seconds"]) for p in points(explorer) if p["source"] == "imported"}
+    assert stored == {("LoRA", 4.1), ("DoRA", 8.6)}
+
+
+def test_a_link_that_names_only_a_run_takes_its_baseline_on_every_page(visitor):
+    store_run("mine", samples(lora=1500, fused_adapter_dropout=1200), **TYPICAL)
+    for page in ("result", "why", "size"):
+        assert "1.25× the speed of plain LoRA" in answer(visitor.open(f"/{page}?run=mine"))
 
 
 def test_a_job_that_does_not_fit_has_no_speedup_anywhere(visitor):

@@ -155,6 +155,14 @@ def why_none(row: Row) -> str:
     return " ".join(dict.fromkeys(notes))
 
 
+def unscaled(row: Row) -> str:
+    """For a page that scales this estimate to stored times."""
+    return (
+        "The estimates above are scaled to stored times of this job. At my size shows the plain estimate, "
+        f"which is {figure(row)} for {titles(row)[0]}."
+    )
+
+
 def error_of(row: Row) -> str:
     """Of estimates like this one."""
     return accuracy.error_of(row["estimate"], runs.has_fused_on_a_gpu(snapshot()))

@@ -156,16 +156,13 @@ def _lora(row: Row, point: Row) -> dict[str, Any] | None:
 
 @design
 def _design(against: str) -> alt.TopLevelMixin:
-    """The axis and the legend are on top, where they are in view however many rows follow."""
-
     def by_mark(channel: Any, values: str) -> Any:
         scale = alt.Scale(domain=slot("marks"), range=slot(values))
         return channel("mark:N", scale=scale, legend=charts.wrapping_legend(110, "top"))
 
     scale = alt.Scale(domain=slot("domain"), nice=False, range=[0, alt.ExprRef(f"width - {VALUE_PIXELS}")])
-    x = alt.X("speedup:Q", title=f"Times the speed of {against}", scale=scale)
-    padding = alt.ExprRef(f"{charts.NARROW} ? 16 : 2")  # on a phone, the first row's label is above it
-    x = x.axis(tickCount=4, labelExpr="datum.value + '×'", grid=False, orient="top", labelPadding=padding)
+    axis = charts.top_axis(tickCount=4, labelExpr="datum.value + '×'", grid=False)
+    x = alt.X("speedup:Q", title=f"Times the speed of {against}", scale=scale, axis=axis)
     tooltips = charts.tooltips(what="Model", implementation="Implementation", source="Source")
     tooltips += charts.tooltips(figure="Speedup", interval="95% interval", settings="Settings")
     base = charts.by_row().encode(tooltip=tooltips, description="spoken:N")

@@ -94,6 +94,12 @@ def by_row() -> alt.Chart:
     return alt.Chart().encode(y=alt.Y("label:N", scale=alt.Scale(domain=slot("rows")), title=None, axis=axis))
 
 
+def top_axis(**options: Any) -> alt.Axis:
+    """For a chart `by_row`. It is in view however many rows follow."""
+    padding = alt.ExprRef(f"{NARROW} ? 16 : 2")  # on a phone, the first row's label is above it
+    return alt.Axis(orient="top", labelPadding=padding, **options)
+
+
 def row_label(index: int, *lines: str) -> str:
     """The first line is not drawn. It keeps rows that read alike from stacking into one bar."""
     return "\n".join(

@@ -117,6 +117,16 @@ def stored_for_the_model(reading: job.Reading) -> list[Row]:
     return list(filter(is_it, found))
 
 
+def of_fusing(rows: Sequence[Row]) -> list[Row]:
+    """A run of stock LoRA or DoRA says nothing of fusing, and counts only if the link names it."""
+    named = {*link.values("implementation"), *link.values("run")}
+    return [
+        row
+        for row in comparisons.of_ours(rows)
+        if implementation(row["implementation"]).fused or named & {row["implementation"], row["run_id"]}
+    ]
+
+
 def is_on_the_pareto_front(row: Row, rows: Sequence[Row]) -> bool:
     """Whether it is a DoRA that no other of its run matches in both time and memory, and beats in one."""
     doras = [r for r in rows if r["run_id"] == row["run_id"] and implementation(r["implementation"]).is_dora]

@@ -32,7 +32,7 @@ class Cell(NamedTuple):
 def draw_models_by_gpus(reading: job.Reading, linked: job.LinkedJob) -> list[Row]:
     """The job on other models and GPUs. A stored result takes its estimate's place. Returns what it drew."""
     work = linked.question.job.workload
-    found = comparisons.of_ours(size.stored_results(reading, rank=[work.rank], seq_len=[work.seq_len]))
+    found = size.of_fusing(size.stored_results(reading, rank=[work.rank], seq_len=[work.seq_len]))
     stored = {(catalog.find(row["model"]), row["gpu"]): row for row in reversed(found)}
     names = {*job.POPULAR_GPUS, linked.hardware, *(gpu for _, gpu in stored)}
     gpus = [

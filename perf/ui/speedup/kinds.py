@@ -54,7 +54,11 @@ PAPER = Kind(
     "peft_paper",
     (*ADAPTER, "seq_len", "batch", "grad_accum", "loss_tokens"),
 )
-YOURS = Kind("Yours", "What you have run, imported and estimated, each against its fairest baseline.")
+YOURS = Kind(
+    "Yours",
+    "Your benchmarks, your imported fused runs and your estimates, each against its fairest baseline. "
+    "Your other imports are on Throughput.",
+)
 KINDS = {"typical": TYPICAL, "qlora": QLORA, "paper": PAPER, "yours": YOURS}
 
 

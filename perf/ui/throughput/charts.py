@@ -24,7 +24,7 @@ def _bars_design(rate: str, with_reported: bool) -> alt.TopLevelMixin:
     base = by_row().encode(color=colored("group", legend=False), tooltip=tooltips)
     title = [RATES[rate], "solid: recomputed; pale: reported"] if with_reported else RATES[rate]
     bar = base.mark_bar(size=10 if with_reported else 14)
-    bar = bar.encode(x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)))
+    bar = bar.encode(x=alt.X("value:Q", title=title, axis=charts.top_axis(tickCount=5)))
     reported = base.mark_bar(size=18, opacity=0.3).encode(x="reported:Q")
     return alt.layer(reported, bar) if with_reported else bar
 

@@ -12,11 +12,11 @@ from perf.estimate.job import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
 from perf.estimate.search import projected
 from perf.estimate.wording import listed
 from perf.importers import gpus
-from perf.importers.completion import ANY_DORA
 from perf.ui import comparisons, job
 from perf.ui.kit import link, report
 from perf.ui.kit.text import described, title_of
 from perf.ui.throughput import FIGURES, RATES
+from perf.workload.implementations import ANY_DORA
 from perf.workload.setting import Row
 from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS
 
@@ -114,8 +114,7 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
     for row in [row for row in estimates if row["implementation"] in (OURS, OURS_WITH_DROPOUT)][-1:]:
         report.note(
             f"The estimate is of {described(row)}. Your DoRA is taken to be PEFT's.",
-            f"Before it is scaled to your times, as on At my size, it is {comparisons.figure(row)} for "
-            f"{comparisons.titles(row)[0]}.",
+            comparisons.unscaled(row),
             comparisons.error_of(row),
         )
         job.draw_links(row["target"][1])
