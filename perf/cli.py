@@ -1,7 +1,5 @@
 """The `dorabench` command. Each subcommand imports what it needs: `run` no DuckDB, the others no torch."""
 
-import atexit
-import gc
 import sys
 from dataclasses import asdict
 from typing import Annotated
@@ -64,7 +62,6 @@ def serve(
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # collecting PyTorch's objects would delay the exit by over a second
     if sys.argv[1:2] in (["query"], ["compare"], ["import"], ["estimate"], ["plan"]):
         processes.do_without_pandas()
     try:
