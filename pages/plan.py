@@ -6,11 +6,10 @@ import polars as pl
 import streamlit as st
 
 from perf import catalog
-from perf.estimate import wording
+from perf.estimate import search, wording
 from perf.estimate.estimator import estimate
 from perf.estimate.job import BASELINE, OURS, OURS_WITH_DROPOUT
 from perf.estimate.question import LAYOUT_FLAGS
-from perf.estimate.search import ESTIMATED
 from perf.store import measurements
 from perf.ui import comparisons, job, plan
 from perf.ui.kit import report
@@ -37,15 +36,16 @@ def draw(asked: job.LinkedJob) -> None:
     report.paragraph(" ".join(found.summary))
     in_the_summary = linked.baseline == BASELINE and linked.ours in (OURS, OURS_WITH_DROPOUT)
     if compared and not in_the_summary:
-        report.paragraph(comparisons.sentence(compared[0]))
-    if compared and any(row.run_id and row.time_source == ESTIMATED for row in found.rows):
+        report.paragraph(f"{comparisons.sentence(compared[0])} {linked.as_planned()}".strip())
+    elif compared and any(row.is_scaled for row in found.rows):
         report.note(comparisons.unscaled(compared[0]))
     job.draw_links(linked.query())
     report.rows(pl.DataFrame(found.rows).drop("step_range_ms").rename({"peak_mib": "planned_mib"}))
     comparisons.record(compared)
 
     others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != gpu)
-    elsewhere = [] if question.chooses else measurements.ways(snapshot(), replace(question, gpus=others))
+    on_others = replace(question, gpus=others)
+    elsewhere = [] if question.chooses else search.ways(on_others, measurements.timer(snapshot(), on_others))
     if ways := found.ways + elsewhere:
         report.heading("The best ways to run it")
         plan.draw_ways(ways, asked)

@@ -23,7 +23,7 @@ for row in [*measured, *estimated]:
 for own in (row["estimate"] for row in estimated):
     time = wording.step_time(own.step_ms, own.step_range_ms) if own.fits and own.step_ms else None
     report.note(time and f"A step should take {time}.", wording.needs(own.needed_mib, own.gpu.memory_mib))
-if linked and (remark := linked.why_no_estimate() or linked.at_the_mean_length()):
+if linked and (remark := linked.why_no_estimate() or linked.as_planned()):
     report.paragraph(remark)
 
 against = link.tabs("against", "Curves against", size.AXES, "seq_len")

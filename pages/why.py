@@ -27,11 +27,17 @@ UNPROFILED = (
 
 
 def draw_breakdown(
-    rows: dict[str, Row], compared: Row | None, between: Callable[[str, str], Row], *notes: str | None
+    rows: dict[str, Row],
+    compared: Row | None,
+    between: Callable[[str, str], Row],
+    *notes: str | None,
+    planned: str = "",
 ) -> None:
     with answer:
         alone = "Fewer than two implementations have a time here, so nothing is compared."
         report.answer(f"{comparisons.sentence(compared)} {why.cause(rows, compared)}" if compared else alone)
+        if planned:
+            report.paragraph(planned)
     if rows:
         report.chart(why.parts_chart(rows), "Where each implementation's time goes")
         report.note(*notes)
@@ -109,10 +115,10 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
         compared,
         lambda before, after: replace(linked, baseline=before).comparisons([after])[0],
         f"Estimated, not measured: {described(compared)}.",
-        linked.at_the_mean_length(),
         "The rest is attention, the head, the loss, and waiting for the host.",
         wording.HOST_BOUND if compared["estimate"].host_bound else None,
         comparisons.error_of(compared),
+        planned=linked.as_planned(),
     )
     report.heading("The GPU and the host")
     columns = {

@@ -50,6 +50,11 @@ class Row:
     cost: float | None
     run_id: str | None  # that the time is from, or was scaled to
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether its time is an estimate on the scale of stored times."""
+        return bool(self.run_id) and self.time_source == ESTIMATED
+
 
 class Way(NamedTuple):
     row: Row

@@ -17,10 +17,10 @@ from perf.estimate import pricing
 from perf.estimate.estimator import Estimate, estimate_on
 from perf.estimate.job import BASELINE, LORA, Job
 from perf.estimate.question import BUDGET_FLAGS, PLAN_SETTINGS, Question, ask
-from perf.store import runs
+from perf.store import measurements, runs
 from perf.ui import comparisons, result
 from perf.ui.kit import access, config_upload, fields, filters, link
-from perf.ui.kit.data import store
+from perf.ui.kit.data import snapshot, store
 from perf.ui.kit.text import refusal, title_of
 from perf.workload.implementations import BASELINES, FULL_TRAINING, IMPLEMENTATIONS, implementation
 from perf.workload.request import inapplicable
@@ -85,12 +85,20 @@ class LinkedJob:
             for sides in zip(estimates[name], estimates[self.baseline], loras, strict=True)
         ]
 
-    def at_the_mean_length(self) -> str:
-        """Plan's times go with the mean length, where the link gives one."""
-        mean = self.question.mean_seq_len
-        rows = self.comparisons(seq_len=mean) if mean else []
+    def as_planned(self) -> str:
+        """Plan's speedup, where a mean length or stored times make it differ from the plain estimate."""
+        if self.why_no_estimate():
+            return ""
+        question = replace(self.question, gpus=(catalog.gpus()[self.hardware],))
+        timer, mean = measurements.timer(snapshot(), question), question.mean_seq_len
+        jobs = (replace(question.job, implementation=name) for name in (self.ours, self.baseline))
+        (ours,), (baseline,) = (timer.rows(job, question.gpus) for job in jobs)
+        bases = ["scaled to stored times of this job"] if ours.is_scaled or baseline.is_scaled else []
+        bases += [f"at the mean length of {mean}"] if mean else []
+        if not (bases and ours.fits and baseline.fits and ours.step_ms and baseline.step_ms):
+            return ""
         return (
-            f"At the mean length of {mean}, which Plan uses: {comparisons.figure(rows[0])}." if rows else ""
+            f"{' and '.join(bases).capitalize()}, which Plan uses: ≈{baseline.step_ms / ours.step_ms:.1f}×."
         )
 
     def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, given: Row) -> Row:

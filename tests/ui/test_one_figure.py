@@ -138,7 +138,7 @@ def test_plans_figure_at_a_mean_length_is_on_the_other_pages_too(visitor):
     assert answer(plan).endswith(f": {figure} as fast.") and f"which Plan uses: ≈{figure}" in text(why)
 
 
-def test_imported_runs_give_one_gain_on_throughput_and_plan_and_name_the_explorers(visitor, tmp_path):
+def test_imported_runs_give_one_gain_on_every_page_beside_the_plain_estimate(visitor, tmp_path):
     header = "method,step_time_s,model,gpu,rank,dropout,precision,seq_len,batch,grad_accum,gpus,checkpointing"
     rows = [f"{run},Llama-3.1-8B,L40S,16,0.05,bf16,2048,1,4,1,true" for run in ("lora,4.1", "dora,8.6")]
     (table := tmp_path / "runs.csv").write_text("\n".join([header, *rows]))
@@ -149,6 +149,10 @@ def test_imported_runs_give_one_gain_on_throughput_and_plan_and_name_the_explore
     assert answer(plan).endswith(f": {gain} as fast.")
     (plain,) = {text(page).partition("plain estimate, which is ")[2].split()[0] for page in (drawn, plan)}
     assert answer(explorer).startswith("Estimated") and f"{plain} the speed" in answer(explorer)
+    for page in (explorer, visitor.open(links["Where its time goes"])):
+        assert f"Scaled to stored times of this job, which Plan uses: ≈{gain}." in answer(page)
+    over_lora = [answer(visitor.open(f"/{page}?plan_gpu=L40S&baseline=lora")) for page in ("size", "plan")]
+    assert "which Plan uses" in over_lora[0] and over_lora[1].endswith(over_lora[0])
     assert gain not in plain and "run=" not in page_links(explorer)["Why faster"]
     assert all("≈" in figure for _, figure in map_cells(explorer))
     stored = {(p["title"], p["seconds"]) for p in points(explorer) if p["source"] == "imported"}
@@ -165,6 +169,11 @@ def test_a_job_that_does_not_fit_has_no_speedup_anywhere(visitor):
     for page in ("size", "why", "plan"):
         shown = answer(visitor.open(f"/{page}?plan_model=Llama-3.1-8B&plan_gpu=T4"))
         assert "does not fit" in shown and "×" not in shown
+
+
+def test_where_only_the_baseline_does_not_fit_the_page_names_it(visitor):
+    shown = answer(visitor.open("/size?plan_gpu=L40S&plan_phase=inference"))
+    assert shown.endswith("It fits, but not with PEFT's cached DoRA.")
 
 
 def test_a_job_that_is_refused_is_refused_on_the_next_page_too(visitor):

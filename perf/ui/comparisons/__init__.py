@@ -144,7 +144,9 @@ def sentence(row: Row) -> str:
 def why_none(row: Row) -> str:
     """What went wrong on either side."""
     if row["source"] == ESTIMATED and row["baseline_status"] == "oom":
-        return "It does not fit, fused or not." if row["status"] == "oom" else "It fits only when fused."
+        if row["status"] == "oom":
+            return "It does not fit, fused or not."
+        return f"It fits, but not with {titles(row)[1]}."
     failures, notes = FAILURES | {"oom": "does not fit" if "estimate" in row else "ran out of memory"}, []
     for side, name in (("", row["implementation"]), ("baseline_", row["baseline"])):
         status, message = row[f"{side}status"], row[f"{side}message"]
