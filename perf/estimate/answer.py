@@ -188,7 +188,7 @@ def answer(
             question, taken = question.changed(ways[0].changes), ways[0]
     question = replace(question, job=question.job.on(gpu), gpus=(gpu,))
     rows = [row for each in question.job.side_by_side() for row in timer.rows(each, [gpu])]
-    (own,), timed = timer.rows(question.job, [gpu]), estimate(timer.at_mean_length(question.job), gpu)
+    (own,), timed = timer.rows(question.job, [gpu]), estimate(question.at_mean_length(question.job), gpu)
     changes = search.changes(question, timer)
     return Answer(question, taken, own, rows, ways, changes, timed, sorted(timer.notes), kernels_have_run)
 

@@ -135,6 +135,10 @@ class Question:
     def chooses(self) -> bool:
         return len(self.gpus) > 1
 
+    def at_mean_length(self, job: Job) -> Job:
+        """The time goes with the mean length, and memory with the longest."""
+        return job.with_settings(seq_len=self.mean_seq_len or job.workload.seq_len)
+
     def changed(self, flags: Mapping[str, Any]) -> "Question":
         """As `ask` would give it with these flags too: a 4-bit base, say, brings its own defaults."""
         job, given = self.job, with_loss_in_the_sequence({**self.given, **flags})

@@ -98,17 +98,13 @@ class Timer:
             g for g in question.gpus if question.mfu or any(m.gpu == g.name for m in measurements)
         ]
         for job in [question.job, *question.job.side_by_side()]:
-            for timed in estimate_on(self.at_mean_length(job), with_known_time):
+            for timed in estimate_on(question.at_mean_length(job), with_known_time):
                 if timed.step_ms and (known := self._known(timed)):
                     _, times, estimates = self._anchors.setdefault(timed.gpu.name, (known.run_id, {}, {}))
                     times[job.implementation], estimates[job.implementation] = known.step_ms, timed.step_ms
 
-    def at_mean_length(self, job: Job) -> Job:
-        """The time goes with the mean length, and memory with the longest."""
-        return job.with_settings(seq_len=self.question.mean_seq_len or job.workload.seq_len)
-
     def rows(self, job: Job, gpus: Sequence[Gpu]) -> list[Row]:
-        longest, mean = estimate_on(job, gpus), self.at_mean_length(job)
+        longest, mean = estimate_on(job, gpus), self.question.at_mean_length(job)
         return list(map(self._row, longest, longest if mean == job else estimate_on(mean, gpus)))
 
     def _row(self, longest: Estimate, timed: Estimate) -> Row:
@@ -144,7 +140,7 @@ class Timer:
         job, gpu, mfu = timed.job, timed.gpu, self.question.mfu
         peak = gpu.peak_tflops.get(job.workload.precision)
         if mfu:
-            is_own = job == self.at_mean_length(self.question.job).on(gpu)
+            is_own = job == self.question.at_mean_length(self.question.job).on(gpu)
             return Known(job.gflop / (mfu * peak), BY_MFU) if peak and is_own else None
         for measured, name, row in self._measurements:
             if name != gpu.name or _essence(measured) != _essence(job):

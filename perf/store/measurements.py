@@ -31,13 +31,12 @@ def timer(store: Snapshot, question: Question) -> Timer:
 
 def _candidates(store: Snapshot, question: Question) -> list[Measurement]:
     """Of the question's model, length and GPUs. Our own measurements first, and the newest first."""
-    job, gpus = question.job, {gpu.name for gpu in question.gpus}
-    seq_len = question.mean_seq_len or job.workload.seq_len
+    job, gpus = question.at_mean_length(question.job), {gpu.name for gpu in question.gpus}
     names = [
         row["model"] + row["shape"] for row in store.rows(NAMES) if known_shape(*row.values()) == job.shape
     ]
     return [
         Measurement(measured, gpu, row)
-        for row in store.rows(RESULTS, names=sorted(names), seq_len=seq_len)
+        for row in store.rows(RESULTS, names=sorted(names), seq_len=job.workload.seq_len)
         if (gpu := catalog.gpu_name(row["gpu"] or "")) in gpus and (measured := job_of(row))
     ]

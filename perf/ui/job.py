@@ -97,9 +97,10 @@ class LinkedJob:
         bases += [f"at the mean length of {mean}"] if mean else []
         if not (bases and ours.fits and baseline.fits and ours.step_ms and baseline.step_ms):
             return ""
-        return (
-            f"{' and '.join(bases).capitalize()}, which Plan uses: ≈{baseline.step_ms / ours.step_ms:.1f}×."
+        figure = comparisons.number(
+            {"source": comparisons.ESTIMATED, "speedup": baseline.step_ms / ours.step_ms}
         )
+        return f"{' and '.join(bases).capitalize()}, which Plan uses: {figure}."
 
     def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, given: Row) -> Row:
         work, name = own.job.workload, own.job.implementation
