@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
+import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 Contender = TypeVar("Contender")
 # By the second micro-batch gradients exist beside activations; later ones peak no higher.
 MICRO_BATCHES_TO_PEAK = 2
+# Fewer rounds can give a narrow interval by luck.
+MIN_ROUNDS = 5
+# Of our threads' time. The system counts in ticks, which say little of a shorter span.
+BUSY_SHARE, MIN_WATCHED_SECONDS = 0.1, 2.0
 
 
 def elapsed_ms(work: Callable[[], object], device: torch.device) -> float:
@@ -38,6 +43,28 @@ def _on_cuda(work: Callable[[], object]) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end)
+
+
+class OtherWork:
+    """What other programs, or other guests of a virtual machine's host, take of the cores from now on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._threads = torch.get_num_threads() if device.type == "cpu" else 1
+        self._start = self._now()
+
+    @staticmethod
+    def _now() -> tuple[float, float]:
+        times = psutil.cpu_times()
+        busy = sum(getattr(times, kind, 0.0) for kind in ("user", "nice", "system", "steal"))
+        return time.monotonic(), busy - time.process_time()
+
+    def warning(self) -> str:
+        """Empty unless they left our threads short of cores."""
+        seconds, others = (now - then for now, then in zip(self._now(), self._start, strict=True))
+        share = (others / seconds - max(0, (psutil.cpu_count() or 1) - self._threads)) / self._threads
+        if seconds < MIN_WATCHED_SECONDS or share < BUSY_SHARE:
+            return ""
+        return f"The machine was busy: other work took {min(1, share):.0%} of the cores that were timed. Measure again when it is idle."
 
 
 def in_turn(contenders: Sequence[Contender], round_index: int) -> list[Contender]:

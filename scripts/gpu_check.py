@@ -24,10 +24,12 @@ UNDER_DROPOUT = f"{ON_TORCH},fused_adapter_dropout"
 # axolotl runs where it is installed. Its absence is said, and nothing is timed in its place.
 RACE = "--impl lora,fused_reuse,fused_layers,fused_adapter_dropout,fused_lora"
 PEERS = ",axolotl_blocks" if find_spec("axolotl") else ""
+SFT = "--preset sft --impl peft,lora,lora_tuned,fused_reuse,fused_adapter_dropout,fused_auto,fused_lora_auto"
 PAPER = "--preset paper --repeats 3"
 # The flags of each stage's runs. The tests have none.
 STAGES = {
     "smoke": ["--model SmolLM2-135M --preset typical --layers 2 --seq-len 512 --repeats 3"],
+    "sft": [f"{LLAMA} {SFT}", f"{LLAMA} {SFT} --quantization nf4"],
     "typical": [f"{LLAMA} --preset typical", f"{LLAMA} --preset typical {UNDER_DROPOUT}"],
     "paper": [
         f"--model Qwen3-VL-8B {PAPER} --impl peft_paper,peft,lora,fused_reuse",

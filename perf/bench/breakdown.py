@@ -6,7 +6,7 @@ operator that made it.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -72,7 +72,7 @@ def profiled(subject: Subject, contender: Contender, title: str, trace: Trace | 
     def accumulate() -> None:
         waited_for("first micro-batch", lambda: subject.micro_batch(contender.forward))
         if subject.workload.grad_accum > 1:
-            waited_for(REPEATED, lambda: subject.micro_batch(contender.forward))
+            waited_for(REPEATED, lambda: subject.micro_batch(contender.forward, 1))
 
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     with (
@@ -119,9 +119,13 @@ def _sizes(module: Any) -> list[int]:
     ]
 
 
-def is_base_product(sides: Sequence[int], tokens: int, sizes: Sequence[int]) -> bool:
+def is_base_product(sides: Sequence[int], tokens: Iterable[int], sizes: Sequence[int]) -> bool:
     """`sizes` are the inputs and outputs of each layer that is at work."""
-    return any(sorted(sides) == sorted([tokens, *sizes[at : at + 2]]) for at in range(0, len(sizes), 2))
+    return any(
+        sorted(sides) == sorted([rows, *sizes[at : at + 2]])
+        for rows in tokens
+        for at in range(0, len(sizes), 2)
+    )
 
 
 def _mark_module(marks: ExitStack, module: torch.nn.Module, name: str, *sizes: int) -> None:
@@ -162,7 +166,7 @@ def _attribute(events: list[Any], subject: Subject) -> Profile:
 
     nanoseconds: Counter[_Operator] = Counter()
     calls: Counter[_Operator] = Counter()
-    for event, part, outer in _classified(host, subject.workload.batch * subject.workload.seq_len):
+    for event, part, outer in _classified(host, subject.row_counts()):
         if not _within(event, timed):
             continue
         weight = 1 + extra * _within(event, second)
@@ -212,7 +216,7 @@ def _within(event: Any, outer: Any) -> bool:
     return outer is not None and outer.start_ns() <= event.start_ns() <= outer.end_ns()
 
 
-def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, _Operator | None]]:
+def _classified(events: list[Any], tokens: set[int]) -> Iterator[tuple[Any, str, _Operator | None]]:
     """Each event with its part, and the operator that it runs inside, if any."""
     # One stack serves all threads: the forward one waits while a GPU's backward one runs, and a launch
     # outside any operator does not know its thread.
@@ -245,7 +249,7 @@ def _classified(events: list[Any], tokens: int) -> Iterator[tuple[Any, str, _Ope
             stack.append((event.end_ns(), context, inside))
 
 
-def _entered(context: _Context, tokens: int, name: str, *sizes: str) -> _Context:
+def _entered(context: _Context, tokens: set[int], name: str, *sizes: str) -> _Context:
     if name == BLOCK_SPAN:
         return _Context()
     if name == LAYER_SPAN:
@@ -255,6 +259,6 @@ def _entered(context: _Context, tokens: int, name: str, *sizes: str) -> _Context
     return replace(context, part=NORM)
 
 
-def _in_product(context: _Context, tokens: int, sides: list[int]) -> _Context:
+def _in_product(context: _Context, tokens: set[int], sides: list[int]) -> _Context:
     is_base = is_base_product(sides, tokens, context.layer)
     return replace(context, part=BASE_PRODUCTS if is_base else ADAPTER_PRODUCTS)

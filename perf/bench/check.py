@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from perf.bench import contenders
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
+from perf.dora import what_ran
 from perf.dora.blocks.fused import FusedBlock
 from perf.dora.ops import dropout, reference
 from perf.dora.ops.projections import Settings
@@ -22,6 +23,8 @@ from perf.workload.implementations import IMPLEMENTATIONS, Implementation
 
 # Every further layer amplifies rounding, until a whole bf16 model's error would hide a fault.
 CHECKED_LAYERS = 2
+# A CPU would take minutes over the reference of a whole padded batch.
+POSITIONS_ON_A_CPU = 256
 # Whole gradients would take gigabytes at high ranks.
 SAMPLED_ELEMENTS = 4096
 GRADIENT_KINDS = {
@@ -54,6 +57,15 @@ def observe(subject: Subject, forward: Forward) -> Observation:
         if parameter.grad is not None:
             pieces[GRADIENT_KINDS[name.split(".")[-3]]].append(_sample(parameter.grad))
     return {kind: torch.cat(samples) for kind, samples in pieces.items()}
+
+
+def let_it_watch(subject: Subject, forward: Forward) -> bool:
+    """So that what is checked next skips padding, as the timed passes do. Returns whether it will."""
+    if not subject.examples:
+        return False
+    with subject.autocast():
+        subject.micro_batch(forward)
+    return what_ran(subject.model).will_skip_padding
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -96,7 +108,7 @@ def _reference_forward(
 def _masks(subject: Subject, method: Implementation, requested_backend: str) -> Masks:
     """A layer that draws no mask shares that of the layer before it, if it reads the same input."""
     latest: list[Tensor] = []
-    with ExitStack() as stack, torch.no_grad(), subject.autocast():
+    with ExitStack() as stack:
         contender = stack.enter_context(contenders.install(method.name, subject, requested_backend))
         stack.enter_context(contender.window())
         draws = (_our_draws if method.own_backend else _modules_draws)(subject, contender.forward)
@@ -112,16 +124,18 @@ def _masks(subject: Subject, method: Implementation, requested_backend: str) -> 
 def _our_draws(subject: Subject, forward: Forward) -> dict[nn.Module, Draw]:
     def draw(settings: Settings, x: Tensor) -> Tensor:
         assert settings.dropout
-        (mask,), ones = (
-            dropout.draw(settings.backend, settings.dropout, x, 1),
-            torch.ones_like(x).flatten(0, -2),
-        )
-        return (
-            settings.backend.drop(mask, settings.dropout.p, ones).reshape(x.shape).double()
-            * settings.dropout_scale
-        )
+        # Our own masks are drawn for the live rows alone.
+        is_text = subject.batches[0][0].arguments["attention_mask"] != 0 if skips else ...
+        live = is_text if settings.dropout.formula == "adapter" else ...
+        factors = torch.ones_like(x)
+        (mask,) = dropout.draw(settings.backend, settings.dropout, x[live], 1)
+        kept = settings.backend.drop(mask, settings.dropout.p, factors[live].flatten(0, -2))
+        factors[live] = kept.reshape(x[live].shape)
+        return factors.double() * settings.dropout_scale
 
-    forward(subject.inputs)
+    skips = let_it_watch(subject, forward)
+    with torch.no_grad(), subject.autocast():
+        forward(subject.inputs)
     draws: dict[nn.Module, Draw] = {}
     for module in subject.model.modules():
         if (state := vars(module).get("fused_state")) and state.plan:
@@ -142,7 +156,7 @@ def _modules_draws(subject: Subject, forward: Forward) -> dict[nn.Module, Draw]:
         draws[layer] = partial(draw, module, inputs[0].dtype)
 
     draws: dict[nn.Module, Draw] = {}
-    with ExitStack() as watching:
+    with ExitStack() as watching, torch.no_grad(), subject.autocast():
         for layer in subject.layers:
             watching.enter_context(
                 layer.lora_dropout[ADAPTER].register_forward_pre_hook(partial(note, layer))

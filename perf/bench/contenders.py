@@ -12,7 +12,7 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor
 from torch.nn.functional import linear
 
-from perf.bench import axolotl
+from perf.bench import axolotl, tuning
 from perf.bench.models import DTYPES
 from perf.bench.subject import ADAPTER, Forward, Subject, dense_weight, overridden
 from perf.dora import fuse, reuse_norms
@@ -67,6 +67,8 @@ def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager
             return _with_variant(subject, None, "peft")
         case "factored":
             return _with_variant(subject, FactoredVariant(), TORCH.name)
+        case _ if IMPLEMENTATIONS[name].tuned:
+            return _tuned(subject, IMPLEMENTATIONS[name])
         case "axolotl" | "axolotl_blocks":
             return _axolotl(subject, IMPLEMENTATIONS[name])
         case _ if IMPLEMENTATIONS[name].fused and IMPLEMENTATIONS[name].own_backend:
@@ -115,6 +117,13 @@ def _with_variant(subject: Subject, variant: DoraLinearVariant | None, backend: 
 
 
 @contextmanager
+def _tuned(subject: Subject, method: Implementation) -> Iterator[Contender]:
+    way = subject.ways.get(method.name, tuning.Way())
+    with nullcontext() if method.is_dora else _with_variant(subject, None, ""), tuning.applied(subject, way):
+        yield Contender(subject.model, lambda: "peft")
+
+
+@contextmanager
 def _axolotl(subject: Subject, method: Implementation) -> Iterator[Contender]:
     with axolotl.blocks(subject) if method.blocks else axolotl.layers(subject):
         yield Contender(subject.model, lambda: "axolotl", partial(axolotl.one_norm_a_window, subject))
@@ -133,7 +142,7 @@ def _fused(subject: Subject, backend: Any, method: Implementation) -> Iterator[C
     try:
         if (key := (method.name, backend)) not in subject.fused:
             with nullcontext() if method.is_dora else _with_variant(subject, None, ""):
-                fuse(model, backend=backend, dropout=method.dropout, blocks=method.blocks)
+                fuse(model, backend=backend, **method.options)
                 subject.fused[key] = Modules(model)
         # Fused anew, every sample would decide each layer's plan again, which a training does once.
         subject.fused[key].restore()

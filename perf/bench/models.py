@@ -39,8 +39,13 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.body, self.head, self.loss_tokens, self.applies_head = body, head, 1, True
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        hidden = self.body(input_ids=tokens, use_cache=False)[0][:, -self.loss_tokens :].flatten(0, 1)
+    def forward(self, tokens: Tensor, scored: Tensor | None = None, **arguments: Tensor) -> Tensor:
+        """`scored` are the positions that have a loss, where examples differ in length."""
+        hidden = self.body(input_ids=tokens, use_cache=False, **arguments)[0]
+        if scored is None:
+            hidden = hidden[:, -self.loss_tokens :].flatten(0, 1)
+        else:
+            hidden = hidden.flatten(0, 1).index_select(0, scored)
         return self.head(hidden) if self.applies_head else hidden
 
 
@@ -172,7 +177,7 @@ class HubBlueprint(TransformerBlueprint):
         if self.loader is None or config.is_encoder_decoder:
             raise InputError(f"{self.name} is a {config.model_type} model, not a causal language model.")
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-        if positions and 0 < positions < workload.seq_len:
+        if positions and 0 < positions < workload.with_padding(longest=True).seq_len:
             raise InputError(f"{self.name} has {positions} positions; use --seq-len {positions} or less.")
 
     def own_config(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import torch
 
-from perf import stopwatch
+from perf import intervals, stopwatch
 from perf.bench import check, machine, memory
 from perf.bench.models import Blueprint, find_blueprint
 from perf.bench.progress import Progress
@@ -20,7 +20,7 @@ from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.record_format import new_run_id
 from perf.store.schema import to_table
-from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import IMPLEMENTATIONS, RIVALS
 from perf.workload.request import Plan
 from perf.workload.settings import Workload
 from perf.workload.shape import shape_text, target_names
@@ -58,8 +58,7 @@ def run(
             progress.say(blueprint.why_random)
         # Only now, or the check's and the build's temporaries would leave the heap full of holes.
         allocator = memory.keep_freed_memory(device)
-        if subject:
-            _time(subject, trials, plan.repeats, progress)
+        busy = _time(subject, trials, plan, progress) if subject else ""
     run_id = new_run_id(started)
     shared = {
         "run_id": run_id,
@@ -68,13 +67,18 @@ def run(
         "source": "measured",
         "command": plan.command(),
         "num_gpus": 1,
-        "tags": {"weights": blueprint.weights},
+        "padding": plan.workload.examples.padding,
         "shape": config and shape_text(config),
         "allocator": allocator,
         **asdict(plan.workload),
         **machine.environment(plan.device),
     }
-    on_times(to_table(shared | trial.outcome() for trial in trials))
+    tags = {"weights": blueprint.weights, **({"warning": busy} if busy else {})}
+
+    def table() -> pa.Table:
+        return to_table(shared | trial.outcome() | {"tags": tags | trial.tags} for trial in trials)
+
+    on_times(table())
     memory.stop_growing_heap(device)
     with on_device():
         for trial in trials:
@@ -83,7 +87,7 @@ def run(
                 trial.explain(subject, trace)
     if trace:
         trace.keep(run_id)
-    return to_table(shared | trial.outcome() for trial in trials)
+    return table()
 
 
 def _checked_subject(
@@ -130,16 +134,35 @@ def _layers_to_check(blueprint: Blueprint, workload: Workload) -> int:
     return max([check.CHECKED_LAYERS, *depths])
 
 
-def _time(subject: Subject, trials: list[Trial], repeats: int, progress: Progress) -> None:
+def _time(subject: Subject, trials: list[Trial], plan: Plan, progress: Progress) -> str:
+    """Returns a warning if the machine was busy."""
     for trial in trials:
         progress.stage(f"Warming up {trial.implementation} and measuring its memory", 1)
         if trial.status == "ok":
             with trial.recording_failure():
                 trial.measure_memory(subject)
 
-    for round_index in range(repeats):
+    other_work = stopwatch.OtherWork(subject.device)
+    for round_index in range(plan.repeats):
         for trial in stopwatch.in_turn(trials, round_index):
-            progress.stage(f"Round {round_index + 1} of {repeats}: {trial.implementation}", 1)
+            progress.stage(
+                f"Round {round_index + 1} of {'up to ' if plan.until else ''}{plan.repeats}: {trial.implementation}",
+                1,
+            )
             if trial.status == "ok":
                 with trial.recording_failure():
                     trial.take_sample(subject)
+        if plan.until and round_index + 1 >= stopwatch.MIN_ROUNDS and _are_narrow(trials, plan.until):
+            progress.advance(len(trials) * (plan.repeats - round_index - 1))
+            break
+    else:
+        if plan.until:
+            progress.say(f"After {plan.repeats} rounds, not every speedup is known to within {plan.until}.")
+    return other_work.warning()
+
+
+def _are_narrow(trials: list[Trial], until: str) -> bool:
+    timed = [trial for trial in trials if trial.status == "ok"]
+    baselines = [trial for trial in timed if trial.implementation in RIVALS] or timed
+    speedups = (intervals.speedup(base.samples_ms, own.samples_ms) for base in baselines for own in timed)
+    return all(each.is_within(float(until.removesuffix("%")) / 100) for each in speedups)

@@ -1,5 +1,6 @@
 """One DoRA model with its inputs. Every implementation runs on these same tensors."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,11 +10,13 @@ from peft import LoraConfig, get_peft_model
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 
-from perf.bench import four_bit, liger, losses
+from perf.bench import batches, four_bit, liger, losses
+from perf.bench.batches import Batch, Example
 from perf.bench.models import DTYPES, Blueprint, adaptable
 from perf.dora.measuring.rehearsal import Modules
 from perf.dora.report import adapted_layers
 from perf.errors import InputError
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.models import linear_features
 from perf.workload.settings import ADAMW_8BIT, MUON, NF4, Workload
 from perf.workload.shape import target_names
@@ -27,7 +30,7 @@ MAGNITUDE_SPREAD = 0.1
 # What a gradient scaler would do: unscaled, fp16 gradients underflow.
 FP16_LOSS_SCALE = 256.0
 
-Forward = Callable[[Tensor], Tensor]
+Forward = Callable[..., Tensor]
 
 
 class Subject:
@@ -41,13 +44,30 @@ class Subject:
         self.model = _add_dora(base, workload).train(self.training)
         self.layers = list(adapted_layers(self.model).values())
         self.trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.inputs, self.targets = _random_batch(self.model, workload, device)
+        self.draw_batch()
         self.optimizers = _idle_optimizers(list(self.trained.values()), workload.optimizer)
         self.fused: dict[tuple[str, str], Modules] = {}  # by implementation and back end
+        self.ways: dict[str, Any] = {}  # by implementation, what tuning it has found fastest
 
-    def draw_batch(self, seed: int) -> None:
-        torch.manual_seed(seed)
-        self.inputs, self.targets = _random_batch(self.model, self.workload, self.device)
+    def draw_batch(self, seed: int | None = None, positions: int | None = None) -> None:
+        """With `positions`, examples that differ in length are shortened alike, to pad to no more."""
+        if seed is not None:
+            torch.manual_seed(seed)
+        self.examples = _random_examples(self.model, self.workload, self.device, positions)
+        # A micro-batch is a list of parts. A tuned contender may split it.
+        self.batches = list(map(batches.padded, self.examples)) or [
+            [Batch(*_random_batch(self.model, self.workload, self.device))]
+        ]
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.batches[0][0].inputs
+
+    def row_counts(self) -> set[int]:
+        """The numbers of tokens that a layer may be given."""
+        inputs = [part.inputs for parts in self.batches for part in parts]
+        real = {sum(len(each.tokens) for each in examples) for examples in self.examples}
+        return real | {each.shape[0] * each.shape[1] for each in inputs}
 
     def autocast(self) -> torch.autocast:
         half = self.workload.precision != "fp32" and self.workload.autocast
@@ -55,23 +75,24 @@ class Subject:
             self.device.type, DTYPES[self.workload.precision] if half else None, enabled=half
         )
 
-    def micro_batch(self, forward: Forward) -> tuple[Tensor, Tensor | None]:
+    def micro_batch(self, forward: Forward, index: int = 0) -> tuple[Tensor, Tensor | None]:
         """Forward and, when training, backward. Returns the output and a single layer's input gradient."""
         with self._patches():
-            return self._micro_batch(forward)
+            return [self._part(forward, part) for part in self.batches[index % len(self.batches)]][-1]
 
-    def _micro_batch(self, forward: Forward) -> tuple[Tensor, Tensor | None]:
+    def _part(self, forward: Forward, batch: Batch) -> tuple[Tensor, Tensor | None]:
         if not self.training:
             with torch.no_grad():
-                return forward(self.inputs), None
-        if self.inputs.is_floating_point():
-            x = self.inputs.detach().requires_grad_()
+                return forward(batch.inputs), None
+        if batch.inputs.is_floating_point():
+            x = batch.inputs.detach().requires_grad_()
             y = forward(x)
-            y.backward(self.targets)
+            y.backward(batch.targets)
             return y.detach(), x.grad
-        output = forward(self.inputs)
-        loss = self._loss(output, self.model.get_submodule(HEAD), self.targets.flatten())
-        (loss * FP16_LOSS_SCALE if self.workload.precision == "fp16" else loss).backward()
+        output = forward(batch.inputs, **batch.arguments)
+        loss = self._loss(output, self.model.get_submodule(HEAD), batch.targets.flatten())
+        scale = batch.share * (FP16_LOSS_SCALE if self.workload.precision == "fp16" else 1)
+        (loss if scale == 1 else loss * scale).backward()
         return output.detach(), None
 
     def magnitudes(self) -> list[Any]:
@@ -83,7 +104,7 @@ class Subject:
             parameter.grad = None
 
     def resident_tensors(self) -> Iterator[Tensor]:
-        yield from (*self.model.parameters(), *self.model.buffers(), self.inputs, self.targets)
+        yield from (*self.model.parameters(), *self.model.buffers(), *self.batches[0][0][:2])
         for module in filter(four_bit.is_quantized, self.model.modules()):
             yield module.get_parameter("weight").quant_state.absmax  # type: ignore[attr-defined]
         for optimizer in self.optimizers:
@@ -118,6 +139,20 @@ def _add_dora(base: nn.Module, workload: Workload) -> nn.Module:
         if parameter.requires_grad:
             parameter.data = parameter.data.to(DTYPES[workload.adapter_precision])
     return model
+
+
+def _random_examples(
+    model: nn.Module, workload: Workload, device: torch.device, positions: int | None
+) -> list[list[Example]]:
+    """For each micro-batch. There are none where every sequence has the full length."""
+    if workload.lengths == FULL_LENGTH:
+        return []
+    vocab, found = model.get_submodule(HEAD).get_parameter("weight").shape[0], []
+    for lengths in workload.examples.micro_batches:
+        scale = min(1, (positions or math.inf) / (len(lengths) * max(lengths)))
+        tokens = [torch.randint(vocab, (math.ceil(scale * length),), device=device) for length in lengths]
+        found.append([Example(each, each[: workload.loss_tokens].roll(1)) for each in tokens])
+    return found
 
 
 def _random_batch(model: nn.Module, workload: Workload, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from perf import stopwatch
-from perf.bench import breakdown, check, contenders, timing
+from perf.bench import breakdown, check, contenders, timing, tuning
 from perf.bench.models import DTYPES
 from perf.bench.progress import Progress
 from perf.bench.subject import Subject
@@ -40,6 +40,7 @@ class Trial:
     utilization: timing.Utilization = field(default_factory=timing.Utilization)
     profile: breakdown.Profile | None = None
     matmul_tflops: float | None = None
+    tags: dict[str, str] = field(default_factory=dict)
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -56,16 +57,30 @@ class Trial:
     def compare(self, subject: Subject, exact: check.Observation) -> None:
         self.errors = {}
         with self._installed(subject) as contender, contender.window():
+            if IMPLEMENTATIONS[self.implementation].skips_padding:
+                check.let_it_watch(subject, contender.forward)
             self.errors = check.relative_errors(check.observe(subject, contender.forward), exact)
 
     def measure_memory(self, subject: Subject) -> None:
         """Also the warm-up."""
+        method = IMPLEMENTATIONS[self.implementation]
         micro_batches = min(subject.workload.grad_accum, stopwatch.MICRO_BATCHES_TO_PEAK)
-        work = partial(
-            self._iterate, subject, micro_batches, lambda timed: stopwatch.elapsed_ms(timed, subject.device)
+        once = partial(
+            self._iterate, subject, micro_batches, partial(stopwatch.elapsed_ms, device=subject.device)
         )
-        if micro_batches == 1 and IMPLEMENTATIONS[self.implementation].own_backend:
-            work()  # only after a first micro-batch does the library take spare memory, as the samples will
+
+        def timed(way: tuning.Way) -> float:
+            subject.ways[method.name] = way
+            return once()
+
+        def work() -> None:
+            # Only after a first micro-batch does the library skip padding and take spare memory.
+            for _ in range(2 if micro_batches == 1 and method.own_backend else 1):
+                once()
+
+        if method.tuned:
+            subject.ways[method.name] = tuning.fastest(subject, timed)
+            self.tags["tuned"] = str(subject.ways[method.name])
         self.peak_mib = stopwatch.peak_mib(work, subject.device, subject.resident_tensors())
 
     def take_sample(self, subject: Subject) -> None:
@@ -103,8 +118,8 @@ class Trial:
         with self._installed(subject) as contender:
 
             def repeat() -> None:
-                for _ in range(micro_batches):
-                    subject.micro_batch(contender.forward)
+                for index in range(micro_batches):
+                    subject.micro_batch(contender.forward, index)
 
             return contender.iterate(subject, repeat, clock)
 
@@ -136,6 +151,9 @@ def _finite(value: float) -> float | None:
 
 def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
     progress.stage("Computing the reference", 1)
+    positions = check.POSITIONS_ON_A_CPU if subject.device.type == "cpu" else None
+    if subject.examples:
+        subject.draw_batch(0, positions)
     passed: Counter[str] = Counter()
     failed: Counter[str] = Counter()
     undecided, batch = trials, 0
@@ -154,7 +172,10 @@ def judge(subject: Subject, trials: list[Trial], progress: Progress) -> None:
             and passed[trial.implementation] < MAJORITY
         ]
         if undecided:
-            subject.draw_batch(seed=batch)
+            subject.draw_batch(batch, positions)
+    if subject.examples:
+        subject.draw_batch(0)
+        subject.fused.clear()  # so that each watches a batch of the real size, within its peak
 
 
 def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: bool) -> None:

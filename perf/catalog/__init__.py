@@ -54,6 +54,22 @@ def configs() -> dict[str, dict[str, Any]]:
     return found
 
 
+@dataclass(frozen=True)
+class Lengths:
+    """Of a public data set's examples, in tokens."""
+
+    percentiles: list[int]
+    longest: int
+
+
+@cache
+def lengths() -> dict[str, Lengths]:
+    return {
+        row["data"]: Lengths(list(map(int, row["percentiles_5_to_95"].split())), int(row["longest"]))
+        for row in csv_rows(paths.CATALOG / "lengths.csv")
+    }
+
+
 def find(text: str) -> str | None:
     """The entry with the shape of this name or Hugging Face id. An -Instruct model has its base's shape."""
     names = {name: name for name in configs()}

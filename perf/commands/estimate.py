@@ -11,21 +11,21 @@ from perf import catalog, locks
 from perf.bench.dry import dry_runs
 from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
-from perf.commands.run import speedups
 from perf.errors import InputError
 from perf.estimate import accuracy, pricing
 from perf.estimate.admission import as_stored
 from perf.estimate.job import find_gpus, usual_implementations
 from perf.estimate.record import DryRun
 from perf.formats import Format, print_rows
-from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import BASELINES, IMPLEMENTATIONS
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.models import folder_of, own_config
 from perf.workload.request import SETTINGS, Request, gpu_device, plan_for
 from perf.workload.setting import Row
 from perf.workload.settings import Workload, model_label, settings_labels
 
 
-@with_flags(SETTINGS)
+@with_flags({name: setting for name, setting in SETTINGS.items() if name != "until"})
 def estimate(
     gpu: Annotated[str | None, Option(help="Comma-separated names of the catalog. By default all.")] = None,
     config: ConfigOption = None,
@@ -74,6 +74,10 @@ def _jobs(request: Request, gpu: catalog.Gpu) -> list[tuple[Workload, str]]:
     plan = plan_for({"precision": gpu.half_precision, **request}, gpu_device(gpu.name))
     if (precision := plan.workload.precision) not in gpu.peak_tflops:
         raise InputError(f"{gpu.name} lacks {precision}. Give --precision {gpu.half_precision}.")
+    if plan.workload.lengths != FULL_LENGTH:
+        raise InputError(
+            f"A dry run has no values, and so no padding. Use plan, or give --lengths {FULL_LENGTH}."
+        )
     # A dry run has no weights, so a model and its -Instruct twin are one job. Two folders never are.
     model, folder = plan.workload.model, folder_of(plan.workload.model)
     workload = as_stored(plan, own_config(model)).workload
@@ -82,6 +86,8 @@ def _jobs(request: Request, gpu: catalog.Gpu) -> list[tuple[Workload, str]]:
     for name in (chosen := plan.implementations if "impl" in request else usual):
         if IMPLEMENTATIONS[name].compiled or IMPLEMENTATIONS[name].needs_gpu:
             raise InputError(f"{name} cannot be dry-run: its kernels are made on a real device.")
+        if not IMPLEMENTATIONS[name].estimated:
+            raise InputError(f"{name} cannot be dry-run: what it does depends on a real device's memory.")
     return [(workload, name) for name in chosen]
 
 
@@ -103,10 +109,15 @@ def _follow(jobs: Sequence[tuple[Workload, str]]) -> dict[tuple[Workload, str], 
     return records
 
 
+def _speedups(row: Row, rows: Sequence[Row]) -> dict[str, str | None]:
+    times = {other["implementation"]: other["time_ms"] for other in rows if other["gpu"] == row["gpu"]}
+    return {f"vs_{name}": f"{times[name] / row['time_ms']:.2f}x" for name in BASELINES if name in times}
+
+
 def _brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
     return [
         {column: row[column] for column in ("gpu", "precision", "implementation", "time_ms")}
-        | speedups(row, rows)
+        | _speedups(row, rows)
         | {
             "peak_mib": row["peak_mib"],
             "fits": "yes" if row["fits"] else "no",

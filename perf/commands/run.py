@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from perf import locks, paths, processes
+from perf import intervals, locks, paths, processes
 from perf.bench import hardware, stack
 from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
@@ -21,7 +21,7 @@ from perf.estimate import wording
 from perf.estimate.admission import admit
 from perf.formats import Format, print_rows
 from perf.jobs import queue
-from perf.workload.implementations import BASELINES, IMPLEMENTATIONS, WIDENED_NOTE
+from perf.workload.implementations import IMPLEMENTATIONS, RIVALS, WIDENED_NOTE
 from perf.workload.models import own_config
 from perf.workload.request import SETTINGS, Request, plan_for
 from perf.workload.setting import Row
@@ -107,31 +107,37 @@ def _print(rows: list[Row], form: Format) -> None:
     if form in (Format.json, Format.csv):
         print_rows(list(rows[0]), rows, form)
         return
-    print(f"{describe(rows[0])}, {rows[0]['tags']['weights']} weights", end="\n\n")
+    print(f"{describe(rows[0])}, {rows[0]['tags']['weights']} weights")
+    if padding := rows[0]["padding"]:
+        print(f"{padding:.0%} of the positions are padding.")
+    print()
     print_rows(list(brief(rows)[0]), brief(rows), form)
 
 
 def brief(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """The columns that fit a terminal. Intervals are in the `speedups` view."""
-    columns = ("implementation", "backend", "status", "time_ms", "std_ms")
+    """The columns that fit a terminal."""
     return [
-        {column: row[column] for column in columns} | speedups(row, rows) | {"peak_mib": row["peak_mib"]}
+        {column: row[column] for column in ("implementation", "backend", "status", "time_ms")}
+        | {
+            f"vs_{other['implementation']}": _speedup(row, other)
+            for other in rows
+            if other["implementation"] in RIVALS
+        }
+        | {"peak_mib": row["peak_mib"]}
         for row in rows
     ]
 
 
-def speedups(row: Row, rows: Sequence[Row]) -> dict[str, str | None]:
-    """Over each baseline that `rows` have on the same hardware."""
-    times = {other["implementation"]: other["time_ms"] for other in rows if other["gpu"] == row["gpu"]}
-    return {
-        f"vs_{name}": f"{times[name] / row['time_ms']:.2f}x" if times[name] and row["time_ms"] else None
-        for name in BASELINES
-        if name in times
-    }
+def _speedup(row: Row, baseline: Row) -> str | None:
+    if row is baseline or not (row["samples_ms"] and baseline["samples_ms"]):
+        return None
+    return str(intervals.speedup(baseline["samples_ms"], row["samples_ms"]))
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
     lines = [f"{row['implementation']}: {row['status']}. {row['message']}" for row in rows if row["message"]]
+    lines += [f"{row['implementation']}: {row['tags']['tuned']}." for row in rows if "tuned" in row["tags"]]
+    lines += filter(None, [rows[0]["tags"].get("warning")])
     ours = [row for row in rows if IMPLEMENTATIONS[row["implementation"]].own_backend]
     backends = " ".join(row["backend"] or "" for row in ours)
     if "peft" in backends:
@@ -142,6 +148,6 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     if fused:
         fastest = min(fused, key=lambda row: row["time_ms"])
         method = IMPLEMENTATIONS[fastest["implementation"]]
-        callback = wording.callback(method.dropout == "adapter" and bool(fastest["dropout"]), method.blocks)
+        callback = wording.callback(method.dropout == "adapter", method.blocks, method.recompute == "auto")
         lines.append(f"To turn it on: Trainer(..., callbacks=[perf.dora.{callback}])")
     return lines

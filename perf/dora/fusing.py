@@ -3,27 +3,30 @@
 import warnings
 from collections.abc import Container
 from functools import partial
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakSet, ref
 
 from torch import nn
 
 from perf.dora.blocks.fused import FusedBlock, fuse_block, is_candidate, unfuse_block
+from perf.dora.hooks import change_class
 from perf.dora.layers import fused_class
 from perf.dora.layers.base import Fused
-from perf.dora.layers.hooks import change_class
 from perf.dora.ops.dropout import Formula
-from perf.dora.ops.spare import SpareMemory
+from perf.dora.passes import stack
 from perf.dora.report import FuseReport, adapted_layers, foresee
-from perf.dora.state import BackendChoice, LayerState, Options
+from perf.dora.state import BackendChoice, LayerState, Options, Recompute
 
 NO_ADAPTER = "The model has no DoRA or LoRA layer to fuse. Build it with a LoraConfig."
 
-# What has been seen of a model's memory stays true when it is fused again.
-_spare_memory: WeakKeyDictionary[nn.Module, SpareMemory] = WeakKeyDictionary()
-
 
 def fuse(
-    model: nn.Module, *, backend: BackendChoice = "auto", dropout: Formula = "peft", blocks: bool = True
+    model: nn.Module,
+    *,
+    backend: BackendChoice = "auto",
+    dropout: Formula = "peft",
+    blocks: bool = True,
+    skip_padding: bool = False,
+    recompute: Recompute = "always",
 ) -> FuseReport:
     """Fuse the model's DoRA or LoRA layers, in place. Parameters and state dict stay as they are.
 
@@ -33,15 +36,14 @@ def fuse(
 
     `dropout="peft"` keeps PEFT's formula and random stream. `"adapter"` drops only the adapter's inputs, as
     torchtune and axolotl do: the same in expectation, with half of DoRA's large matrix products.
+
+    `skip_padding` leaves out the positions that the attention mask calls padding, once a backward pass has
+    shown that they do not matter. `recompute="auto"` checkpoints only as many layers as memory needs.
     """
-    options = Options(backend, dropout, blocks)
+    options = Options(backend, dropout, blocks, skip_padding, recompute)
     if not adapted_layers(model):
         raise ValueError(NO_ADAPTER)
-    spare = _spare_memory.setdefault(model, SpareMemory())
-    spare.trained_bytes = sum(
-        each.numel() * each.element_size() for each in model.parameters() if each.requires_grad
-    )
-    _fuse(model, options, spare, leave=())
+    _fuse(model, options, leave=())
 
     report = foresee(model)
     if not report.fused:
@@ -49,7 +51,8 @@ def fuse(
     return report
 
 
-def _fuse(model: nn.Module, options: Options, spare: SpareMemory, leave: Container[nn.Module]) -> None:
+def _fuse(model: nn.Module, options: Options, leave: Container[nn.Module]) -> None:
+    stack.detach(model)
     layers = [module for module in model.modules() if isinstance(module, Fused) or fused_class(module)]
     # Weakly, or every layer would keep the whole model alive.
     on_new_adapter = partial(_fuse_new_layers, ref(model), WeakSet(layers))
@@ -58,14 +61,15 @@ def _fuse(model: nn.Module, options: Options, spare: SpareMemory, leave: Contain
             if layer in leave:
                 continue
             change_class(layer, new_class)
-            vars(layer)["fused_state"] = LayerState(options, spare)
+            vars(layer)["fused_state"] = LayerState(options)
         state = vars(layer)["fused_state"]
-        state.options, state.spare, state.plan, state.on_new_adapter = options, spare, None, on_new_adapter
+        state.options, state.plan, state.on_new_adapter = options, None, on_new_adapter
     for module in model.modules():
         if options.blocks and is_candidate(module):
-            fuse_block(module, options, spare)
+            fuse_block(module, options)
         elif isinstance(module, FusedBlock):
             unfuse_block(module)
+    stack.attach(model, options)
 
 
 def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], layer: Fused) -> None:
@@ -75,16 +79,12 @@ def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], lay
     if layer is next((module for module in model.modules() if isinstance(module, Fused)), None) and any(
         module not in known for module in model.modules() if fused_class(module)
     ):
-        _fuse(model, layer.fused_state.options, layer.fused_state.spare, leave=known)
-
-
-def forget_spare_memory(model: nn.Module) -> None:
-    """For the next `fuse`, after other work has run on the device."""
-    _spare_memory.pop(model, None)
+        _fuse(model, layer.fused_state.options, leave=known)
 
 
 def unfuse(model: nn.Module) -> None:
     """Return every fused layer and block to stock PEFT."""
+    stack.detach(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse_block(module)

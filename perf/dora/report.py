@@ -9,11 +9,12 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from perf.dora.blocks.fused import FusedBlock, is_candidate, traced
+from perf.dora.hooks import REPLACED, is_forward_replaced
 from perf.dora.layers import fused_class, plan
 from perf.dora.layers.adapter import SHARDED, Unsupported
 from perf.dora.layers.base import Fused
 from perf.dora.layers.embedding import FusedEmbedding
-from perf.dora.layers.hooks import REPLACED, is_forward_replaced
+from perf.dora.passes.stack import Stack, stacks_in
 
 DORA, LORA = "DoRA", "LoRA"
 DORA_NOTES = {
@@ -69,6 +70,11 @@ class RunReport(FuseReport):
     backends: dict[str, str] = field(default_factory=dict)
     sometimes_skipped: dict[str, str] = field(default_factory=dict)
     sometimes_skipped_blocks: dict[str, str] = field(default_factory=dict)
+    padding_skipped: float = 0.0  # the share of all positions in training passes
+    computed_in_full: dict[str, int] = field(default_factory=dict)  # micro-batches, by the reason
+    will_skip_padding: bool = False
+    recomputed: float | None = None  # under recompute="auto", the share of the checkpoints that were taken
+    why_recomputed: str = ""
 
     def _lines(self) -> list[str]:
         counts = ", ".join(f"{count} on {name}" for name, count in Counter(self.backends.values()).items())
@@ -78,7 +84,25 @@ class RunReport(FuseReport):
             *_by_reason("On PEFT's own forward in some calls", self.sometimes_skipped),
             *self._block_lines("{} ran fused whole."),
             *_by_reason("Layer by layer in some calls", self.sometimes_skipped_blocks),
+            *self.work_left_out(),
         ]
+
+    def work_left_out(self) -> list[str]:
+        lines = []
+        if self.padding_skipped:
+            lines.append(f"Padding was skipped: {self.padding_skipped:.0%} of all positions.")
+        elif self.will_skip_padding:
+            lines.append("Padding does not matter to the loss, and is skipped from here on.")
+        for reason, count in self.computed_in_full.items():
+            batches = f"{count:,} micro-batch{'es' if count > 1 else ''}"
+            lines.append(f"Every position was computed in {batches}, {reason}.")
+        if self.why_recomputed:
+            lines.append(f"Every checkpointed layer is recomputed, because {self.why_recomputed}.")
+        elif self.recomputed is not None:
+            lines.append(
+                f"{self.recomputed:.0%} of the checkpointed layers were recomputed, those of the first pass included."
+            )
+        return lines
 
 
 def _by_reason(lead: str, reasons: dict[str, str]) -> list[str]:
@@ -157,7 +181,22 @@ def what_ran(model: nn.Module) -> RunReport:
                 skipped[name] = obstacles or expected.get(name, NEVER_CALLED)
     report.backends = {name: " and ".join(sorted(layers[name].fused_state.backends)) for name in report.fused}
     report.dropout = _formula([layers[name] for name in report.fused])
+    _add_work_left_out(report, stacks_in(model))
     return report
+
+
+def _add_work_left_out(report: RunReport, stacks: list[Stack]) -> None:
+    watches = [stack.watch for stack in stacks if stack.watch and stack.watch.positions]
+    if watches:
+        report.padding_skipped = sum(each.skipped for each in watches) / sum(
+            each.positions for each in watches
+        )
+        report.computed_in_full = dict(sum((each.in_full for each in watches), Counter()))
+        report.will_skip_padding = any(each.has_vouched for each in watches)
+    if checkpoints := sum((stack.checkpoints for stack in stacks), Counter()):
+        report.recomputed = checkpoints[False] / checkpoints.total()
+        if all(stack.why_recomputed for stack in stacks if stack.checkpoints):
+            report.why_recomputed = next(stack.why_recomputed for stack in stacks if stack.checkpoints)
 
 
 def _require_fast_layer(layer: nn.Module) -> None:

@@ -1,12 +1,14 @@
 """Keeping norms and casts between calls. Outside `reuse_norms` nothing is kept."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 from perf.dora.layers.base import Fused
+from perf.dora.passes.stack import STACK
 from perf.dora.state import LayerState
 from perf.dora.window import Window
 
@@ -19,8 +21,7 @@ def reuse_norms(model: nn.Module) -> Iterator[None]:
     to an adapter. These blocks may nest, and layers that are not fused are unaffected.
     """
     found: dict[LayerState, Window] = {}
-    for each in model if isinstance(model, nn.ModuleList) else [model]:  # a list is not called as one
-        _find_stacks(each, None, None, found)
+    _find_windows(model, None, None, defaultdict(Window), found)
     if not found:
         warnings.warn(
             "No layer of this model is fused, so no norm is reused. Call fuse(model) first, or give the "
@@ -38,20 +39,24 @@ def reuse_norms(model: nn.Module) -> Iterator[None]:
             found[state].kept.clear()
 
 
-def _find_stacks(
-    module: nn.Module, window: Window | None, place: int | None, found: dict[LayerState, Window]
+def _find_windows(
+    module: nn.Module,
+    shard: nn.Module | None,
+    outer: LayerState | None,
+    windows: dict[object, Window],
+    found: dict[LayerState, Window],
 ) -> None:
-    """Each outermost list of modules gets a window, and so does each layer or block that is in none."""
-    state = vars(module).get("fused_state")
-    is_stack = place is None and isinstance(module, nn.ModuleList | nn.Sequential)
-    # FSDP2 gives a module this method. Its weights can be read only while it runs.
-    if is_stack or hasattr(type(module), "unshard") or (state and window is None):
-        window = Window()
-    if state and window and state not in found:
-        found[state], window.places[state] = window, place or 0
-    if isinstance(module, Fused) and window:
-        window.layers.append(module)
-        return
-    for index, child in enumerate(module._modules.values()):
-        if child is not None:
-            _find_stacks(child, window, index if is_stack else place, found)
+    """Each stack gets a window, and so does each `outer` layer or block that is in none."""
+    if stack := vars(module).get(STACK):
+        stack.adopt(module)
+    if hasattr(type(module), "unshard"):  # FSDP2's, whose weights can be read only while it runs
+        shard = module
+    if (state := vars(module).get("fused_state")) and state not in found:
+        outer = outer or state
+        found[state] = windows[state.stack or outer, shard]
+        if isinstance(module, Fused):
+            found[state].layers.append(module)
+    if not isinstance(module, Fused):
+        for child in module._modules.values():
+            if child is not None:
+                _find_windows(child, shard, outer, windows, found)

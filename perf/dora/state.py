@@ -3,39 +3,44 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
-from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
 from perf.dora.ops.dropout import Formula
-from perf.dora.ops.spare import SpareMemory
+from perf.dora.ops.handles import Handles
+from perf.dora.passes.stack import Pass, Stack
 from perf.dora.window import Prepared, Window
 
 BackendChoice = Literal["auto", "torch"]
+Recompute = Literal["always", "auto"]
 PEFTS_FORWARD = "peft"
 
 
 @dataclass(frozen=True)
 class Options:
+    """The library's switches, as `fuse` describes them."""
+
     backend: BackendChoice = "auto"
     dropout: Formula = "peft"
     blocks: bool = True
+    skip_padding: bool = False
+    recompute: Recompute = "always"
 
     def __post_init__(self) -> None:
-        for name, kind in (("backend", BackendChoice), ("dropout", Formula)):
+        for name, kind in (("backend", BackendChoice), ("dropout", Formula), ("recompute", Recompute)):
             if (value := getattr(self, name)) not in get_args(kind):
                 raise ValueError(f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
 
 
-_by_handle: WeakValueDictionary[int, "LayerState"] = WeakValueDictionary()
+states: Handles["LayerState"] = Handles()
 
 
 class LayerState:
     """Shared with the layer's DataParallel replicas. A copy or a pickle takes no record of past calls."""
 
-    def __init__(self, options: Options, spare: SpareMemory | None = None) -> None:
-        self.options, self.spare = options, spare or SpareMemory()
+    def __init__(self, options: Options, _pickled_by_0_3: object = None) -> None:
+        self.options = options
+        self.stack: Stack | None = None
         self.ends_checkpoint = True  # until a recomputation has gone on past it
         self.window: Window | None = None
         self.on_new_adapter: Callable[[Any], None] | None = None  # takes the layer
@@ -44,17 +49,13 @@ class LayerState:
         self.backends: set[str] = set()
         self.obstacles: set[str] = set()  # why calls went to PEFT's forward
         self.filled_pefts_cache = False
-        # Names this state to an operator. As a number it would be compiled in, once for each layer.
-        with torch.inference_mode(False):
-            self.handle = torch.zeros(1, device="cpu")
-        _by_handle[self.handle.data_ptr()] = self
+        self.handle = states.new(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LayerState, (self.options, self.spare)
+        return LayerState, (self.options,)
 
-    @staticmethod
-    def with_handle(handle: Tensor) -> "LayerState | None":
-        return _by_handle.get(handle.data_ptr())
+    def current_pass(self) -> Pass | None:
+        return self.stack and self.stack.current()
 
     def record(self, backend: str) -> None:
         self.last_backend = backend
@@ -64,6 +65,12 @@ class LayerState:
         self.last_backend = PEFTS_FORWARD
         self.obstacles.add(reason)
 
-    def reused(self, key: Hashable, sources: Sequence[Tensor], compute: Callable[[], Prepared]) -> Prepared:
+    def reused(
+        self, current: Pass | None, key: Hashable, sources: Sequence[Tensor], compute: Callable[[], Prepared]
+    ) -> Prepared:
         """`compute` reads the weights in `sources`, and the settings in `key`."""
-        return self.window.reused(self, key, sources, compute) if self.window else compute()
+        if self.window is None:
+            return compute()
+        # Outside a stack, each call is a pass of its own.
+        looks = current.values if current else None if self.stack else {}
+        return self.window.reused(looks, (self, key), sources, compute)

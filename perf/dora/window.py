@@ -12,13 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from perf.dora.ops import modes
 from perf.dora.ops.torch_backend import cast, joined, sum_dtype
 
 Prepared = TypeVar("Prepared")
-# DataParallel's replicas and `functional_call` put plain tensors where the parameters were.
-PLAIN_TENSORS = (nn.Parameter, Tensor)
 # Weights are copied together, about this many at a time, so that a few operations read them all.
 CHUNK_ELEMENTS = 1 << 23
 SUMMED_TOGETHER = 256
@@ -75,9 +74,9 @@ def _watched_weights(layers: Sequence[Any], names: Sequence[Sequence[str]]) -> l
             weights += a, b, magnitudes[name]._parameters.get("weight")
         base = parts["base_layer"]._parameters.get("weight")
         # A quantised weight takes a byte or less, and a sharded one is flat.
-        if type(base) in PLAIN_TENSORS and base.ndim > 1 and base.element_size() > 1:
+        if type(base) in modes.PLAIN_TENSORS and base.ndim > 1 and base.element_size() > 1:
             weights.append(base[0])
-    return [weight for weight in weights if type(weight) in PLAIN_TENSORS]
+    return [weight for weight in weights if type(weight) in modes.PLAIN_TENSORS]
 
 
 class Kept(NamedTuple):
@@ -88,27 +87,32 @@ class Kept(NamedTuple):
 
 
 class Window:
-    """What `reuse_norms` keeps for one stack of layers, such as a decoder's, which a pass runs in order."""
+    """What `reuse_norms` keeps for one stack of layers, such as a decoder's, or for a layer that is in none."""
 
     def __init__(self) -> None:
         self.layers: list[Any] = []
-        self.places: dict[Hashable, int] = {}  # in the stack, for the state of each layer and block
         self.kept: dict[Hashable, Kept] = {}
         # One for each choice of adapters, since DPO and GRPO switch to a reference and back in every step.
         self._fingerprints: dict[Hashable, list[Tensor]] = {}
-        self._values: object = None
-        self._called: set[Hashable] = set()  # in this pass
-        self._place = 0
 
     def reused(
-        self, owner: Hashable, key: Hashable, sources: Sequence[Tensor], compute: Callable[[], Prepared]
+        self,
+        looks: dict[Hashable, object] | None,
+        key: Hashable,
+        sources: Sequence[Tensor],
+        compute: Callable[[], Prepared],
     ) -> Prepared:
-        """`compute` reads the weights in `sources`, and the settings in `key`."""
-        # A recomputation takes what its forward pass had, and what it computes itself serves no other pass.
-        values = None if torch._C._current_graph_task_id() >= 0 else self._values_for(owner)
+        """`compute` reads the weights in `sources`. `looks` are the fingerprints that this pass has taken."""
+        key = (key, sources[0].device, torch.is_inference_mode_enabled())
+        if modes.in_backward_pass():
+            values = None  # it takes what its forward pass had, and what it computes serves no other pass
+        elif looks is None:
+            self.kept.pop(key, None)
+            return compute()
+        elif (values := looks.get(self)) is None:
+            values = looks[self] = self._look()
         # Tensors made in inference mode have no version, and cannot be saved for a backward pass.
         versions = [0 if source.is_inference() else source._version for source in sources]
-        key = (owner, key, sources[0].device, torch.is_inference_mode_enabled())
         kept = self.kept.get(key)
         if (
             kept
@@ -120,18 +124,9 @@ class Window:
         self.kept[key] = kept = Kept(compute(), values, list(map(ref, sources)), versions)
         return kept.prepared
 
-    def _values_for(self, owner: Hashable) -> object:
-        """A new pass has begun when a layer is called again, or one that stands before the last."""
-        place = self.places[owner]
-        if self._values is None or owner in self._called or place < self._place:
-            self._values, self._called = self._look(), set()
-        self._called.add(owner)
-        self._place = place
-        return self._values
-
     def _look(self) -> object:
         """The same object for as long as the values are the same. It waits for each device once."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if modes.is_capturing():
             return object()  # a CUDA graph cannot wait, and must compute its norms on every replay
         chosen = [layer._active_adapter for layer in self.layers]
         names = tuple((active,) if isinstance(active, str) else tuple(active) for active in chosen)

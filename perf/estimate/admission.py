@@ -112,14 +112,14 @@ def _memory_notes(plan: Plan, shape: Shape) -> list[str]:
 def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
     if plan.device.name != "cpu":
         return []
-    work, notes = plan.workload, []
+    work, notes = plan.workload.with_padding(), []
     if work.precision != plan.device.precision == "fp32":
         notes.append(
             f"This CPU only emulates {work.precision}, which is many times slower and distorts the ratios. "
             "--precision fp32 avoids that."
         )
     flops = flops_per_token(shape, work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers)
-    tokens = work.tokens * plan.repeats * len(plan.implementations)
+    tokens = work.tokens * (1 if plan.until else plan.repeats) * len(plan.implementations)
     if flops.model * tokens > LONG_ON_A_CPU:
         notes.append(
             f"This is {flops.model * tokens / 1e12:,.0f} TFLOP or more, which takes a CPU minutes or "
@@ -130,7 +130,10 @@ def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
 
 def _peaks(plan: Plan, workload: Workload, shape: Shape) -> dict[str, float]:
     own_shape = known_shape(workload.model) if linear_features(workload.model) else None
-    return {name: peak_mib(Job(own_shape or shape, workload, name)) for name in plan.implementations}
+    return {
+        name: peak_mib(Job(own_shape or shape, workload.with_padding(), name))
+        for name in plan.implementations
+    }
 
 
 def _advice(plan: Plan, shape: Shape) -> str:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ from perf.estimate import memory, pricing
 from perf.estimate.job import Job
 from perf.estimate.pricing import Operations
 from perf.estimate.terms import terms_of
+from perf.workload.implementations import REST
+from perf.workload.lengths import FULL_LENGTH
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,23 @@ def estimate_on(job: Job, gpus: Iterable[Gpu]) -> list[Estimate]:
 
 def count(job: Job, flash_attention: bool) -> tuple[dict[str, float], list[Operations]]:
     """The peak by part, and the operations."""
+    if job.workload.lengths != FULL_LENGTH:
+        return _count_padded(job, flash_attention)
     terms, sharers = terms_of(job, flash_attention), job.layout.tp * job.layout.cp
     timed = terms if job.method.estimated == "time and memory" else []
     counts = ((call, sharers * term.count * n) for term in timed for call, n in term.calls.items())
     return memory.peak_parts(job, terms), pricing.totals(counts)
+
+
+def _count_padded(job: Job, flash_attention: bool) -> tuple[dict[str, float], list[Operations]]:
+    """Adapted layers may skip the padding. All else is taken to compute it, and memory to hold it."""
+    work = job.workload
+    longest, padded, real = (
+        count(replace(job, workload=each), flash_attention)
+        for each in (work.with_padding(longest=True), work.with_padding(), work.without_padding())
+    )
+    adapted = real if job.method.skips_padding else padded
+    return longest[0], [
+        *(each for each in adapted[1] if each.part != REST),
+        *(each for each in padded[1] if each.part == REST),
+    ]

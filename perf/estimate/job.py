@@ -105,7 +105,7 @@ class Job:
     @property
     def gflop(self) -> float:
         """What one iteration's mathematics needs. Over milliseconds it is TFLOP/s."""
-        work = self.workload
+        work = self.workload.without_padding()
         settings = work.phase, work.seq_len, work.rank, work.loss_tokens, work.layers, work.target_modules
         return flops_per_token(self.shape, *settings).model * self.tokens / 1e9
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from perf.estimate.job import Job
 from perf.estimate.sketch.model import dtype_of, stored_dtype
@@ -25,6 +26,7 @@ def needed_mib(peak_mib: float) -> float:
 
 
 def peak_mib(job: Job, flash_attention: bool = True) -> float:
+    job = replace(job, workload=job.workload.with_padding(longest=True))
     return sum(peak_parts(job, terms_of(job, flash_attention)).values())
 
 

@@ -13,6 +13,7 @@ from perf.estimate.job import DPO, OBJECTIVES, OURS, SFT, Job, Layout, find_gpu,
 from perf.estimate.pricing import priced_gpus
 from perf.workload import models, numbers
 from perf.workload.implementations import FULL_TRAINING, PLANNABLE
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.request import ANY_GPU, SETTINGS, Request, plan_for, with_loss_in_the_sequence
 from perf.workload.setting import Setting, declared_in, flag
 from perf.workload.settings import (
@@ -246,7 +247,9 @@ def _budget(values: dict[str, Any], job: Job) -> dict[str, Any]:
             raise InputError(f"{flag(name)} must be a number above 0, not {value:g}.")
     if values.get("mfu", 0) > 1:
         raise InputError(f"--mfu is a fraction, such as 0.4, and cannot be {values['mfu']:g}.")
-    if (mean := values.get("mean_seq_len", job.workload.seq_len)) > job.workload.seq_len:
+    if "mean_seq_len" in values and job.workload.lengths != FULL_LENGTH:
+        raise InputError(f"--mean-seq-len does not apply beside --lengths, which is {job.workload.lengths}.")
+    if (mean := values.get("mean_seq_len", job.workload.without_padding().seq_len)) > job.workload.seq_len:
         raise InputError(f"--mean-seq-len {mean} exceeds --seq-len {job.workload.seq_len}, the longest.")
     examples, epochs = values.pop("examples", None), values.pop("epochs", None)
     if (examples and "tokens" in values) or (epochs and not examples):

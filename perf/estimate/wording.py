@@ -47,15 +47,17 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def callback(adapter_dropout: bool, blocks: bool = True) -> str:
+def callback(adapter_dropout: bool, blocks: bool = True, auto: bool = False) -> str:
     arguments = ['dropout="adapter"'] if adapter_dropout else []
+    if auto:
+        arguments.append('recompute="auto"')
     if not blocks:
         arguments.append("blocks=False")
     return f"FuseCallback({', '.join(arguments)})"
 
 
 def switch_line(adapter_dropout: bool) -> str:
-    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{callback(adapter_dropout)}])"
+    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{callback(adapter_dropout, auto=True)}])"
 
 
 def why_no_time(found: Estimate) -> str:

@@ -7,9 +7,22 @@ import pyarrow as pa
 
 from perf import catalog
 from perf.estimate.flops import deepspeed_flops_per_token, flops_per_token
+from perf.workload.settings import Workload
 from perf.workload.shape import known_shape, target_names
 
-INPUTS = ("model", "layers", "phase", "rank", "seq_len", "loss_tokens", "checkpointing", "target_modules")
+INPUTS = (
+    "model",
+    "layers",
+    "phase",
+    "rank",
+    "seq_len",
+    "loss_tokens",
+    "checkpointing",
+    "target_modules",
+    "lengths",
+    "batch",
+    "grad_accum",
+)
 COSTS = pa.schema(
     {
         **dict.fromkeys(("workload_id", "shape", "unknown"), pa.string()),
@@ -31,7 +44,8 @@ def _cost(row: Mapping[str, Any]) -> dict[str, Any]:
         return {"unknown": "seq_len is unknown"}
     if unknown := target_names(row["target_modules"]) - shape.layer_names:
         return {"unknown": f"the size of {', '.join(sorted(unknown))} is unknown"}
-    settings = row["phase"], row["seq_len"], row["rank"], row["loss_tokens"], row["layers"]
+    work = Workload.of(row).without_padding()
+    settings = row["phase"], work.seq_len, row["rank"], work.loss_tokens, row["layers"]
     flops = flops_per_token(shape, *settings, row["target_modules"])
     cost = {"model_flops": flops.model, "recomputed_flops": flops.recomputed}
     if shape.hidden and row["checkpointing"] is not None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from perf import paths
 from perf.errors import InputError
-from perf.store import costs, folder
+from perf.store import costs, folder, statistics
 from perf.store.estimates import Estimates
 from perf.store.published import published_results
 from perf.store.schema import ORIGIN, WORKLOAD
@@ -67,7 +67,7 @@ class Store:
         self._lock = threading.Lock()
         self._connection = duckdb.connect(config=SETTINGS)
 
-        self._connection.execute(_script("statistics.sql"))
+        statistics.install(self._connection)
         published = folder.with_file(published_results(), "")
         self._connection.from_arrow(published).project(DERIVED).create("stored")
         self._connection.from_arrow(costs.COSTS.empty_table()).create("costs")

@@ -3,7 +3,7 @@
 WITH matching AS MATERIALIZED (
     SELECT
         row_key, pair_key, kind_key, hash(backend) AS backend_key, source, implementation, status, time_ms,
-        relative_error, n, coalesce(epoch_us(created_at), 0) AS created_us
+        coalesce(epoch_us(created_at), 0) AS created_us
     FROM visible
     WHERE (implementation IN $implementations OR implementation IN $baselines) AND {conditions}
 ),
@@ -44,8 +44,8 @@ SELECT
     base.message AS baseline_message,
     valid_ms(lora.status, lora.time_ms) AS lora_time_ms,
     speedup,
-    speedup / margin(own.relative_error, own.n, base.relative_error, base.n) AS speedup_low,
-    speedup ** 2 / speedup_low AS speedup_high,
+    speedup_ends(speedup, own, base)[1] AS speedup_low,
+    speedup_ends(speedup, own, base)[2] AS speedup_high,
     matches
 FROM visible AS own JOIN kept ON own.row_key = own_key
 LEFT JOIN visible AS base ON base.row_key = base_key

@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS
+from perf.workload.lengths import FULL_LENGTH
+from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, Workload
 
 SCHEMA_VERSION = 1
 
@@ -57,6 +58,7 @@ OUTCOME = {
             {"operator": pa.string(), "part": pa.string(), "calls": pa.int64(), "time_ms": pa.float64()}
         )
     ),
+    "padding": pa.float64(),  # the share of the batches' positions
 }
 ENVIRONMENT = {
     "gpu": pa.string(),
@@ -98,6 +100,13 @@ def workload_id(row: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def mean_length(row: Mapping[str, Any]) -> float:
+    """In real tokens. With `lengths`, `seq_len` is only where they are cut."""
+    if row.get("lengths") not in (None, FULL_LENGTH):
+        return Workload.of(row).examples.mean()
+    return row["seq_len"] * (1 - (row.get("padding") or 0))
+
+
 def time_columns(samples_ms: Sequence[float]) -> dict[str, Any]:
     """All NULL where there is no sample."""
     return {
@@ -124,5 +133,5 @@ def _complete(given: Mapping[str, Any]) -> dict[str, Any]:
     if row.get("global_batch") and row.get("time_ms"):
         sequences_per_s = 1000 * row["global_batch"] / row["time_ms"]
     if sequences_per_s and row.get("seq_len") and row.get("num_gpus") and not row.get("tokens_per_s_per_gpu"):
-        row["tokens_per_s_per_gpu"] = sequences_per_s * row["seq_len"] / row["num_gpus"]
+        row["tokens_per_s_per_gpu"] = sequences_per_s * mean_length(row) / row["num_gpus"]
     return {**row, "workload_id": workload_id(row)}

@@ -14,19 +14,19 @@ SELECT
     base.row_key AS base_key,
     base.implementation AS baseline,
     valid_ms(base.status, base.time_ms) AS baseline_time_ms,
-    baseline_time_ms / valid_ms(own.status, own.time_ms) AS speedup,
-    margin(own.relative_error, own.n, base.relative_error, base.n) AS margin
+    baseline_time_ms / valid_ms(own.status, own.time_ms) AS speedup
 FROM query_table(own_rows) AS own
 LEFT JOIN query_table(base_rows) AS base USING (pair_key);
 
 CREATE VIEW speedups AS
 SELECT
     {identity}, gpu, machine_id, implementation, backend, baseline, time_ms, baseline_time_ms, speedup,
-    speedup / margin AS speedup_low,
-    speedup ** 2 / speedup_low AS speedup_high,
-    threads
-FROM paired('visible', 'visible')
-WHERE speedup IS NOT NULL AND implementation != baseline;
+    ends[1] AS speedup_low, ends[2] AS speedup_high, threads
+FROM (
+    SELECT own.*, speedup_ends(speedup, own, base) AS ends
+    FROM paired('visible', 'visible') AS own JOIN visible AS base ON base.row_key = own.base_key
+    WHERE speedup IS NOT NULL AND own.implementation != baseline
+);
 
 -- Where a source gives only TFLOP/s, its own count of FLOPs leads back to tokens.
 CREATE VIEW throughput AS

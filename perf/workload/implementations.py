@@ -1,7 +1,7 @@
 """The implementations that results name. `bench/contenders.py` installs those that can run."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from perf.errors import InputError, unknown_name
 from perf.workload.settings import PHASES
@@ -33,6 +33,8 @@ class Implementation:
     own_backend: bool = False  # it runs on a back end of perf.dora, and not on PEFT's forward
     blocks: bool = False  # an MLP runs as one unit, and so do layers that read one input
     reuses_norms: bool = False
+    recompute: Literal["always", "auto"] = "always"
+    tuned: bool = False  # without padding, and without checkpointing where that fits
     compiled: bool = False
     dropout: Literal["peft", "adapter"] = "peft"  # the formula, as `fuse` names it
     package: str | None = None  # an optional one that it is imported from
@@ -49,11 +51,22 @@ class Implementation:
         return self.norm is not None
 
     @property
+    def options(self) -> dict[str, Any]:
+        """Of `fuse`. Those that reuse norms are what the callback gives, and so skip padding."""
+        own = {name: getattr(self, name) for name in ("dropout", "blocks", "recompute")}
+        return own | {"skip_padding": self.skips_padding}
+
+    @property
+    def skips_padding(self) -> bool:
+        return self.own_backend and self.reuses_norms
+
+    @property
     def runs_as_units(self) -> bool:
         """Whether a layer is one autograd function, and not PEFT's chain of operations."""
         return self.fused or self.own_backend or self.package is not None
 
 
+TRAINING = ("gradient", "step")
 FULL_TRAINING = "full"
 ANY_DORA = "dora"  # Plan and Throughput take it for PEFT's, and say so
 _DECLARED = (
@@ -129,6 +142,28 @@ _DECLARED = (
         norm=None,
     ),
     Implementation(
+        "peft_tuned",
+        "PEFT's DoRA tuned by hand",
+        "PEFT's DoRA as an expert would run it: no padding, and no checkpointing where that fits",
+        short_title="PEFT's, tuned",
+        color="#5f6b7a",
+        phases=TRAINING,
+        norm="identity",
+        tuned=True,
+        estimated=None,
+    ),
+    Implementation(
+        "lora_tuned",
+        "LoRA tuned by hand",
+        "PEFT's plain LoRA as an expert would run it: no padding, and no checkpointing where that fits",
+        short_title="LoRA, tuned",
+        color="#a3b83c",
+        phases=TRAINING,
+        norm=None,
+        tuned=True,
+        estimated=None,
+    ),
+    Implementation(
         "factored",
         "the factored norm in eager PyTorch",
         "the factored norm, with eager composition",
@@ -153,11 +188,11 @@ _DECLARED = (
     Implementation(
         "fused_reuse",
         "fused DoRA with reused norms",
-        "fused, with reuse_norms around each accumulation window",
+        "what FuseCallback() gives: fused, with norms reused and padding skipped",
         short_title="Fused, norms reused",
         color="#14958c",
         by_default=True,
-        idea="The norm and the adapter's casts are computed once for all micro-batches.",
+        idea="The norm and the adapter's casts are computed once for all micro-batches, and any padding is skipped.",
         fused=True,
         own_backend=True,
         blocks=True,
@@ -186,6 +221,38 @@ _DECLARED = (
         blocks=True,
         reuses_norms=True,
         dropout="adapter",
+    ),
+    Implementation(
+        "fused_auto",
+        "fused DoRA that recomputes as needed",
+        'fused_adapter_dropout with recompute="auto": the line that we recommend',
+        short_title="Fused, recomputing as needed",
+        color="#e0803a",
+        phases=TRAINING,
+        idea="Only as many layers are checkpointed as memory needs.",
+        fused=True,
+        own_backend=True,
+        blocks=True,
+        reuses_norms=True,
+        recompute="auto",
+        dropout="adapter",
+        estimated=None,
+    ),
+    Implementation(
+        "fused_lora_auto",
+        "fused LoRA that recomputes as needed",
+        'fused_lora with recompute="auto": the line that we recommend',
+        short_title="Fused LoRA, recomputing as needed",
+        color="#2f8f5b",
+        phases=TRAINING,
+        norm=None,
+        fused=True,
+        own_backend=True,
+        blocks=True,
+        reuses_norms=True,
+        recompute="auto",
+        dropout="adapter",
+        estimated=None,
     ),
     Implementation(
         "fused_lora",
@@ -263,6 +330,8 @@ PLANNABLE = [entry.name for entry in _DECLARED if entry.estimated]
 ADAPTERS = [name for name in IMPLEMENTATIONS if name != FULL_TRAINING]
 # What a speedup is over, the fairest first: the first of these that a run has. LoRA is for runs without DoRA.
 BASELINES = ("peft_cached", "peft", "peft_paper", "lora")
+# A run also sets its rows against the expert, where it has one.
+RIVALS = (*BASELINES, "peft_tuned", "lora_tuned")
 WIDENED_NOTE = (
     "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
     "instead. That gain is real, but not from fusing DoRA."

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from perf.workload.settings import NF4, SAME_AS_BASE, WORKLOAD_SETTINGS
+from perf.workload.settings import CHUNKED_LOSS, NF4, SAME_AS_BASE, WORKLOAD_SETTINGS
 
 
 class Preset(NamedTuple):
@@ -25,7 +25,16 @@ TYPICAL = {
     "impl": "peft,lora,fused_reuse,fused_adapter_dropout",
     "repeats": 5,
 }
+SFT = TYPICAL | {
+    "lengths": "alpaca",
+    "seq_len": 1024,
+    "batch": 8,
+    "grad_accum": 1,
+    "loss": CHUNKED_LOSS,
+    "impl": "peft,lora,lora_tuned,fused_reuse,fused_adapter_dropout,fused_auto",
+}
 PRESETS = {
+    "sft": Preset("TRL's default job, with padded batches of 8", SFT),
     "typical": Preset("the usual fine-tune, at rank 16 with dropout 0.05", TYPICAL),
     "qlora": Preset("the same on a 4-bit base", TYPICAL | {"quantization": NF4}),
     "paper": Preset(

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError
+from perf.workload import numbers
 from perf.workload.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
 from perf.workload.models import linear_features
 from perf.workload.presets import PRESETS, preset_settings
@@ -24,6 +25,17 @@ from perf.workload.settings import (
 
 LARGE_GPU_MIB = 15_000
 MAX_TOKENS = 2**24
+MOST_REPEATS_UNTIL = 50
+# What `run` measures when it is told nothing about the job. The loss is cut with the layers.
+SMALL_SFT = {"preset": "sft", "model": "SmolLM2-135M", "layers": 2, "loss_tokens": 12}
+SMALL_SFT_ON_A_GPU = {"preset": "sft", "model": "Llama-3.1-8B", "layers": 4, "loss_tokens": 24}
+
+
+def _share(text: str) -> str:
+    percent = numbers.real(text.strip().removesuffix("%"))
+    if not text.strip().endswith("%") or not 0 < percent <= 100:
+        raise InputError(f"--until takes a percentage such as 3%, not {text!r}.")
+    return f"{percent:g}%"
 
 
 class RunOptions:
@@ -67,6 +79,14 @@ class RunOptions:
             gpu_default=10,
             maximum=10_000,
             prominent=True,
+        ),
+    ]
+    until: Annotated[
+        str | None,
+        Setting(
+            "Until",
+            f"Add rounds until every speedup is known to within this, such as 3%, or until --repeats, which is then {MOST_REPEATS_UNTIL} by default.",
+            parse=_share,
         ),
     ]
 
@@ -118,10 +138,11 @@ class Plan:
     device: Device
     given: frozenset[str] = frozenset()  # the flags that the user chose
     notes: tuple[str, ...] = ()  # what the user should know before it starts
+    until: str | None = None
 
     def flags(self) -> dict[str, Any]:
         options = {"impl": ",".join(self.implementations), "backend": self.backend, "repeats": self.repeats}
-        return self.workload.flags() | options
+        return self.workload.flags() | options | {"until": self.until}
 
     def arguments(self) -> list[str]:
         """Every setting spelled out, so that they mean the same on another machine."""
@@ -136,12 +157,19 @@ class Plan:
 
 def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
     """`given` is a `Request`."""
-    chosen = given if "model" in given else {**_default_model(device), **given}
+    is_bare = not given.keys() & {"preset", *WORKLOAD_SETTINGS}
+    chosen = (
+        given
+        if "model" in given
+        else {**(_small_sft(device) if is_bare else _default_model(device)), **given}
+    )
     phase = chosen.get("phase", "gradient")
     single_layer = linear_features(chosen["model"]) is not None
     lacks_bf16 = device.precision == "fp16"
-    preset = preset_settings(given["preset"], phase, single_layer, lacks_bf16) if "preset" in given else {}
+    preset = preset_settings(chosen["preset"], phase, single_layer, lacks_bf16) if "preset" in chosen else {}
     values = {**_defaults(device, phase, single_layer), **preset, **chosen}
+    if "until" in given:
+        values["repeats"] = given.get("repeats", MOST_REPEATS_UNTIL)
 
     for name, workload_kind in inapplicable(chosen).items():
         if given.get(name) and given[name] != SETTINGS[name].unused_value():
@@ -173,9 +201,17 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
     workload = Workload(**{setting.column: values[name] for name, setting in WORKLOAD_SETTINGS.items()})
     implementations = tuple(values["impl"].split(","))
     if "impl" not in given and not workload.dropout:  # then both formulas are the same code
-        implementations = tuple(name for name in implementations if IMPLEMENTATIONS[name].dropout == "peft")
+        implementations = tuple(name for name in implementations if name != "fused_adapter_dropout")
     require_runnable(implementations, workload)
-    return Plan(workload, implementations, values["backend"], values["repeats"], device, frozenset(given))
+    return Plan(
+        workload,
+        implementations,
+        values["backend"],
+        values["repeats"],
+        device,
+        frozenset(given),
+        until=values["until"],
+    )
 
 
 def inapplicable(flags: Mapping[str, Any]) -> dict[str, str]:
@@ -200,6 +236,16 @@ def require_runnable(implementations: tuple[str, ...], workload: Workload) -> No
         raise InputError("matmuls has no dropout and no quantization. Leave out matmuls, or those.")
     if "matmuls" in implementations and (workload.upcast or not workload.autocast):
         raise InputError("matmuls multiplies in half precision. Leave it out, or --upcast and --no-autocast.")
+
+
+def _small_sft(device: Device) -> dict[str, Any]:
+    if device.name == "cpu":
+        return SMALL_SFT | {"precision": device.precision}
+    return (
+        SMALL_SFT_ON_A_GPU
+        if device.memory_mib >= LARGE_GPU_MIB
+        else SMALL_SFT_ON_A_GPU | {"model": "Llama-3.2-1B"}
+    )
 
 
 def _default_model(device: Device) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError
+from perf.workload import lengths as example_lengths
+from perf.workload.lengths import FULL_LENGTH, Examples
 from perf.workload.models import MODEL_HINT, runnable_name
 from perf.workload.setting import Row, Setting, declared_in
 from perf.workload.shape import ALL_LINEAR, target_names
@@ -280,6 +282,23 @@ class Workload:
             added_later=True,
         ),
     ]
+    lengths: Annotated[
+        str,
+        Setting(
+            "Example lengths",
+            f"A data set's ({', '.join(catalog.lengths())}), or a list such as 40,310,95. Each micro-batch is padded to its longest, and cut at the sequence length. {FULL_LENGTH} has no padding.",
+            default=FULL_LENGTH,
+            suggestions=(FULL_LENGTH, *catalog.lengths()),
+            parse=example_lengths.spelt,
+            not_for=[SINGLE_LAYER, INFERENCE],
+            prominent=True,
+            label=lambda row: (
+                row.get("lengths") not in (None, FULL_LENGTH) and example_lengths.label(row["lengths"])
+            ),
+            label_order=4,
+            added_later=True,
+        ),
+    ]
 
     @staticmethod
     def of(row: Row) -> "Workload":
@@ -290,9 +309,34 @@ class Workload:
         )
 
     @property
+    def examples(self) -> Examples:
+        return example_lengths.examples(self.lengths, self.seq_len, self.batch, self.grad_accum)
+
+    @property
     def tokens(self) -> int:
-        """In one iteration."""
-        return self.seq_len * self.batch * self.grad_accum
+        """The real ones, in one iteration."""
+        return (
+            self.seq_len * self.batch * self.grad_accum
+            if self.lengths == FULL_LENGTH
+            else self.examples.tokens
+        )
+
+    def without_padding(self) -> "Workload":
+        """Every example at the mean length, for arithmetic that knows only one."""
+        return self if self.lengths == FULL_LENGTH else self._all_at(self.examples.mean())
+
+    def with_padding(self, longest: bool = False) -> "Workload":
+        """Every example as long as it is padded to: on average, or in the `longest` batch of a training."""
+        if self.lengths == FULL_LENGTH:
+            return self
+        examples = self.examples
+        return self._all_at(
+            examples.longest if longest else examples.positions / (self.batch * self.grad_accum)
+        )
+
+    def _all_at(self, length: float) -> "Workload":
+        scored = round(self.examples.mean(self.loss_tokens))  # padding has no loss
+        return replace(self, lengths=FULL_LENGTH, seq_len=round(length), loss_tokens=scored)
 
     def flags(self) -> dict[str, Any]:
         return {name: getattr(self, setting.column) for name, setting in WORKLOAD_SETTINGS.items()}

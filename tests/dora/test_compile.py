@@ -171,7 +171,8 @@ def test_the_operators_pass_opcheck(formula, device):
     weight, bias, a, b, magnitude = weights_of(model).values()
     sources = [tensor.detach() for tensor in (weight, a, b, magnitude)]
     opcheck(
-        operators.row_norms, (weight, sources, "default", 2.0, F32, False, layer_of(model).fused_state.handle)
+        operators.row_norms,
+        (weight, sources, "default", 2.0, F32, False, layer_of(model).fused_state.handle, None),
     )
 
     x = torch.randn(2, 5, 72, device=device, requires_grad=True)

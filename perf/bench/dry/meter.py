@@ -182,7 +182,7 @@ class Meter(TorchDispatchMode):
         if formula := flop_registry.get(aten.addmm if packet is aten.addmm_ else packet):
             if part == ELEMENTWISE:
                 sides = [*inputs[-2].shape[-2:], inputs[-1].shape[-1]]
-                is_base = is_base_product(sides, self._tokens, self._layer())
+                is_base = is_base_product(sides, [self._tokens], self._layer())
                 part = BASE_PRODUCTS if is_base else ADAPTER_PRODUCTS
             return Call(
                 part, name, _product_unit(outputs[0]), formula(*args, **kwargs, out_val=result), traffic

@@ -18,9 +18,8 @@ from transformers import masking_utils
 
 from perf.bench.dry.meter import Meter
 from perf.dora import window
-from perf.dora.layers import adapter, base
-from perf.dora.ops import backends
-from perf.dora.ops.spare import SpareMemory
+from perf.dora.ops import backends, modes, spare
+from perf.keeping import Kept
 
 aten = torch.ops.aten
 # Those of CUDA's autocast rules that a language model meets and a CPU's autocast lacks: they run in fp32.
@@ -43,8 +42,7 @@ _four_bit_rules = torch.library.Library("bitsandbytes", "IMPL")
 
 
 def install(as_cuda: bool) -> None:
-    for module in (adapter, base, window):
-        vars(module)["PLAIN_TENSORS"] += (FakeTensor,)
+    vars(modes)["PLAIN_TENSORS"] += (FakeTensor,)
     vars(window)["fingerprint"] = lambda weights: Meter.current().fingerprint(weights)
     vars(torch.utils)["swap_tensors"] = _swap
     # Unable to look at the positions, transformers would take each sequence for several, and mask it.
@@ -52,9 +50,9 @@ def install(as_cuda: bool) -> None:
     if find_spec("bitsandbytes"):
         _fake_bitsandbytes()
     # A step in the middle of a run, on a device with room. What a job can do without is no part of its peak.
-    setattr(SpareMemory, "has_room", lambda *_: True)  # noqa: B010
+    vars(spare)["what_to_keep"] = lambda *_: Kept(casts=True, downs=True)
     keep = lambda _, tensors: Meter.current().uncounted(tensors) if as_cuda else tensors  # noqa: E731
-    setattr(SpareMemory, "keep", keep)  # noqa: B010
+    setattr(spare.Budget, "keep_down", keep)  # noqa: B010
     if not as_cuda:
         vars(backends)["best_backend"] = lambda *_: backends.TORCH
         return

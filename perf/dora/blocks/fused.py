@@ -1,7 +1,6 @@
 """The class that a block takes on, in front of its own."""
 
 from collections.abc import Sequence
-from functools import cache, wraps
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -11,29 +10,38 @@ from torch import nn
 from perf.dora.blocks import tracing
 from perf.dora.blocks.shared_input import Together, hand_out
 from perf.dora.blocks.tracing import Forward, Layout
+from perf.dora.hooks import (
+    REPLACED,
+    bound_forward_name,
+    change_class,
+    is_forward_replaced,
+    is_hooked,
+    subclass_with,
+)
 from perf.dora.layers import plan
 from perf.dora.layers.adapter import Unsupported
-from perf.dora.layers.hooks import REPLACED, bound_forward_name, change_class, is_forward_replaced, is_hooked
 from perf.dora.layers.linear import FusedProduct
-from perf.dora.ops.function import FORWARD_PASS, checkpoint_pass
-from perf.dora.ops.spare import SpareMemory
+from perf.dora.passes.attention import knowing_mask
+from perf.dora.passes.stack import MASK, Pass
 from perf.dora.state import LayerState, Options
 
 PLAIN_VALUES = (bool, int, float, str, type(None))
 
 
 class BlockState(LayerState):
-    def __init__(self, options: Options, spare: SpareMemory, own_forward: Forward | None) -> None:
-        super().__init__(options, spare)
+    def __init__(
+        self, options: Options, _pickled_by_0_3: object = None, own_forward: Forward | None = None
+    ) -> None:
+        super().__init__(options)
         self.own_forward = own_forward  # one that was put on the instance, as Liger does
         self.layout: Layout | None = None
         # The attributes, its own and its activation's, that could steer its forward, and what the trace saw.
         self.read: list[tuple[str, list[str]]] = []
         self.seen: list[Any] = []
-        self.was_hooked = False  # in the latest forward pass of a checkpoint
+        self.latest_call = Pass()  # stands in for a pass, where there is none
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockState, (self.options, self.spare, self.own_forward)
+        return BlockState, (self.options, None, self.own_forward)
 
 
 class FusedBlock(nn.Module):
@@ -42,9 +50,9 @@ class FusedBlock(nn.Module):
 
     def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         state, is_compiling = self.fused_state, torch.compiler.is_compiling()
-        forward = self.stock_forward()
+        forward, current = self.stock_forward(), None if is_compiling else state.current_pass()
         try:
-            layers, gate = self.fast_layers()
+            layers, gate = self.fast_layers(current)
             if gate:
                 inputs = (*args, *kwargs.values())
                 if len(inputs) != 1:
@@ -54,6 +62,8 @@ class FusedBlock(nn.Module):
             if not is_compiling:
                 state.record_obstacle(str(obstacle))
             layers = []
+        if current and current.padding and MASK in kwargs:
+            kwargs[MASK] = knowing_mask(current.padding, (state, MASK), kwargs[MASK])
         if not layers:
             return forward(self, *args, **kwargs)
 
@@ -66,7 +76,7 @@ class FusedBlock(nn.Module):
     def stock_forward(self) -> Forward:
         return self.fused_state.own_forward or self.stock.forward
 
-    def fast_layers(self) -> tuple[Sequence[FusedProduct], Any]:
+    def fast_layers(self, current: Pass | None = None) -> tuple[Sequence[FusedProduct], Any]:
         """The layers that may run together now, and an MLP's gate. Raises `Unsupported`."""
         state = self.fused_state
         if self._now_seen() != state.seen:
@@ -85,11 +95,8 @@ class FusedBlock(nn.Module):
             for module in (self._modules.values() if layout.gate else layers)
             if module is not None
         )
-        if not torch.compiler.is_compiling() and (current := checkpoint_pass()):
-            # A recomputation must save what its forward pass saved, even if hooks have come or gone since.
-            if current == FORWARD_PASS:
-                state.was_hooked = is_hooked_now
-            is_hooked_now = state.was_hooked
+        if not torch.compiler.is_compiling():
+            is_hooked_now = (current or state.latest_call).is_hooked(state, is_hooked_now)
         if is_hooked_now:
             raise Unsupported("a module inside it has hooks, or a forward that is not its own")
         return layers, layout.gate
@@ -129,20 +136,8 @@ def _may_steer(key: str, value: Any) -> bool:
     )
 
 
-@cache
-def _fused_class(stock: Any) -> type[FusedBlock]:
-    """Under the same name and with the same signature, by which transformers and accelerate go."""
-
-    @wraps(stock.forward, updated=())
-    def forward(self: FusedBlock, *args: Any, **kwargs: Any) -> Any:
-        return self.fused_forward(*args, **kwargs)
-
-    members = {"stock": stock, "forward": forward, "__module__": stock.__module__}
-    return type(stock.__name__, (FusedBlock, stock), members)
-
-
 def _blank(stock: type) -> FusedBlock:
-    return object.__new__(_fused_class(stock))
+    return object.__new__(subclass_with(FusedBlock, stock))
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -174,7 +169,7 @@ def traced(module: nn.Module) -> tuple[Layout, Forward | None]:
     return layout, own_forward
 
 
-def fuse_block(module: Any, options: Options, spare: SpareMemory) -> None:
+def fuse_block(module: Any, options: Options) -> None:
     """A block that cannot run as one keeps its class."""
     try:
         layout, own_forward = traced(module)
@@ -186,10 +181,10 @@ def fuse_block(module: Any, options: Options, spare: SpareMemory) -> None:
             del vars(module)[name]
     if not isinstance(module, FusedBlock):
         stock: type = type(module)
-        change_class(module, _fused_class(stock))
-        vars(module)["fused_state"] = BlockState(options, spare, own_forward)
+        change_class(module, subclass_with(FusedBlock, stock))
+        vars(module)["fused_state"] = BlockState(options)
     state = module.fused_state
-    state.options, state.own_forward, state.spare = options, own_forward, spare
+    state.options, state.own_forward = options, own_forward
     module.adopt(layout)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
+from perf.dora.hooks import undone_later
 from perf.dora.layers import plan
 from perf.dora.layers.adapter import Unsupported
 from perf.dora.state import LayerState
@@ -35,8 +35,7 @@ class Together:
 
 
 def hand_out(layers: Sequence[nn.Module], together: Together | None) -> None:
-    """torch.compile forbids changes to a module inside a checkpoint. This one is always undone there."""
-    _disable_side_effect_safety_checks_for_current_subtracer(_set, layers, together)
+    undone_later(_set, layers, together)
 
 
 def _set(layers: Sequence[nn.Module], together: Together | None) -> None:

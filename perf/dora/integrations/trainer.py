@@ -14,7 +14,7 @@ from perf.dora.measuring.training_record import TrainingRecord
 from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport, adapted_layers, what_ran
 from perf.dora.reuse import reuse_norms
-from perf.dora.state import BackendChoice, Options
+from perf.dora.state import BackendChoice, Options, Recompute
 
 logger = logging.getLogger("perf.dora")
 
@@ -38,21 +38,27 @@ class ReuseNormsCallback(TrainerCallback):
 class FuseCallback(ReuseNormsCallback):
     """Fuses when training begins, reuses norms, logs the report and records the run in `dorabench.json`.
 
-    The arguments are those of `fuse`.
+    The arguments are those of `fuse`, but here padding is skipped by default.
     """
 
     def __init__(
-        self, *, backend: BackendChoice = "auto", dropout: Formula = "peft", blocks: bool = True
+        self,
+        *,
+        backend: BackendChoice = "auto",
+        dropout: Formula = "peft",
+        blocks: bool = True,
+        skip_padding: bool = True,
+        recompute: Recompute = "always",
     ) -> None:
         super().__init__()
-        self._options = Options(backend, dropout, blocks)
+        self._options = Options(backend, dropout, blocks, skip_padding, recompute)
         self._first_step = True
         self._record: TrainingRecord | None = None
         # What `fuse` foresaw, and from the end of the first step on what really ran.
         self.report: FuseReport | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.on_train_end()  # of a run that was interrupted
+        self._finish()  # a run that was interrupted
         self._first_step, self.report = True, None
         if not adapted_layers(kwargs["model"]):  # the same script may well train every weight for comparison
             warnings.warn(NO_ADAPTER, stacklevel=2)
@@ -81,14 +87,21 @@ class FuseCallback(ReuseNormsCallback):
         if self._record and self.report:
             self._record.end_step(self.report)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: Any = None, state: Any = None, *_: Any, **kwargs: Any) -> None:
+        self._finish()
+        if self.report and "model" in kwargs:
+            self.report = what_ran(kwargs["model"])
+            if lines := self.report.work_left_out():
+                _log(state, "\n".join(lines))
+
+    def _finish(self) -> None:
         self._close()
         if self._record:
             self._record.close()
         self._record = None
 
 
-def _log(state: Any, report: FuseReport) -> None:
+def _log(state: Any, report: FuseReport | str) -> None:
     if state.is_world_process_zero:
         # The lowest level that Python shows when logging has not been configured.
         logger.warning("dorabench: %s", report)

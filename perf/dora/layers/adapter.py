@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from perf.dora.layers.hooks import is_hooked
-from perf.dora.window import PLAIN_TENSORS
+from perf.dora.hooks import is_hooked
+from perf.dora.ops import modes
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SHARDED = "a weight is sharded or quantised"
@@ -77,7 +77,7 @@ def checked_adapter(layer: Any, name: str, a: Tensor, b: Tensor, dropout: float)
         magnitude = holder.weight
     for tensor in (a, b) if magnitude is None else (a, b, magnitude):
         # FSDP1 leaves flat slices between calls, and ZeRO-3 empty tensors.
-        if type(tensor) not in PLAIN_TENSORS or not tensor.numel():
+        if type(tensor) not in modes.PLAIN_TENSORS or not tensor.numel():
             raise Unsupported(SHARDED)
         if tensor.is_meta or tensor.device != device:
             raise Unsupported(OFFLOADED)
@@ -90,7 +90,11 @@ def checked_adapter(layer: Any, name: str, a: Tensor, b: Tensor, dropout: float)
 
 def require_frozen(weight: Tensor, adapter: Adapter) -> None:
     """For a base weight that is not quantised."""
-    if type(weight) not in PLAIN_TENSORS or weight.ndim < 2 or (dtype := weight.dtype) not in FLOAT_DTYPES:
+    if (
+        type(weight) not in modes.PLAIN_TENSORS
+        or weight.ndim < 2
+        or (dtype := weight.dtype) not in FLOAT_DTYPES
+    ):
         raise Unsupported(SHARDED)
     if weight.device != adapter.device:
         raise Unsupported(OFFLOADED)

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from perf.dora.layers.adapter import FLOAT_DTYPES, Adapter, Unsupported
 from perf.dora.ops import compiled
 from perf.dora.ops.backends import backend_for
-from perf.dora.ops.function import transforms_active
+from perf.dora.ops.modes import is_plain, transforms_active
 from perf.dora.ops.norm import layer_gains
 from perf.dora.ops.projections import Dtypes, Frozen
 from perf.dora.ops.selective import hidden_from_policy, is_selective
 from perf.dora.state import LayerState, Options
-from perf.dora.window import PLAIN_TENSORS
 
 # PEFT gets the inputs that are wrong, so that it raises its usual errors.
 UNUSUAL_INPUT = "the input's type, dtype, shape or device is not the usual one"
@@ -94,7 +93,14 @@ class Fused(nn.Module):
         torch_only = state.options.backend == "torch"
         with torch.no_grad():
             return compiled.row_norms(
-                weight, sources, adapter.name, scaling, dtypes.adapter, torch_only, state.handle
+                weight,
+                sources,
+                adapter.name,
+                scaling,
+                dtypes.adapter,
+                torch_only,
+                state.handle,
+                state.stack and state.stack.ticket,
             )
 
     def set_adapter(self, *args: Any, **kwargs: Any) -> None:
@@ -146,6 +152,7 @@ class Rescaled(Fused):
             state.record(backend.name)
             with hidden_from_policy() if is_selective() else nullcontext():
                 norms = state.reused(
+                    state.current_pass(),
                     (adapter.name, scaling, dtypes),
                     (frozen.stored, a, b, magnitude),
                     lambda: layer_gains(
@@ -158,10 +165,6 @@ class Rescaled(Fused):
 def pefts_cache_is_on() -> bool:
     """Older releases of PEFT have no cache."""
     return getattr(dora, "ENABLE_DORA_CACHING", False)
-
-
-def is_plain(x: Tensor) -> bool:
-    return type(x) in PLAIN_TENSORS and not x.is_nested and x.layout is torch.strided
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

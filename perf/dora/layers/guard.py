@@ -13,9 +13,9 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from perf.dora.layers.base import autocast_dtype, is_plain, pefts_cache_is_on
-from perf.dora.layers.hooks import hook_tables
-from perf.dora.ops.function import transforms_active
+from perf.dora.hooks import hook_tables
+from perf.dora.layers.base import autocast_dtype, pefts_cache_is_on
+from perf.dora.ops.modes import is_plain, transforms_active
 
 _settings_of = itemgetter(
     "training",

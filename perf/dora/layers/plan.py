@@ -16,12 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from perf.dora.layers.adapter import Adapter, Unsupported
 from perf.dora.layers.base import UNUSUAL_INPUT, autocast_dtype, pefts_cache_is_on
 from perf.dora.layers.guard import Guard
-from perf.dora.ops import compiled, dropout, function, norm
+from perf.dora.ops import compiled, dropout, function, modes, norm
 from perf.dora.ops.backends import backend_for
 from perf.dora.ops.gate import Gate
 from perf.dora.ops.projections import Casts, Frozen, Parameters, Projections, Settings, casts
 from perf.dora.ops.selective import hidden_from_policy, is_selective
 from perf.dora.ops.units import Tensors, Unit, places_of, unit_of
+from perf.dora.passes.stack import Pass
 from perf.dora.profiling import LAYER_SPAN, span
 from perf.dora.state import LayerState
 
@@ -67,13 +68,25 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
     for layer in layers:
         layer.fused_state.last_backend = backend
 
+    current = state.current_pass()
+    if budget := current and current.budget:
+        budget.devices.add(x.device)
     with span(LAYER_SPAN, *plan.sizes):
-        if not is_selective():
-            return function.run(_prepared_call(state, plan, layers, weights, gate, x), x)
-        with hidden_from_policy() as show_products:
-            call = _prepared_call(state, plan, layers, weights, gate, x)
-            with show_products:
-                return function.run(call, x, may_skip_down=False)
+        if is_selective():
+            with hidden_from_policy() as show_products:
+                call = _prepared_call(state, plan, layers, weights, gate, current)
+                with show_products:
+                    return function.run(call, x, call.for_forward.draw(x), budget, may_skip_down=False)
+        call = _prepared_call(state, plan, layers, weights, gate, current)
+        draw, padding = call.for_forward.draw, current and current.padding
+        if not (padding and padding.fits(x)):
+            return function.run(call, x, draw(x), budget)
+        if not padding.skips(state):
+            return [padding.watch(state, y) for y in function.run(call, x, draw(x), budget)]
+        rows = padding.take(x)
+        # PEFT's random stream has a number for every position.
+        masks = list(map(padding.rows, draw(x))) if state.options.dropout == "peft" else draw(rows)
+        return list(map(padding.spread, function.run(call, rows, masks, budget)))
 
 
 def _prepared_call(
@@ -82,12 +95,12 @@ def _prepared_call(
     layers: Sequence[Any],
     weights: Sequence[Tensor],
     gate: Gate | None,
-    x: Tensor,
+    current: Pass | None,
 ) -> function.Call:
     # Plain LoRA has no norm, and its casts alone are not worth a look at the weights' values.
-    prepared = state.reused(plan.key, weights, Prepared) if plan.settings[0].is_dora else Prepared()
-    has_room = state.spare.has_room(plan.sizes, x)
-    if prepared.call and prepared.call[0] is plan and prepared.call[1].has_room is has_room:
+    prepared = state.reused(current, plan.key, weights, Prepared) if plan.settings[0].is_dora else Prepared()
+    has_room = bool(current and current.keeps_casts)
+    if prepared.call and prepared.call[0] is plan and (has_room or not layers[0].training):
         return prepared.call[1]
     was_reused, call = bool(prepared.gains), _call(state, plan, layers, weights, gate, prepared, has_room)
     if not has_room and layers[0].training:
@@ -194,11 +207,11 @@ def _call(
         )
 
     for_forward = for_backward = unit_with(unpacked, prepared.casts)
-    if not has_room and function.checkpoint_pass():  # where stock PEFT keeps no casts either
+    if not has_room and modes.in_checkpoint():  # where stock PEFT keeps no casts either
         for_backward = unit_with(frozen, [Casts(own.a, own.b) for own in parameters])
     elif unpacked is not frozen:
         for_backward = unit_with(frozen, prepared.casts)
-    return function.Call(state, plan.sizes, has_room, parameters, for_forward, for_backward)
+    return function.Call(state, parameters, for_forward, for_backward)
 
 
 def _run_compiled(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None) -> Tensors:

@@ -14,7 +14,6 @@ from torch import nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainerMemoryTracker
 
-from perf.dora.fusing import forget_spare_memory
 from perf.dora.report import adapted_layers
 
 # Running statistics are small. Some quantised weights are buffers too, and never change.
@@ -86,8 +85,6 @@ def rehearsal(trainer: Any) -> Iterator[tuple[Any, Any]]:
     """
     model, accelerator = trainer.model, trainer.accelerator
     with ExitStack() as stack:
-        forget_spare_memory(model)
-        stack.callback(forget_spare_memory, model)
         stack.callback(torch.cuda.empty_cache)
         stack.callback(Modules(model).restore)
         stack.enter_context(_random_state_kept(trainer.args.device))

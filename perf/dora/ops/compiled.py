@@ -17,7 +17,7 @@ from perf.dora.ops.norm import Gains, layer_gains
 from perf.dora.ops.projections import Casts, Dtypes, Frozen, Projections, Settings
 from perf.dora.ops.torch_backend import joined, sum_dtype
 from perf.dora.ops.units import Unit, places_of, unit_of
-from perf.dora.state import LayerState
+from perf.dora.state import states
 
 
 # A CUDA graph would replay whatever the window held when it was captured.
@@ -30,18 +30,23 @@ def row_norms(
     dtype: torch.dtype,
     torch_only: bool,
     handle: Tensor,
+    ticket: Tensor | None,
 ) -> Tensor:
-    """`sources` are the stored weight, A, B and the magnitude. `handle` finds the layer's reuse window."""
+    """`sources` are the stored weight, A, B and the magnitude. `handle` finds the layer's reuse window.
+
+    There is a `ticket` if compiled code has opened the pass.
+    """
     backend, (_, a, b, magnitude) = backend_for(torch_only, weight.device, weight.dtype, dtype), sources
 
     def compute() -> Gains:
         return layer_gains(backend, weight, a, b, magnitude, scaling, dtype)
 
-    if (state := LayerState.with_handle(handle)) is None:
+    if (state := states.find(handle)) is None:
         return compute().norms
     state.record(backend.name)
+    current = state.stack.compiled_pass if state.stack and ticket is not None else state.current_pass()
     # A copy, because compiled code may overwrite what an operator returns.
-    return state.reused((adapter, scaling, weight.dtype, dtype), sources, compute).norms.clone()
+    return state.reused(current, (adapter, scaling, weight.dtype, dtype), sources, compute).norms.clone()
 
 
 @row_norms.register_fake
@@ -87,7 +92,7 @@ def unit(x: Tensor, *arguments: Any) -> list[Tensor]:
     """The outputs, and then what is saved. `handles` find the records of the layers and their block."""
     *arguments_, handles = arguments
     own = _unit(x, *arguments_)
-    for state in filter(None, map(LayerState.with_handle, handles)):
+    for state in filter(None, map(states.find, handles)):
         state.record(own.groups[0].settings.backend.name)
     outputs, saved = own.allocate(x, for_backward=True)
     own.forward(x, arguments[5], outputs, saved)

@@ -9,78 +9,61 @@ backward pass still needs down's hidden state, and for DoRA its z. They are kept
 memory is spare, and otherwise computed then. Plain LoRA never repeats down's base product.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from perf.dora.ops import modes
 from perf.dora.ops.higher_order import backward_under_autograd
 from perf.dora.ops.projections import Parameters, Projections, Upstream, casts
+from perf.dora.ops.spare import Budget
 from perf.dora.ops.torch_backend import cast, sum_dtype
 from perf.dora.ops.units import GatedMlp, Tensors, Unit, unit_of
 from perf.dora.state import LayerState
 
-FORWARD_PASS, RECOMPUTATION = "_checkpoint_hook", "_recomputation_hook"
 INPUT_CHANGED = (
     "The input of a fused layer was modified by an inplace operation, as in `h += layer(h)`, and the "
     "backward pass needs it unchanged. Write `h = h + layer(h)`, or give the layer `h.clone()`."
 )
 _version_of = attrgetter("_version")
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 class Call(NamedTuple):
     state: LayerState  # of the layer or block
-    kind: Hashable  # see `SpareMemory`
-    has_room: bool
     parameters: Sequence[Parameters]
     # The backward pass holds on to no weight that the norms had unpacked, and may have to cast A and B again.
     for_forward: Unit
     for_backward: Unit
 
 
-def transforms_active() -> bool:
-    """torch.func's transforms and forward-mode differentiation see only into plain operations."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def checkpoint_pass() -> str | None:
-    """Which of its two passes a non-reentrant checkpoint is in, by the name of its hook on saved tensors."""
-    if hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
-        owner = getattr(hooks[0], "__qualname__", "").partition(".")[0]
-        if owner in (FORWARD_PASS, RECOMPUTATION):
-            return owner
-    return None
-
-
-def run(call: Call, x: Tensor, may_skip_down: bool = True) -> Tensors:
+def run(call: Call, x: Tensor, masks: Tensors, budget: Budget | None, may_skip_down: bool = True) -> Tensors:
     unit, state, needs_graph = call.for_forward, call.state, torch.is_grad_enabled()
-    settings = unit.groups[0].settings
-    masks, x = unit.draw(settings.backend, x), cast(x, settings.dtypes.base)
+    x = cast(x, unit.groups[0].settings.dtypes.base)
     outputs, saved = unit.allocate(x, needs_graph)
     if not needs_graph:
         unit.forward(x, masks, outputs, saved)
         return outputs
 
-    late = checkpoint_pass() if unit.gate and may_skip_down else None
+    late = unit.gate is not None and may_skip_down and modes.in_checkpoint()
     parameters = [each for group in call.parameters for kind in group for each in kind]
-    outputs = _apply((call, masks, outputs, saved, bool(late)), x, *parameters)
+    outputs = _apply((call, masks, outputs, saved, late), x, *parameters)
     if late and isinstance(unit, GatedMlp):
         with torch.no_grad():
             unit.second_half(masks, [outputs[0].detach()], saved)
-        if late == RECOMPUTATION:  # it has gone on, as into Gemma's last norm, so keeping would gain nothing
+        if modes.in_backward_pass():  # it has gone on, as into Gemma's last norm, so keeping gains nothing
             state.ends_checkpoint = False
-        elif state.ends_checkpoint and call.has_room and (ctx := outputs[0].grad_fn):
-            ctx.kept = state.spare.keep(saved[-unit.saved_by_down :])
+        elif state.ends_checkpoint and budget and (ctx := outputs[0].grad_fn):
+            ctx.kept = budget.keep_down(saved[-unit.saved_by_down :])
     return outputs
 
 
 class FusedUnit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, arguments: Any, x: Tensor, *_parameters: Tensor | None) -> tuple[Tensor, ...]:
-        (state, kind, _, parameters, for_forward, unit), masks, outputs, saved, is_late = arguments
+        (_, parameters, for_forward, unit), masks, outputs, saved, is_late = arguments
         if is_late:
             for_forward.first_half(x, masks, saved)
         else:
@@ -89,7 +72,7 @@ class FusedUnit(torch.autograd.Function):
         ctx.save_for_backward(x, *saved, *masks[len(seeds) :])
         ctx.kept, ctx.rest = (
             None,
-            (state, kind, parameters, unit, _versions(unit), len(saved), seeds, is_late),
+            (parameters, unit, _versions(unit), len(saved), seeds, is_late),
         )
         return tuple(outputs)
 
@@ -101,7 +84,7 @@ class FusedUnit(torch.autograd.Function):
             if "modified by an inplace operation" in str(error):
                 raise RuntimeError(INPUT_CHANGED) from error
             raise
-        (state, kind, parameters, unit, versions, count, seeds, is_late), kept = ctx.rest, ctx.kept
+        (parameters, unit, versions, count, seeds, is_late), kept = ctx.rest, ctx.kept
         saved, masks = tensors[:count], seeds or tensors[count:]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.rest = ctx.kept = None  # or they would live for as long as the loss does
@@ -109,10 +92,9 @@ class FusedUnit(torch.autograd.Function):
             if versions != _versions(unit):
                 raise RuntimeError("An adapter was modified in place between its forward and backward pass.")
             unit = unit_of([_with_casts(layers) for layers in unit.groups], unit.gate)
-        if torch.is_grad_enabled() or transforms_active() or _is_batched(dys[0]):
+        if torch.is_grad_enabled() or modes.transforms_active() or modes.is_batched(dys[0]):
             return None, *backward_under_autograd(unit, x, masks, parameters, dys)
 
-        state.spare.in_backward_pass(kind, x)
         if kept:
             saved[-len(kept) :] = kept
         elif is_late and not saved[-unit.saved_by_down]._version:  # nothing has been written to it

@@ -11,7 +11,7 @@ from torch import Tensor
 from perf.dora.ops import dropout
 from perf.dora.ops.gate import Gate
 from perf.dora.ops.projections import Projections, Results, Upstream
-from perf.dora.ops.torch_backend import TorchBackend, cast
+from perf.dora.ops.torch_backend import cast
 
 Tensors = Sequence[Tensor]
 # The gradient of x, and for each group of layers that of their joined A and all the others.
@@ -26,6 +26,10 @@ def _outputs(layers: Projections, x: Tensor) -> Tensors:
     """In their final shape: autograd forbids in-place changes to a view that a Function returns."""
     tokens, dtype = x.shape[:-1], layers.settings.dtypes.output
     return [x.new_empty((*tokens, width), dtype=dtype) for width in layers.settings.widths]
+
+
+def _draw(layers: Projections, x: Tensor, width: int | None = None) -> Tensors:
+    return dropout.draw(layers.settings.backend, layers.settings.dropout, x, len(layers.weights), width)
 
 
 def _project(layers: Projections, x: Tensor, masks: Tensors, results: Results) -> None:
@@ -43,8 +47,8 @@ class SharedInput(NamedTuple):
     def groups(self) -> Sequence[Projections]:
         return (self.layers,)
 
-    def draw(self, backend: TorchBackend | None, x: Tensor) -> Tensors:
-        return dropout.draw(backend, self.layers.settings.dropout, x, len(self.layers.weights))
+    def draw(self, x: Tensor) -> Tensors:
+        return _draw(self.layers, x)
 
     def allocate(self, x: Tensor, for_backward: bool) -> tuple[Tensors, Tensors]:
         return _outputs(self.layers, x), self.layers.allocate(x, for_backward)
@@ -82,11 +86,8 @@ class GatedMlp(NamedTuple):
         """How many of the saved tensors are filled in by `second_half`. They come last."""
         return 1 + self.down.settings.is_dora
 
-    def draw(self, backend: TorchBackend | None, x: Tensor) -> Tensors:
-        return [
-            *dropout.draw(backend, self.inward.settings.dropout, x, len(self.inward.weights)),
-            *dropout.draw(backend, self.down.settings.dropout, x, 1, self.width),
-        ]
+    def draw(self, x: Tensor) -> Tensors:
+        return [*_draw(self.inward, x), *_draw(self.down, x, self.width)]
 
     def split_masks(self, masks: Tensors) -> tuple[Tensors, Tensor | None]:
         return (masks[:-1], masks[-1]) if self.down.settings.dropout else (masks, None)

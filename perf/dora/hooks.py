@@ -1,10 +1,12 @@
-"""What other libraries have put around a module's forward."""
+"""What other libraries have put around a module's forward, and how ours gets in beside that."""
 
-from functools import partial
+from collections.abc import Callable, Container
+from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
 REPLACED = "another library has replaced its forward"
 
@@ -16,6 +18,20 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
         module._backward_hooks,
         module._backward_pre_hooks,
     )
+
+
+def remove_hooks(module: nn.Module, hooks: Container[Callable[..., Any]]) -> None:
+    """Without their handles, which a copy of the module would not have."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def undone_later(change: Callable[..., None], *arguments: Any) -> None:
+    """torch.compile forbids changes to an object inside a checkpoint. This one is always undone there."""
+    _disable_side_effect_safety_checks_for_current_subtracer(change, *arguments)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -34,6 +50,18 @@ def is_forward_replaced(module: nn.Module) -> bool:
     """Whether a call may never reach the forward of the module's class."""
     found = module.__dict__.get(bound_forward_name(module))
     return found is not None and found != type(module).forward.__get__(module)
+
+
+@cache
+def subclass_with(ours: type[nn.Module], stock: Any) -> Any:
+    """It calls `fused_forward`, under the name and signature by which transformers and accelerate go."""
+
+    @wraps(stock.forward, updated=())
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.fused_forward(*args, **kwargs)
+
+    members = {"stock": stock, "forward": forward, "__module__": stock.__module__}
+    return type(stock.__name__, (ours, stock), members)
 
 
 def change_class(module: nn.Module, new: type[nn.Module]) -> None:

@@ -1,0 +1,129 @@
+"""One pass's padding. A site, such as a fused unit, takes the live rows of its input and spreads its outputs.
+
+The batch keeps its shape between sites, so examples never meet. Every gradient that comes back to a site is
+looked at, both while the sites are watched and once they skip.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Set
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from perf.dora.ops import modes
+from perf.dora.ops.selective import is_selective
+
+
+class Indices(NamedTuple):
+    live: Tensor  # the position of each live row
+    nearest: Tensor  # for each position, its own row or else a live one nearby
+
+
+class Padding:
+    def __init__(
+        self, live: Tensor, sites: Set[Hashable] | None, conclude: Callable[["Padding", bool], None]
+    ) -> None:
+        """`live` is [batch, length], on the CPU. Without `sites` that may skip, all are computed and watched.
+
+        `conclude` hears after a backward pass whether a gradient has reached a position that is not live.
+        """
+        self.live, self.sites, self._conclude = live, sites, conclude
+        self.watched: set[Hashable] = set()
+        self.masks: dict[Hashable, Any] = {}  # see attention.py
+        self._indices: dict[torch.device, Indices] = {}
+        self._gradients: dict[torch.device, list[Tensor]] = defaultdict(list)  # their norms by position
+        self._awaits_end = False
+
+    def fits(self, x: Tensor) -> bool:
+        """A selective checkpoint needs the same operations in both of its passes, which ours are not."""
+        return modes.is_plain(x) and x.ndim > 2 and x.shape[:2] == self.live.shape and not is_selective()
+
+    def skips(self, site: Hashable) -> bool:
+        return self.sites is not None and site in self.sites
+
+    def indices(self, device: torch.device) -> Indices:
+        if device not in self._indices:
+            flat = self.live.flatten()
+            own = flat.nonzero()[:, 0], flat.cumsum(0).sub_(1).clamp_min_(0)
+            self._indices[device] = Indices(*(each.to(device, non_blocking=True) for each in own))
+        return self._indices[device]
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.indices(x.device).live)
+
+    def take(self, x: Tensor) -> Tensor:
+        """`rows` under autograd. If x has just been spread, they are still at hand."""
+        rows, state = vars(x).get("live_rows", (None, None))
+        if state == (self, x._version, x.grad_fn) and not (x._backward_hooks or x.retains_grad):
+            return rows
+        return _Take.apply(x, self)
+
+    def spread(self, rows: Tensor, is_taken_next: bool = False) -> Tensor:
+        y = _Spread.apply(rows, self)
+        if is_taken_next:
+            vars(y)["live_rows"] = rows, (self, y._version, y.grad_fn)
+        return y
+
+    def watch(self, site: Hashable, y: Tensor, positions: int = 1) -> Tensor:
+        """For an output that has every position, in the dimension `positions`."""
+
+        def look(dy: Tensor | None) -> None:
+            self.watched.add(site)
+            if dy is not None:
+                self.look_at(dy.transpose(1, positions))
+
+        if y.requires_grad and (self.sites is None or site in self.sites):
+            y.register_hook(look)
+        return y
+
+    def look_at(self, dy: Tensor) -> None:
+        if not modes.is_batched(dy):
+            self.await_end()
+            norms = torch.linalg.vector_norm(dy.detach(), dim=tuple(range(2, dy.ndim)))
+            self._gradients[dy.device].append(norms)
+
+    def await_end(self) -> None:
+        if not self._awaits_end:
+            self._awaits_end = True
+            modes.after_backward_pass(self._end)
+
+    def _end(self) -> None:
+        """It waits for each device once."""
+        found = [torch.stack(norms).amax(0).float().cpu() for norms in self._gradients.values()]
+        self._awaits_end = False
+        self._gradients.clear()
+        self.masks.clear()
+        # An overflow in fp16 spreads NaN to every position, and a loss of zero reaches none.
+        if found and (norms := torch.stack(found).amax(0)).isfinite().all() and norms.any():
+            self._conclude(self, bool(norms[~self.live].any()))
+
+
+class _Take(torch.autograd.Function):
+    """Autograd's own would add the rows up atomically, and save the indices through a checkpoint's hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, padding: Padding) -> Tensor:
+        ctx.padding = padding
+        return padding.rows(x)
+
+    @staticmethod
+    def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None]:
+        live = ctx.padding.live
+        dx = drows.new_zeros((live.numel(), *drows.shape[1:]))
+        return dx.index_copy_(0, ctx.padding.indices(dx.device).live, drows).unflatten(0, live.shape), None
+
+
+class _Spread(torch.autograd.Function):
+    """Padding gets copies of live rows. That is one operation, and unlike zeros they can be normalised."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, padding: Padding) -> Tensor:
+        ctx.padding, y = padding, rows.new_empty((*padding.live.shape, *rows.shape[1:]))
+        torch.index_select(rows, 0, padding.indices(rows.device).nearest, out=y.flatten(0, 1))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        ctx.padding.look_at(dy)
+        return ctx.padding.rows(dy), None
