@@ -89,6 +89,7 @@ def peak_mib(work: Callable[[], object], device: torch.device, resident: Iterabl
         work()
         return torch.cuda.max_memory_allocated(device) / 2**20
 
+    gc.collect()  # the profiler warns of memory that is freed without its having seen it taken
     before = sum({tensor.data_ptr(): tensor.nbytes for tensor in resident}.values())
     # The profiler hears from the allocator itself, so it sees inside operators and compiled code too.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:

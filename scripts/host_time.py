@@ -64,7 +64,7 @@ def tiny_llama(name: str) -> Any:
     config = LoraConfig(r=2, lora_dropout=0.05, use_dora=method.is_dora, target_modules="all-linear")
     model = get_peft_model(base, config).train()
     if method.fused:
-        fuse(model, dropout=method.dropout, blocks=method.blocks)
+        fuse(model, **method.options)
     return model
 
 

@@ -44,6 +44,12 @@ def bitsandbytes(monkeypatch):
         yield pytest.importorskip("bitsandbytes")
 
 
+@pytest.fixture
+def skipping_always_pays(monkeypatch):
+    """The tests' models are so small that it would not."""
+    monkeypatch.setattr("perf.dora.passes.watch.MIN_SECONDS_SAVED", 0)
+
+
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
     """It takes longer to start, and to find the devices, than most tests take."""

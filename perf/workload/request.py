@@ -27,7 +27,7 @@ LARGE_GPU_MIB = 15_000
 MAX_TOKENS = 2**24
 MOST_REPEATS_UNTIL = 50
 # What `run` measures when it is told nothing about the job. The loss is cut with the layers.
-SMALL_SFT = {"preset": "sft", "model": "SmolLM2-135M", "layers": 2, "loss_tokens": 12}
+SMALL_SFT = {"preset": "sft", "model": "SmolLM2-135M", "layers": 1, "loss_tokens": 6}
 SMALL_SFT_ON_A_GPU = {"preset": "sft", "model": "Llama-3.1-8B", "layers": 4, "loss_tokens": 24}
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from perf.dora import fuse, what_ran
-from perf.dora.ops import backends, dropout, reference
+from perf.dora.ops import backends, dropout, reference, self_check
 from perf.dora.report import adapted_layers
 from tests.dora.helpers import F32, assert_within_twice_pefts_error, perturb
 
@@ -129,3 +129,17 @@ def compare_block(model, precision, formula="peft", reentrant=None, wrap=lambda 
     assert_within_twice_pefts_error(results(wrap(model), x, autocast, reentrant), stock, exact, pefts_exact)
     ran = what_ran(model)
     assert ran.blocks == ["base_model.model.0"] and not (ran.skipped or ran.sometimes_skipped_blocks), ran
+
+
+def backend_after_self_check(monkeypatch, kind, base, adapter, device="cpu"):
+    """Of an MLP with dropout, on a back end that must check itself first."""
+    monkeypatch.setattr(backends, "best_backend", lambda *_: backends.SelfChecking.of(kind))
+    monkeypatch.setattr(self_check, "distrusted", set())
+    self_check._passes.cache_clear()
+    fuse(
+        model := adapted_block(base=base, adapter=adapter, device=device, lora_dropout=0.25),
+        dropout="adapter",
+    )
+    model(torch.ones(3, HIDDEN, device=device, dtype=base))
+    self_check._passes.cache_clear()
+    return "torch" if self_check.distrusted else what_ran(model).backends.popitem()[1]

@@ -84,6 +84,14 @@ def gradients(model, tokens):
     return [loss.detach(), *trained]
 
 
+def padded_batch(lengths=(9, 3, 5), side="right", seed=0):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    mask = mask if side == "right" else mask.flip(1)
+    tokens = torch.randint(3, 64, mask.shape, generator=torch.Generator().manual_seed(seed)) * mask
+    labels = tokens.masked_fill(mask == 0, -100)
+    return {"input_ids": tokens, "attention_mask": mask, "labels": labels, "use_cache": False}
+
+
 def layer_of(model):
     return model.base_model.model[0]
 

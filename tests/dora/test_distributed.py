@@ -12,8 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from perf.dora import fuse, reuse_norms, what_ran
+from perf.dora.passes import recompute, watch
 from perf.dora.report import adapted_layers
-from tests.dora.helpers import ALL_RAN, count_norms, dora_llama
+from tests.dora.helpers import ALL_RAN, count_norms, dora_llama, padded_batch
 
 RANKS = 2
 
@@ -39,6 +40,31 @@ def sharded(model):
     return model
 
 
+def padded_ranks(rank):
+    """Each rank skips and keeps as its own batch allows, unless its layers talk to the others."""
+
+    def gradients(wrap, talks, **options):
+        model = dora_llama().train()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        if talks:
+            mlp = model.base_model.model.model.layers[0].mlp
+            mlp.register_forward_pre_hook(lambda *_: distributed.all_reduce(torch.ones(1)))
+        if options:
+            fuse(model, **options)
+        model = wrap(model)
+        for lengths in [((9, 3), (6, 6)), ((4, 8), (7, 2)), ((5, 5), (3, 9))]:
+            model(**padded_batch(lengths[rank])).loss.backward()
+        trained = [p.grad for p in model.parameters() if p.requires_grad]
+        return [getattr(each, "full_tensor", each.clone)() for each in trained], what_ran(model)
+
+    watch.MIN_SECONDS_SAVED = 0
+    for wrap, talks in ((DistributedDataParallel, False), (sharded, False), (DistributedDataParallel, True)):
+        ours, report = gradients(wrap, talks, skip_padding=True, recompute="auto")
+        torch.testing.assert_close(ours, gradients(wrap, talks)[0])
+        assert report.padding_skipped and (report.why_recomputed == recompute.COMMUNICATES) == talks
+        assert (report.recomputed == 1) == talks
+
+
 def rank_main(rank, rendezvous):
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     torch.set_num_threads(1)
@@ -62,6 +88,7 @@ def rank_main(rank, rendezvous):
             assert {layer.last_backend for layer in adapted_layers(model).values()} == {"torch"}
             assert str(what_ran(model)) == ALL_RAN
             assert len(norms) == 14 * (2 if window is reuse_norms else 4)
+    padded_ranks(rank)
     distributed.destroy_process_group()
 
 

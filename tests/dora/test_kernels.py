@@ -1,17 +1,15 @@
 """The kernels' numbers: on a GPU, or in Triton's interpreter, which test_without_gpu.py starts."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from perf.dora import fuse, what_ran
 from perf.dora.ops import backends, norm, reference
 from perf.dora.ops.backends import TORCH
 from perf.dora.ops.gate import ACTIVATIONS, Gate
-from tests.dora.blocks import KINDS, adapted_block, compare_block
+from tests.dora.blocks import KINDS, adapted_block, backend_after_self_check, compare_block
 from tests.dora.helpers import (
     BF16,
     F16,
@@ -96,8 +94,8 @@ def test_compose_forward_and_backward(triton, base, adapter, shape):
 
 
 @pytest.mark.parametrize(("base", "adapter"), DTYPE_PAIRS)
-def test_the_self_check_passes(base, adapter):
-    assert backends.checked_triton(DEVICE, base, adapter).name == "triton"
+def test_the_self_check_passes(triton, base, adapter, monkeypatch):
+    assert backend_after_self_check(monkeypatch, type(triton), base, adapter, DEVICE) == "triton"
 
 
 # bf16 through a whole layer is left to the GPU cases of test_accuracy.py: the interpreter rounds it wrongly.
@@ -164,21 +162,12 @@ def test_compiled_code_keeps_the_kernels(chosen, monkeypatch):
     assert launches == [[1]] * 3
 
 
-class Tf32(TorchDispatchMode):
-    """PyTorch's fp32 products keep 10 bits of each operand, as under `tf32=True`."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.overloadpacket.__name__.rstrip("_") in ("mm", "addmm") and args[-1].dtype == F32:
-            args = (*args[:-2], *((each.view(torch.int32) & -(1 << 13)).view(F32) for each in args[-2:]))
-        return operator(*args, **kwargs or {})
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("base", [F32, BF16])
-def test_the_self_check_passes_under_tf32(base, request):
+def test_the_self_check_passes_under_tf32(triton, base, request, monkeypatch):
     request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
     torch.set_float32_matmul_precision("high")
-    with Tf32() if INTERPRETED else nullcontext():
-        assert backends.checked_triton(DEVICE, base, F32).name == "triton"
+    assert backend_after_self_check(monkeypatch, type(triton), base, F32, DEVICE) == "triton"
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import time
 
@@ -11,8 +12,10 @@ from perf import stopwatch
 from perf.dora import Comparison, FuseCallback, fuse, measure, what_ran
 from perf.dora.layers.base import Fused
 from perf.dora.measuring.comparison import Timing
-from tests.dora.helpers import ALL_RAN, dora_llama, llama
+from tests.dora.helpers import ALL_RAN, dora_llama, llama, padded_batch
 from tests.dora.test_trainer import SECRET, trainer_of
+
+ADAPTER, AUTO = 'dropout="adapter"', 'recompute="auto"'
 
 
 def runs_in(folder):
@@ -60,11 +63,15 @@ def test_fusing_gradients_and_mode_are_as_they_were_and_no_callback_hears_of_it(
     assert (report := what_ran(model)).dropout == "adapter" and len(report.fused) == 14 and not report.blocks
 
 
-@pytest.mark.parametrize(("dropout", "formulas"), [(0.1, ["peft", "adapter"]), (0.0, ["peft"])])
+@pytest.mark.parametrize(
+    ("dropout", "lines"), [(0.1, ["", ADAPTER, f"{ADAPTER}, {AUTO}"]), (0.0, ["", AUTO])]
+)
 @pytest.mark.parametrize("use_dora", [True, False])
-def test_it_times_each_formula_compares_and_records(dropout, formulas, use_dora, tmp_path):
+def test_it_times_each_formula_compares_and_records(dropout, lines, use_dora, tmp_path):
     found = measure(trainer_of(dora_llama(lora_dropout=dropout, use_dora=use_dora), tmp_path), seconds=0)
-    assert [timing.dropout for timing in found.fused] == formulas and found.steps == 4
+    assert [timing.line for timing in found.fused] == [
+        f"FuseCallback({each})" for each in lines
+    ] and found.steps == 4
     assert all(len(each.samples_ms) == 5 and each.peak_mib > 0 for each in (found.stock, *found.fused))
     assert found.loss_difference < 1e-6 and 0 < found.gradient_difference < 1e-5
     assert ALL_RAN.replace("DoRA", "DoRA" if use_dora else "LoRA") in str(found)
@@ -74,6 +81,22 @@ def test_it_times_each_formula_compares_and_records(dropout, formulas, use_dora,
         run["job"].items() >= {"rank": 4, "dropout": dropout, "checkpointing": True, "grad_accum": 1}.items()
     )
     assert SECRET not in found.path.read_text() and str(tmp_path) not in found.path.read_text()
+
+
+def test_on_padded_batches_it_says_where_the_gain_comes_from(tmp_path, skipping_always_pays, capsys):
+    batch = padded_batch((9, 3) * 4)
+    data = [
+        {name: batch[name][row] for name in ("input_ids", "attention_mask", "labels")} for row in range(8)
+    ]
+    trainer = trainer_of(dora_llama(lora_dropout=0.1), tmp_path, data=data, per_device_train_batch_size=8)
+    found = measure(trainer, seconds=0)
+    assert list(gains := found.gains()) == ["fusing", "skipping padding", "recomputing less"]
+    assert math.prod(gains.values()) == pytest.approx(found.speedup(found.fused[-1])[0])
+    assert all(
+        part in str(found) for part in ("33% padding", "× from skipping padding", "Padding was skipped")
+    )
+    assert 0 < found.gradient_difference < 1e-5 and "Measuring" in capsys.readouterr().err
+    assert runs_in(tmp_path)[0]["job"]["padding"] == pytest.approx(1 / 3)
 
 
 def test_with_time_to_spare_it_takes_whole_steps_and_more_rounds(tmp_path, monkeypatch):
@@ -96,7 +119,7 @@ def test_stock_running_out_of_memory_is_a_result(tmp_path, monkeypatch):
     monkeypatch.setattr("peft.tuners.lora.dora.DoraLinearLayer.forward", too_large)
     found = measure(trainer, seconds=0)
     assert found.stock.status == "oom" and found.loss_difference is None
-    assert "Stock PEFT runs out of memory, and fused does not. Add callbacks=[FuseCallback()]" in str(found)
+    assert "Stock PEFT runs out of memory, and fused does not. Add callbacks=[FuseCallback(" in str(found)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ class BaseProducts(TorchDispatchMode):
 @pytest.fixture
 def free(monkeypatch):
     def set_to(count):
-        monkeypatch.setattr(spare, "never_used_bytes", lambda _: count)
+        monkeypatch.setattr(spare, "capacity", lambda _: count)
+        monkeypatch.setattr(spare, "usage", lambda _: spare.Usage(0, 0))
 
     return set_to
 
@@ -51,23 +52,21 @@ def test_plain_lora_never_repeats_the_last_product(free):
     )
 
 
-@pytest.mark.parametrize(
-    ("formula", "counts"), [("adapter", [9, 8, 8, 9, 8]), ("peft", [17, 16, 16, 17, 16])]
-)
-def test_dora_keeps_it_once_as_many_tokens_have_left_room(formula, counts, free):
+@pytest.mark.parametrize(("formula", "counts"), [("adapter", [9, 8, 8, 8]), ("peft", [17, 16, 16, 16])])
+def test_dora_keeps_it_once_a_pass_has_left_room(formula, counts, free):
     free(PLENTY)
     with reuse_norms(model := fused_mlp(formula)):
-        runs = [micro_batch(model, tokens) for tokens in (9, 9, 5, 11, 11)]
+        runs = [micro_batch(model, tokens) for tokens in (9, 9, 5, 11)]
     assert [count for _, count in runs] == counts
     torch.testing.assert_close(runs[0][0], runs[1][0], rtol=0, atol=0)
 
 
-def test_the_fullest_micro_batch_decides(free):
+def test_each_pass_decides_by_the_room_that_there_is(free):
     model, counts = fused_mlp(), []
-    for count in (PLENTY, 0, PLENTY, PLENTY):
+    for count in (PLENTY, PLENTY, 0, PLENTY):
         free(count)
         counts.append(micro_batch(model)[1])
-    assert counts == [9, 8, 9, 9]
+    assert counts == [9, 8, 9, 8]
 
 
 def test_a_recomputation_that_goes_on_repeats_nothing_twice_and_keeps_nothing(free):
@@ -107,15 +106,15 @@ def test_without_room_no_more_is_held_at_the_loss_than_under_stock_peft(use_dora
             assert (held(model) <= stock + 2 * norms_and_gains * use_dora) == (count == 0)
 
 
-def test_this_machine_tells_what_it_has_never_used():
-    assert spare.never_used_bytes(torch.device("cpu")) < 0.9 * spare.host_bytes()
-    assert spare.never_used_bytes(torch.device("meta")) == 0
+def test_this_machine_tells_its_room_and_another_kind_of_device_has_none():
+    cpu = torch.device("cpu")
+    assert 0 < spare.usage(cpu).peak < spare.capacity(cpu) <= 0.9 * spare.host_bytes()
+    assert spare.usage(torch.device("meta")).peak == torch.inf
 
 
 @pytest.mark.gpu
 def test_a_gpus_peak_counts_after_it_has_been_freed():
     device = torch.device("cuda", 0)
-    torch.cuda.empty_cache()
-    before = spare.never_used_bytes(device)
     torch.empty(2**30, dtype=torch.uint8, device=device)
-    assert before - spare.never_used_bytes(device) >= 2**30
+    used, peak = spare.usage(device)
+    assert used + 2**30 <= peak and used < spare.capacity(device)

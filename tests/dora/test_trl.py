@@ -14,6 +14,7 @@ from tests.dora.helpers import count_norms, llama, perturb
 trl = pytest.importorskip("trl")
 Dataset = pytest.importorskip("datasets").Dataset
 
+pytestmark = pytest.mark.usefixtures("skipping_always_pays")
 STEPS, LAYERS = 3, 14
 WORDS = ["<pad>", "<unk>", "<end>", *(f"w{number}" for number in range(61))]
 
@@ -26,7 +27,10 @@ def tokenizer():
 
 
 def texts(start):
-    return ["".join(f" w{(start + 7 * row + word**2) % 61}" for word in range(5)) for row in range(12)]
+    return [
+        "".join(f" w{(start + 7 * row + word**2) % 61}" for word in range(2 + 5 * row % 7))
+        for row in range(12)
+    ]
 
 
 def sft(arguments, **more):
@@ -82,9 +86,10 @@ def trained(make_trainer, folder, *callbacks):
 @pytest.mark.parametrize("make_trainer", [sft, dpo, grpo])
 def test_trl_trains_fused_as_it_does_on_stock_peft(make_trainer, tmp_path, monkeypatch):
     (_, expected), norms = trained(make_trainer, tmp_path), count_norms(monkeypatch)
-    model, moved = trained(make_trainer, tmp_path, FuseCallback())
+    model, moved = trained(make_trainer, tmp_path, FuseCallback(recompute="auto"))
     assert expected.norm() > 0.01 and (moved - expected).norm() < 1e-3 * expected.norm()
-    assert len(what_ran(model).blocks) == 4
+    assert len(what_ran(model).blocks) == 4 and (make_trainer is grpo or what_ran(model).padding_skipped)
+    assert what_ran(model).recomputed < 0.5
     assert len(what_ran(model).fused) == LAYERS and len(norms) == STEPS * LAYERS
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,11 +12,11 @@ import pytest
 import torch
 
 from perf import paths
-from perf.dora.ops import backends
-from perf.dora.ops.backends import TORCH
+from perf.dora.ops import backends, self_check
 from perf.dora.ops.gate import GELU, GELU_TANH, SILU
 from perf.estimate.pricing import INSTRUCTIONS_PER_ELEMENT
-from tests.dora.helpers import BF16, F16, F32
+from tests.dora.blocks import backend_after_self_check
+from tests.dora.helpers import BF16, F16, F32, Operations
 
 triton = pytest.importorskip("triton")
 
@@ -42,6 +43,8 @@ def build(kernel, capability, pointers, constants, **options):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    from perf.dora.ops.kernels.launch import OPTIONS
+
     types = {"scaling": "fp32", **pointers, **dict.fromkeys(constants, "constexpr")}
     signature = {name: types.get(name, "i32") for name in kernel.arg_names}
     aligned = {
@@ -50,7 +53,7 @@ def build(kernel, capability, pointers, constants, **options):
         if name not in {*constants, *kernel.do_not_specialize, "scaling"}
     }
     source = ASTSource(kernel, signature, constants, aligned)
-    built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=OPTIONS | options)
     assert not races(built)
     return built
 
@@ -161,67 +164,85 @@ def test_estimates_count_the_instructions_that_the_kernels_have():
     assert counted == pytest.approx(INSTRUCTIONS_PER_ELEMENT, rel=0.25)
 
 
-def test_a_direct_launch_passes_what_tritons_own_would():
-    """Under the idle driver of the host's probe, for inputs that Triton compiles differently."""
-    program = """
-import torch, triton
-from scripts.host_time import pretend_to_be_a_gpu
-from perf.dora.ops.kernels import compose, launch
-pretend_to_be_a_gpu()
-seen = []
-triton.runtime.driver.active.launcher_cls = lambda source, _: lambda *args: seen.append((source.hash(), args))
-z, gain = torch.ones(9, 32), torch.ones(33)
-cases = [(z, gain[:32], None), (z[:1], gain[:32], None), (z, gain[1:], None), (z, gain[:32], gain[:32])]
-for case in cases:
-    compose.compose(*case, z)
-for case in cases:
-    launch._compiled, kept = {}, launch._compiled
-    compose.compose(*case, z)
-    launch._compiled = kept
-    compose.compose(*case, z)
-    (own_kernel, own), (kernel, direct) = seen[-2:]
-    assert kernel == own_kernel and direct[6:9] == (None,) * 3
-    assert all(a is b or a == b for a, b in zip(own[:6] + own[9:], direct[:6] + direct[9:], strict=True))
-assert len({kernel for kernel, _ in seen}) == 3
-"""
-    done = subprocess.run([sys.executable, "-c", program], cwd=paths.ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+@pytest.mark.skipif(not shutil.which("gcc"), reason="the mock driver is built with gcc")
+@pytest.mark.parametrize("words", ["train 90 adapter peft", "compare_launches 80"])
+def test_the_compiled_kernels_on_a_mock_card(words):
+    program, *arguments = words.split()
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-m", f"tests.mock_gpu.{program}", *arguments]
+    done = subprocess.run(command, cwd=paths.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "fusion" not in done.stderr, done.stderr[-3000:]
 
 
-class WrongGradient(backends.TorchBackend):
+class Sound(backends.TorchBackend):
+    name = "sound"
+
+    def drop(self, mask, p, x, gradient=None):
+        return super().drop(self.drawn(mask, p, x), p, x, gradient)
+
+    def activate_backward(self, gate, zs, gain, mask, p, dh, ddropped):
+        return super().activate_backward(gate, zs, gain, self.drawn(mask, p, dh), p, dh, ddropped)
+
+    def drawn(self, mask, p, x):
+        """The check gives seeds, as the Triton back end draws them."""
+        seeded = torch.Generator().manual_seed(0)
+        return mask if mask.dtype is torch.bool else torch.rand(x.shape, generator=seeded) >= p
+
+
+class WrongGradient(Sound):
     def compose_backward(self, dys, zs, gains):
         return super().compose_backward(dys, [z * 1.05 for z in zs], gains)
 
 
-class WrongActivation(backends.TorchBackend):
+class WrongActivation(Sound):
     def activate(self, gate, *rest):
-        return super().activate(gate._replace(name=SILU), *rest)
+        return super().activate(gate._replace(name=GELU), *rest)
 
 
-class OneWrongRow(backends.TorchBackend):
+class DropsTooLittle(Sound):
+    def drawn(self, mask, p, x):
+        return super().drawn(mask, 0.5 * p, x)
+
+
+class OtherMaskBackward(Sound):
+    def activate_backward(self, gate, zs, gain, mask, p, dh, ddropped):
+        return super().activate_backward(gate, zs, gain, self.drawn(mask, p, dh).flip(0), p, dh, ddropped)
+
+
+class OneWrongRow(Sound):
     def squared_norms(self, *arguments):
         squares = super().squared_norms(*arguments)
         squares[-1] += 0.05 * squares.max()
         return squares
 
 
-class CannotLaunch(backends.TorchBackend):
-    def squared_norms(self, *_):
+class CannotLaunch(Sound):
+    def compose(self, *_):
         raise RuntimeError("no C compiler")
 
 
 @pytest.mark.parametrize(
     ("broken", "cause"),
     [
-        (WrongGradient, "magnitude gradient"),
-        (WrongActivation, "gelu"),
+        (WrongGradient, "compose_backward"),
+        (WrongActivation, "activate"),
+        (DropsTooLittle, "was dropped"),
+        (OtherMaskBackward, "activate_backward"),
         (OneWrongRow, "norm"),
         (CannotLaunch, "compiler"),
     ],
 )
 def test_a_failed_self_check_warns_and_falls_back(broken, cause, monkeypatch):
-    monkeypatch.setattr("perf.dora.ops.triton_backend.TritonBackend", broken)
-    random_state = torch.get_rng_state()
     with pytest.warns(RuntimeWarning, match=cause):
-        assert backends.checked_triton(torch.device("cpu"), BF16, BF16) is TORCH
-    assert torch.equal(torch.get_rng_state(), random_state)
+        assert backend_after_self_check(monkeypatch, broken, BF16, BF16) == "torch"
+
+
+def test_the_self_check_is_outside_the_callers_modes_and_leaves_the_random_stream_alone(monkeypatch):
+    def run(kind):
+        with Operations() as operations:
+            name = backend_after_self_check(monkeypatch, kind, BF16, BF16)
+        return name, operations.names, torch.rand(1)
+
+    checked = run(Sound)
+    monkeypatch.setattr(self_check, "_run_unit", lambda *_: None)
+    monkeypatch.setattr(self_check, "_run_norm", lambda *_: None)
+    assert checked[0] == "sound" and checked == run(Sound)

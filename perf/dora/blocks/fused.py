@@ -63,7 +63,7 @@ class FusedBlock(nn.Module):
                 state.record_obstacle(str(obstacle))
             layers = []
         if current and current.padding and MASK in kwargs:
-            kwargs[MASK] = knowing_mask(current.padding, (state, MASK), kwargs[MASK])
+            kwargs[MASK] = knowing_mask(current.padding, (id(state), MASK), kwargs[MASK])
         if not layers:
             return forward(self, *args, **kwargs)
 
@@ -96,7 +96,7 @@ class FusedBlock(nn.Module):
             if module is not None
         )
         if not torch.compiler.is_compiling():
-            is_hooked_now = (current or state.latest_call).is_hooked(state, is_hooked_now)
+            is_hooked_now = (current or state.latest_call).is_hooked(id(state), is_hooked_now)
         if is_hooked_now:
             raise Unsupported("a module inside it has hooks, or a forward that is not its own")
         return layers, layout.gate

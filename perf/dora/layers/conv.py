@@ -10,7 +10,7 @@ from perf.dora.layers.base import Rescaled
 from perf.dora.ops.projections import Dtypes, Frozen
 
 
-def _one_filter_a_row(weight: Tensor) -> Tensor:
+def _one_filter_a_row(weight: Tensor, _dtype: object) -> Tensor:
     return weight.flatten(1)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from perf.dora.layers.adapter import Adapter, Unsupported, checked_adapter, require_frozen, sole_name
 from perf.dora.layers.base import Rescaled
-from perf.dora.ops.projections import Dtypes, Frozen
+from perf.dora.ops.projections import Dtypes, Frozen, transposed
 
 
 class FusedEmbedding(Rescaled, Embedding):
@@ -27,7 +27,7 @@ class FusedEmbedding(Rescaled, Embedding):
 
     def fast_forward(self, x: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
         # The norm is of each feature over the whole vocabulary.
-        gain = self.gain(Frozen(self.base().weight, torch.t), adapter, dtypes)
+        gain = self.gain(Frozen(self.base().weight, transposed), adapter, dtypes)
         y = self.base()(x)
         low_rank = (gain * adapter.scaling) * (self._embed(x, adapter.a.T) @ adapter.b.T)
         # Gemma's table scales its own output. PEFT scales the adapter's too, which 0.17 did not.

@@ -1,5 +1,6 @@
 """Fused layers on a bitsandbytes NF4 or FP4 base. Imported only for a model that has one."""
 
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -54,8 +55,12 @@ def _quant_state(base: Any, weight: Any) -> Any:
     return weight.quant_state
 
 
-def _dequantised(base: Any, weight: Tensor) -> Tensor:
+def _dequantised(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
     state = _quant_state(base, weight)
+    if state.dtype is torch.float32 and dtype.itemsize == 2:
+        # A model that was loaded in fp32, as TRL's is. The kernel rounds as a cast would.
+        state = copy(state)
+        state.dtype = dtype
     return functional.dequantize_4bit(weight.data, state)
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from peft.tuners.lora import Linear
 from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from perf.dora.layers import plan
 from perf.dora.layers.adapter import Adapter, Unsupported, adapter_of_modules, require_frozen
 from perf.dora.layers.base import Fused
-from perf.dora.ops.projections import Frozen
+from perf.dora.ops.projections import Frozen, transposed
 
 
 class FusedProduct(Fused):
@@ -47,4 +46,4 @@ class FusedLinear(FusedProduct, Linear):
 
     def frozen(self) -> Frozen:
         # GPT-2's Conv1D stores its weight transposed.
-        return Frozen(self.base().weight, torch.t if self.fan_in_fan_out else None)
+        return Frozen(self.base().weight, transposed if self.fan_in_fan_out else None)

@@ -17,7 +17,7 @@ from perf.dora.layers.adapter import Adapter, Unsupported
 from perf.dora.layers.base import UNUSUAL_INPUT, autocast_dtype, pefts_cache_is_on
 from perf.dora.layers.guard import Guard
 from perf.dora.ops import compiled, dropout, function, modes, norm
-from perf.dora.ops.backends import backend_for
+from perf.dora.ops.backends import backend_for, checked
 from perf.dora.ops.gate import Gate
 from perf.dora.ops.projections import Casts, Frozen, Parameters, Projections, Settings, casts
 from perf.dora.ops.selective import hidden_from_policy, is_selective
@@ -81,8 +81,8 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
         draw, padding = call.for_forward.draw, current and current.padding
         if not (padding and padding.fits(x)):
             return function.run(call, x, draw(x), budget)
-        if not padding.skips(state):
-            return [padding.watch(state, y) for y in function.run(call, x, draw(x), budget)]
+        if not padding.skips(id(state)):
+            return [padding.watch(id(state), y) for y in function.run(call, x, draw(x), budget)]
         rows = padding.take(x)
         # PEFT's random stream has a number for every position.
         masks = list(map(padding.rows, draw(x))) if state.options.dropout == "peft" else draw(rows)
@@ -113,7 +113,7 @@ def _prepared_call(
 
 def _decide(
     state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None
-) -> tuple[list[Adapter], list[Settings]]:
+) -> tuple[list[Adapter], Sequence[Settings]]:
     adapters = [layer.adapter_for(x) for layer in layers]
     require_alike(adapters, gate)
     if not x.ndim or x.shape[-1] != adapters[0].a.shape[1]:
@@ -149,6 +149,7 @@ def _plan(
     if not is_kept:
         state.plan = None
     adapters, settings = _decide(state, layers, x, gate)
+    settings = checked(settings, gate, x, [layer.base().bias for layer in layers])
     frozen, names = [layer.frozen() for layer in layers], tuple(each.name for each in adapters)
     plan = Plan(
         settings,

@@ -3,20 +3,23 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
-from perf.intervals import margin
+from perf import intervals
 
 
 @dataclass
 class Timing:
-    """Stock PEFT, or fused under one dropout formula."""
+    """Stock PEFT, or fused with these options."""
 
     dropout: str | None  # None is stock PEFT
     status: str = "ok"  # or "oom"
     samples_ms: list[float] = field(default_factory=list)
     peak_mib: float | None = None
     backend: str = "peft"
+    skip_padding: bool = False
+    recompute: str = "always"
 
     @property
     def time_ms(self) -> float:
@@ -24,7 +27,9 @@ class Timing:
 
     @property
     def line(self) -> str:
-        return 'FuseCallback(dropout="adapter")' if self.dropout == "adapter" else "FuseCallback()"
+        """Its options, where they differ from the callback's defaults."""
+        words = {'dropout="adapter"': self.dropout == "adapter", 'recompute="auto"': self.recompute == "auto"}
+        return f"FuseCallback({', '.join(word for word, is_needed in words.items() if is_needed)})"
 
 
 @dataclass
@@ -40,17 +45,41 @@ class Comparison:
     gradient_difference: float | None = None
     ran: str = ""
     path: Path | None = None
+    # If the batches have padding, the fastest formula with every position computed.
+    unskipped: Timing | None = None
+    warning: str = ""
 
     def speedup(self, timing: Timing) -> tuple[float, float, float]:
         """Over stock PEFT, with the ends of its 95% interval."""
-        ratio, factor = self.stock.time_ms / timing.time_ms, margin(self.stock.samples_ms, timing.samples_ms)
-        return ratio, ratio / factor, ratio * factor
+        value, low, high = intervals.speedup(self.stock.samples_ms, timing.samples_ms)
+        assert low and high
+        return value, low, high
+
+    def gains(self) -> dict[str, float]:
+        """The factors of the last contender's speedup, each on top of those before it."""
+        *_, always = (each for each in self.fused if each.recompute == "always")
+        steps = {"fusing": self.unskipped or always}
+        if self.unskipped:
+            steps["skipping padding"] = always
+        if self.fused[-1] is not always:
+            steps["recomputing less"] = self.fused[-1]
+        timings = [self.stock, *steps.values()]
+        if any(each.status != "ok" for each in timings):
+            return {}
+        return {
+            name: before.time_ms / after.time_ms
+            for name, (before, after) in zip(steps, pairwise(timings), strict=True)
+        }
 
     def step_seconds(self, timing: Timing) -> float:
         return timing.time_ms / 1000 * self.grad_accum / self.micro_batches
 
     def __str__(self) -> str:
         lines = [self.job, *map(self._row, [self.stock, *self.fused])]
+        if len(gains := self.gains()) > 1:
+            lines.append(
+                f"The last row's gain: {', '.join(f'{gain:.2f}× from {name}' for name, gain in gains.items())}."
+            )
         lines.append("Forward and backward passes, without the optimizer; 95% intervals in brackets.")
         if self.micro_batches < self.grad_accum:
             lines.append(f"Times are scaled up from {self.micro_batches} of {self.grad_accum} micro-batches.")
@@ -59,14 +88,17 @@ class Comparison:
                 f"With dropout off, fused and stock differ by {self.loss_difference:.1e} of the loss "
                 f"and {self.gradient_difference:.1e} of the gradients."
             )
-        lines += [self.ran, self._verdict(), f"Saved in {self.path}." if self.path else ""]
+        lines += [self.ran, self.warning, self._verdict(), f"Saved in {self.path}." if self.path else ""]
         return "\n".join(filter(None, lines))
 
     def _row(self, timing: Timing) -> str:
-        name = f"  {timing.line if timing.dropout else 'stock PEFT':33}"
+        name = f"  {timing.line if timing.dropout else 'stock PEFT':{max(len(each.line) for each in self.fused)}}  "
         if timing.status != "ok":
             return f"{name}out of memory"
-        seconds, factor = self.step_seconds(timing), margin(timing.samples_ms)
+        seconds, factor = (
+            self.step_seconds(timing),
+            intervals.margin(intervals.median_error(timing.samples_ms), len(timing.samples_ms) - 1),
+        )
         row = f"{name}{seconds:.3g} s a step ({seconds / factor:.3g}–{seconds * factor:.3g}), "
         row += f"peak {timing.peak_mib:,.0f} MiB"
         if timing.dropout and self.stock.status == "ok":

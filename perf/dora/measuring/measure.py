@@ -5,26 +5,28 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from tqdm.auto import tqdm
 
 from perf import stopwatch
 from perf.dora.fusing import fuse, unfuse
 from perf.dora.measuring import record
 from perf.dora.measuring.comparison import Comparison, Timing
 from perf.dora.measuring.rehearsal import Modules, refuse_what_is_unsafe, rehearsal
-from perf.dora.ops.dropout import Formula
+from perf.dora.passes.stack import MASK
 from perf.dora.report import adapted_layers, what_ran
 from perf.dora.reuse import reuse_norms
+from perf.dora.state import Options
 
 # Of these first micro-batches, or of a longer step's, those are timed whose sizes are spread evenly.
 BATCHES_SEEN = 32
-MIN_ROUNDS, MAX_ROUNDS = 5, 25
+MAX_ROUNDS = 25
 
 
 def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
@@ -34,37 +36,73 @@ def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
     `dorabench.json` in the output folder. A job whose micro-batches are slow takes longer than `seconds`.
     """
     refuse_what_is_unsafe(trainer)
-    deadline = time.monotonic() + seconds
-    with rehearsal(trainer) as (twin, loader):
+    hidden = trainer.args.disable_tqdm
+    with (
+        rehearsal(trainer) as (twin, loader),
+        tqdm(desc="Measuring", leave=False, disable=hidden) as progress,
+    ):
         batches = sorted(islice(loader, max(BATCHES_SEEN, twin.args.gradient_accumulation_steps)), key=_size)
         loader.end()  # accelerate would take it for the loader in use
         if not batches:
             raise ValueError("measure cannot run, because the trainer has no batch.")
-        run = record.new_run("measure", twin.model, twin.args)
-        race = _Race(twin, ("peft", "adapter") if run["job"]["dropout"] else ("peft",))
-        differences = race.compare(batches[len(batches) // 2])
+        run, usual = record.new_run("measure", twin.model, twin.args), batches[len(batches) // 2]
+        lines = _lines(run["job"])
+        fastest_formula = replace(lines[-1], skip_padding=False, recompute="always")
+        race = _Race(twin, [*lines, fastest_formula] if any(map(_is_padded, batches)) else lines, progress)
+        race.begin(next(filter(_is_padded, [usual, *batches]), usual))
+
+        deadline = time.monotonic() + seconds
+        differences = race.compare(usual)
         grad_accum = min(twin.args.gradient_accumulation_steps, len(batches))
         pace = race.warm_up(batches[-min(grad_accum, stopwatch.MICRO_BATCHES_TO_PEAK) :])
-
-        affordable = int((deadline - time.monotonic()) / (MIN_ROUNDS * pace))
+        affordable = int((deadline - time.monotonic()) / (stopwatch.MIN_ROUNDS * pace))
         count = max(1, min(grad_accum, affordable))
         timed = [batches[(2 * index + 1) * len(batches) // (2 * count)] for index in range(count)]
-        for round_index in range(MAX_ROUNDS):
-            if round_index >= MIN_ROUNDS and time.monotonic() + count * pace > deadline:
+        other_work = stopwatch.OtherWork(twin.args.device)
+        for done in range(MAX_ROUNDS):
+            affordable = int((deadline - time.monotonic()) / (count * pace))
+            if (left := min(MAX_ROUNDS - done, max(stopwatch.MIN_ROUNDS - done, affordable))) <= 0:
                 break
-            race.take_samples(timed, round_index)
-        ran, sizes = race.finish()
+            progress.total = progress.n + left * len(race.timings)
+            race.take_samples(timed, done)
+        warning, (ran, sizes) = other_work.warning(), race.finish(lines[-1])
 
-    stock, *fused = race.timings
+    (stock, *fused), unskipped = race.timings[: 1 + len(lines)], race.timings[1 + len(lines) :]
     job = run["job"] | sizes | {"grad_accum": count}
     comparison = Comparison(
-        _heading(job, run), stock, fused, count, grad_accum, twin.state.max_steps, *differences, ran
+        _heading(job, run),
+        stock,
+        fused,
+        count,
+        grad_accum,
+        twin.state.max_steps,
+        *differences,
+        ran,
+        unskipped=next(iter(unskipped), None),
+        warning=warning,
     )
-    results = [asdict(timing) | {"fused": bool(timing.dropout)} for timing in race.timings]
+    results = [asdict(timing) | {"fused": bool(timing.dropout)} for timing in (stock, *fused)]
     found = dict(zip(("loss_difference", "gradient_difference"), differences, strict=True))
-    run |= {"job": job, "results": results, "ran": ran, **found}
+    run |= {"job": job, "results": results, "ran": ran, "gains": comparison.gains(), **found}
     comparison.path = record.save(trainer.args.output_dir, run)
     return comparison
+
+
+def _lines(job: dict[str, Any]) -> list[Options]:
+    """From a bare callback to the line that we recommend, without the options that change nothing here."""
+    lines = [Options(skip_padding=True)]
+    if job["dropout"]:
+        lines.append(replace(lines[-1], dropout="adapter"))
+    if job["checkpointing"]:
+        lines.append(replace(lines[-1], recompute="auto"))
+    return lines
+
+
+def _is_padded(batch: Any) -> bool:
+    masks = (
+        value for name, value in dict(batch).items() if name.endswith(MASK) and isinstance(value, Tensor)
+    )
+    return any(mask.ndim == 2 and not mask.all() for mask in masks)
 
 
 def _size(batch: Any) -> int:
@@ -77,28 +115,34 @@ def _heading(job: dict[str, Any], run: dict[str, Any]) -> str:
         facts.append(job["quantization"])
     if "seq_len" in job:
         facts.append(f"micro-batches of {job['batch']} × {job['seq_len']} tokens")
+    if job.get("padding"):
+        facts.append(f"{job['padding']:.0%} padding")
     return f"{job['model']} on {run['environment']['device_name']}: {', '.join(map(str, facts))}."
 
 
 class _Race:
     """The contenders share the one model. Each keeps its own modules' state, so a switch costs it nothing."""
 
-    def __init__(self, trainer: Any, formulas: Sequence[Formula]) -> None:
+    def __init__(self, trainer: Any, contenders: Sequence[Options], progress: Any) -> None:
+        self.contenders, self.progress = contenders, progress
         self.trainer, self.model, self.device = trainer, trainer.model, trainer.args.device
         self.sizes = record.BatchSizes()
         self.sizes.listen_to(self.model)
         unfuse(self.model.train())
-        self.timings = [Timing(None), *map(Timing, formulas)]
-        self.modules: dict[str | None, Modules] = {None: Modules(self.model)}
-        for formula in formulas:
-            self.modules[None].restore()
-            fuse(self.model, dropout=formula)
-            self.modules[formula] = Modules(self.model)
+        self.timings, self.modules = [Timing(None)], [Modules(self.model)]
+        for options in contenders:
+            self.modules[0].restore()
+            fuse(self.model, **asdict(options))
+            self.timings.append(
+                Timing(options.dropout, skip_padding=options.skip_padding, recompute=options.recompute)
+            )
+            self.modules.append(Modules(self.model))
+        progress.reset(total=len(contenders) + 2 + (1 + stopwatch.MIN_ROUNDS) * len(self.timings))
 
     @contextmanager
     def _as(self, timing: Timing) -> Iterator[None]:
         """Running out of memory is a contender's result."""
-        self.modules[timing.dropout].restore()
+        self.modules[self.timings.index(timing)].restore()
         try:
             yield
         except Exception as error:
@@ -106,6 +150,7 @@ class _Race:
                 raise
             timing.status, timing.samples_ms, timing.peak_mib = "oom", [], None
         self.model.zero_grad()
+        self.progress.update()
         if timing.status != "ok":
             gc.collect()  # the traceback held the tensors
             torch.cuda.empty_cache()
@@ -125,6 +170,12 @@ class _Race:
 
     def _fitting(self) -> list[Timing]:
         return [timing for timing in self.timings if timing.status == "ok"]
+
+    def begin(self, batch: Any) -> None:
+        """A training's first micro-batch checks the kernels and watches the padding, which happens once."""
+        for timing in self.timings[1:]:
+            with self._as(timing):
+                self._step(timing, [batch])()
 
     def compare(self, batch: Any) -> tuple[float | None, float | None]:
         """The relative differences of loss and gradients. Without dropout both formulas are the same."""
@@ -158,7 +209,7 @@ class _Race:
                     [*self.model.parameters(), *self.model.buffers()],
                 )
                 pace += times[0] / 1000 / len(batches)
-        self.sizes.passes = self.sizes.sequences = self.sizes.tokens = 0
+        self.sizes.reset()
         return pace
 
     def take_samples(self, batches: Sequence[Any], round_index: int) -> None:
@@ -167,16 +218,14 @@ class _Race:
                 with self._as(timing):
                     timing.samples_ms.append(stopwatch.elapsed_ms(self._step(timing, batches), self.device))
 
-    def finish(self) -> tuple[str, dict[str, int]]:
-        """What ran fused, and the mean size of the timed micro-batches."""
+    def finish(self, reported: Options) -> tuple[str, dict[str, float]]:
+        """What ran under the options `reported`, and the mean size of the timed micro-batches."""
         ran = ""
-        for timing in self._fitting():
-            if timing.dropout:
-                self.modules[timing.dropout].restore()
-                report = what_ran(self.model)
-                timing.backend = "+".join(sorted(set(report.backends.values()))) or "peft"
-                report.dropout = None
-                ran = str(report)
+        for options, timing, modules in zip(self.contenders, self.timings[1:], self.modules[1:], strict=True):
+            modules.restore()
+            report = replace(what_ran(self.model), dropout=None)
+            timing.backend = "+".join(sorted(set(report.backends.values()))) or "peft"
+            ran = str(report) if options == reported else ran
         return ran, self.sizes.means()
 
 

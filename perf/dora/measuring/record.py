@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from perf import environment
+from perf.dora.passes.stack import MASK
 from perf.dora.report import adapted_layers
 from perf.record_format import RECORD_NAME, VERSION, VERSION_KEY, new_run_id
 
@@ -18,15 +19,22 @@ PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp1
 
 
 class BatchSizes:
-    """Hears how many sequences and tokens each training pass embeds, padding included."""
+    """Hears how many sequences and tokens each training pass embeds, and how many of them are padding."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.passes = self.sequences = self.tokens = 0
+        self._padding: Any = 0  # a tensor, so that counting need not wait for the device
 
     def listen_to(self, model: Any) -> Sequence[Any]:
         """Returns the hooks to remove. A model that is not one of transformers' stays uncounted."""
         try:
-            return [model.get_input_embeddings().register_forward_pre_hook(self)]
+            return [
+                model.get_input_embeddings().register_forward_pre_hook(self),
+                model.register_forward_pre_hook(self._count_padding, with_kwargs=True),
+            ]
         except (AttributeError, NotImplementedError):
             return []
 
@@ -38,10 +46,20 @@ class BatchSizes:
             self.sequences += len(inputs[0])
             self.tokens += inputs[0].numel()
 
-    def means(self) -> dict[str, int]:
+    def _count_padding(self, model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
+            return
+        if torch.is_tensor(mask := kwargs.get(MASK)) and mask.ndim == 2:
+            self._padding += (mask == 0).sum()
+
+    def means(self) -> dict[str, float]:
         if not self.passes:
             return {}
-        return {"batch": round(self.sequences / self.passes), "seq_len": round(self.tokens / self.sequences)}
+        return {
+            "batch": round(self.sequences / self.passes),
+            "seq_len": round(self.tokens / self.sequences),
+            "padding": int(self._padding) / self.tokens,
+        }
 
 
 def new_run(kind: str, model: Any, args: Any) -> dict[str, Any]:

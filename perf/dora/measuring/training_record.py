@@ -1,6 +1,7 @@
 """The record of a training run, kept up to date while it goes on."""
 
 import time
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class TrainingRecord:
     def __init__(self, model: Any, args: Any, options: Options) -> None:
         self._folder, self._device = args.output_dir, args.device
         self._run = record.new_run("training", model, args)
-        self._result: dict[str, Any] = {"dropout": options.dropout, "blocks": options.blocks, "status": "ok"}
+        self._result: dict[str, Any] = asdict(options) | {"status": "ok"}
         self._sizes = record.BatchSizes()
         self._hooks = self._sizes.listen_to(model)
         self._times_ms: list[float] = []

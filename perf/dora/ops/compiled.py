@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf.dora.ops.backends import backend_for
+from perf.dora.ops.backends import backend_for, checked
 from perf.dora.ops.dropout import Dropout
 from perf.dora.ops.function import bias_gradient
 from perf.dora.ops.gate import Gate
@@ -84,7 +84,11 @@ def _unit(x: Tensor, *arguments: Any, is_real: bool = True) -> Unit:
         )
 
     gate = Gate(activation, gate_is_first) if activation else None
-    return unit_of([group(own) for own in places_of(gate)], gate)
+    groups = [group(own) for own in places_of(gate)]
+    settings = checked(
+        [each.settings for each in groups], gate, x, [b for each in groups for b in each.biases]
+    )
+    return unit_of([each._replace(settings=own) for each, own in zip(groups, settings, strict=True)], gate)
 
 
 @torch.library.custom_op("dorabench::unit", mutates_args=(), schema=f"({UNIT}, Tensor[] handles) -> Tensor[]")

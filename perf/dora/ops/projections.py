@@ -24,12 +24,16 @@ class Frozen(NamedTuple):
     """The base weight as it is stored, and how to get [out, in] from that."""
 
     stored: Tensor
-    unpack: Callable[[Tensor], Tensor] | None = None
+    unpack: Callable[[Tensor, torch.dtype], Tensor] | None = None  # it may leave the cast to us
     # x·Wᵀ straight from a quantised weight, or None for so many tokens that unpacking it is faster.
     multiply: Callable[[Tensor, Tensor], Tensor | None] | None = None
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        return cast(self.stored if self.unpack is None else self.unpack(self.stored), dtype)
+        return cast(self.stored if self.unpack is None else self.unpack(self.stored, dtype), dtype)
+
+
+def transposed(weight: Tensor, _dtype: torch.dtype) -> Tensor:
+    return weight.T
 
 
 class Dtypes(NamedTuple):

@@ -6,18 +6,13 @@ looked at, both while the sites are watched and once they skip.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from perf.dora.ops import modes
 from perf.dora.ops.selective import is_selective
-
-
-class Indices(NamedTuple):
-    live: Tensor  # the position of each live row
-    nearest: Tensor  # for each position, its own row or else a live one nearby
 
 
 class Padding:
@@ -31,7 +26,7 @@ class Padding:
         self.live, self.sites, self._conclude = live, sites, conclude
         self.watched: set[Hashable] = set()
         self.masks: dict[Hashable, Any] = {}  # see attention.py
-        self._indices: dict[torch.device, Indices] = {}
+        self._indices: dict[torch.device, Tensor] = {}
         self._gradients: dict[torch.device, list[Tensor]] = defaultdict(list)  # their norms by position
         self._awaits_end = False
 
@@ -40,17 +35,22 @@ class Padding:
         return modes.is_plain(x) and x.ndim > 2 and x.shape[:2] == self.live.shape and not is_selective()
 
     def skips(self, site: Hashable) -> bool:
+        """A site is named by its `id`, so that nothing here keeps a layer alive."""
         return self.sites is not None and site in self.sites
 
-    def indices(self, device: torch.device) -> Indices:
-        if device not in self._indices:
-            flat = self.live.flatten()
-            own = flat.nonzero()[:, 0], flat.cumsum(0).sub_(1).clamp_min_(0)
-            self._indices[device] = Indices(*(each.to(device, non_blocking=True) for each in own))
-        return self._indices[device]
-
     def rows(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self.indices(x.device).live)
+        return x.flatten(0, 1).index_select(0, self._indices_on(x.device))
+
+    def among_zeros(self, rows: Tensor) -> Tensor:
+        """Zeros, because a model that clears its own padding may rely on that where no gradient shows it."""
+        y = rows.new_zeros((*self.live.shape, *rows.shape[1:]))
+        y.flatten(0, 1).index_copy_(0, self._indices_on(rows.device), rows)
+        return y
+
+    def _indices_on(self, device: torch.device) -> Tensor:
+        if device not in self._indices:
+            self._indices[device] = self.live.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        return self._indices[device]
 
     def take(self, x: Tensor) -> Tensor:
         """`rows` under autograd. If x has just been spread, they are still at hand."""
@@ -109,19 +109,14 @@ class _Take(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None]:
-        live = ctx.padding.live
-        dx = drows.new_zeros((live.numel(), *drows.shape[1:]))
-        return dx.index_copy_(0, ctx.padding.indices(dx.device).live, drows).unflatten(0, live.shape), None
+        return ctx.padding.among_zeros(drows), None
 
 
 class _Spread(torch.autograd.Function):
-    """Padding gets copies of live rows. That is one operation, and unlike zeros they can be normalised."""
-
     @staticmethod
     def forward(ctx: Any, rows: Tensor, padding: Padding) -> Tensor:
-        ctx.padding, y = padding, rows.new_empty((*padding.live.shape, *rows.shape[1:]))
-        torch.index_select(rows, 0, padding.indices(rows.device).nearest, out=y.flatten(0, 1))
-        return y
+        ctx.padding = padding
+        return padding.among_zeros(rows)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:

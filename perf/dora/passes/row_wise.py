@@ -29,8 +29,8 @@ class RowWise(nn.Module):
         padding = current and current.padding
         if not (padding and len(args) == 1 and not kwargs and padding.fits(args[0])):
             return self.stock.forward(self, *args, **kwargs)
-        if not padding.skips(self) or current.is_hooked(self, any(map(is_hooked, self.children()))):
-            return padding.watch(self, self.stock.forward(self, *args))
+        if not padding.skips(id(self)) or current.is_hooked(id(self), any(map(is_hooked, self.children()))):
+            return padding.watch(id(self), self.stock.forward(self, *args))
         rows = self.stock.forward(self, padding.take(args[0]))
         # A norm's output goes straight to the next site, unless a hook wants it.
         return padding.spread(rows, is_taken_next=_is_norm(self) and not self._forward_hooks)

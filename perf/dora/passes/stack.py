@@ -27,8 +27,9 @@ from perf.dora.passes.padding import Padding
 from perf.dora.passes.watch import Watch
 
 STACK, MASK = "fused_stack", "attention_mask"
-# A pass lives as long as its output's graph. So many more are held, for a loss that uses only inner layers.
-RECENT_PASSES = 8
+# A pass lives as long as its output's graph. So many that have had no backward pass are held beyond that,
+# for a loss that uses only inner layers.
+HELD_PASSES = 8
 FOLLOWED = "other forward passes come before its backward pass, and their size is not known"
 
 _stacks: Handles["Stack"] = Handles()
@@ -78,7 +79,8 @@ class Stack:
         self._states: WeakSet[Any] = WeakSet()
         self._open: Pass | None = None
         self._passes: WeakValueDictionary[int, Pass] = WeakValueDictionary()
-        self._recent: deque[Pass] = deque(maxlen=RECENT_PASSES)
+        self._held: deque[Pass] = deque(maxlen=HELD_PASSES)
+        self._keeps_casts, self._hooked = False, dict[Hashable, bool]()  # of the latest pass with gradients
         self._in_backward: Pass | None = None
         self._row_wise: WeakSet[nn.Module] | None = None
 
@@ -115,21 +117,23 @@ class Stack:
         self.adopt(owner)
         self.close(None)  # an interrupt calls no hook
         self._open = opened = Pass()
-        if self._recent:  # for a pass that has no budget of its own, such as DPO's reference
-            opened.keeps_casts = self._recent[-1].keeps_casts
+        opened.keeps_casts = (
+            self._keeps_casts
+        )  # for one that has no budget of its own, such as DPO's reference
         if not torch.is_grad_enabled() or modes.transforms_active():
             return
-        if modes.in_backward_pass() and self._recent:  # a checkpoint around the owner runs it again
-            opened.hooked = self._recent[-1].hooked
+        if modes.in_backward_pass():  # a checkpoint around the owner runs it again
+            opened.hooked = self._hooked
             return
         opened.number = Pass.latest_number = Pass.latest_number + 1
         self._passes[opened.number] = opened
-        self._recent.append(opened)
+        self._held.append(opened)
+        self._hooked = opened.hooked
         x = next(filter(modes.is_plain, (*args, *kwargs.values())), None)
         if not owner.training or x is None or not (x.ndim and x.numel()):
             return
 
-        is_outermost = not (modes.in_checkpoint() or modes.in_backward_pass() or modes.is_capturing())
+        is_outermost = not (modes.in_checkpoint() or modes.is_capturing())
         if self.watch and is_outermost and (mask := self._mask(args, kwargs)) is not None:
             opened.padding, x = self.watch.padding_of(mask, getattr(_called, "batch", {})), mask
         computed = x.numel()
@@ -138,7 +142,7 @@ class Stack:
             computed = int(padding.live.sum()) if padding.sites else computed
         if self.why_recomputed != FOLLOWED:
             opened.budget = Budget(self.spare, Size(x.numel(), computed, x.numel() // len(x)), x.device)
-        opened.keeps_casts = bool(opened.budget and opened.budget.kept.casts)
+        opened.keeps_casts = self._keeps_casts = bool(opened.budget and opened.budget.kept.casts)
         if self.options.recompute == "auto":
             for module in self._checkpointed:
                 recompute.install(module, self)
@@ -161,6 +165,7 @@ class Stack:
         closed, self._open = self._open, None
         if closed is None or not closed.number:
             return
+        closed.values.clear()
         closed.last_node = torch.autograd._get_sequence_nr()
         if last := next(
             (y.grad_fn for y in tree_leaves(output) if isinstance(y, Tensor) and y.grad_fn), None
@@ -173,6 +178,8 @@ class Stack:
             if budget:
                 budget.learn()
 
+        if own in self._held:
+            self._held.remove(own)
         self._in_backward, budget = own, own.budget
         if budget and own.number != Pass.latest_number:
             self.why_recomputed, budget = FOLLOWED, None

@@ -19,6 +19,7 @@ IMPLEMENTATIONS = {
     True: {None: "peft", "peft": "fused_reuse", "adapter": "fused_adapter_dropout"},
     False: {None: "lora", "peft": "fused_lora_peft_dropout", "adapter": "fused_lora"},
 }
+RECOMPUTING_AS_NEEDED = {True: "fused_auto", False: "fused_lora_auto"}
 
 
 def read(document: Mapping[str, Any]) -> ParsedFile:
@@ -48,14 +49,26 @@ def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         "target_modules": model_configs.targets(job["target_modules"]),
         "phase": "gradient" if run["kind"] == "measure" else "step",
         "loss_tokens": job.get("seq_len"),
+        "padding": job.get("padding"),
     }
     for result in run["results"]:
         samples, formula = result["samples_ms"], result["dropout"] if result["fused"] else None
+        is_auto = (
+            bool(formula)
+            and result.get("recompute") == "auto"
+            and (formula == "adapter" or not job["dropout"])
+        )
         if formula and not job["dropout"]:  # both formulas are then the same code
             formula = "peft" if job["is_dora"] else "adapter"
-        tags = {"from": run["kind"], **({} if result.get("blocks", True) else {"blocks": "false"})}
+        # The options that its name does not tell.
+        usual = {"blocks": True, "skip_padding": bool(formula), "recompute": "auto" if is_auto else "always"}
+        tags = {"from": run["kind"]} | {
+            name: str(result[name]).lower() for name in usual if result.get(name, usual[name]) != usual[name]
+        }
         yield shared | {
-            "implementation": IMPLEMENTATIONS[job["is_dora"]][formula],
+            "implementation": RECOMPUTING_AS_NEEDED[job["is_dora"]]
+            if is_auto
+            else IMPLEMENTATIONS[job["is_dora"]][formula],
             "backend": result["backend"] or "peft",
             "status": result["status"],
             **time_columns(samples),
