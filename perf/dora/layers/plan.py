@@ -61,16 +61,21 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
     """For the layer or block that owns `state`. Raises `Unsupported`, before it has computed anything."""
     if torch.compiler.is_compiling():
         return _run_compiled(state, layers, x, gate)
+    current, is_recomputed = state.current_pass(), modes.in_backward_pass()
+    ready = current.calls.pop(id(state), None) if current and is_recomputed else None
+    if ready and ready[0] == (x.shape, x.dtype):
+        with span(LAYER_SPAN, *ready[1].sizes):
+            return _run_call(state, ready[2], x, current)
+
     plan = state.plan
     if plan is None or (weights := plan.guard.weights_if_it_holds(layers, x)) is None:
         plan, weights = _plan(state, layers, x, gate)
     backend = plan.settings[0].backend.name
     for layer in layers:
         layer.fused_state.last_backend = backend
-
-    current = state.current_pass()
     if budget := current and current.budget:
         budget.devices.add(x.device)
+
     with span(LAYER_SPAN, *plan.sizes):
         if is_selective():
             with hidden_from_policy() as show_products:
@@ -78,15 +83,24 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
                 with show_products:
                     return function.run(call, x, call.for_forward.draw(x), budget, may_skip_down=False)
         call = _prepared_call(state, plan, layers, weights, gate, current)
-        draw, padding = call.for_forward.draw, current and current.padding
-        if not (padding and padding.fits(x)):
-            return function.run(call, x, draw(x), budget)
-        if not padding.skips(id(state)):
-            return [padding.watch(id(state), y) for y in function.run(call, x, draw(x), budget)]
-        rows = padding.take(x)
-        # PEFT's random stream has a number for every position.
-        masks = list(map(padding.rows, draw(x))) if state.options.dropout == "peft" else draw(rows)
-        return list(map(padding.spread, function.run(call, rows, masks, budget)))
+        if current and current.keeps_casts and not is_recomputed and modes.in_checkpoint():
+            # The backward pass holds all of this anyway. A unit that is called twice prepares anew.
+            again = (x.shape, x.dtype), plan, call._replace(for_forward=call.for_backward)
+            current.calls[id(state)] = None if id(state) in current.calls else again
+        return _run_call(state, call, x, current)
+
+
+def _run_call(state: LayerState, call: function.Call, x: Tensor, current: Pass | None) -> Tensors:
+    draw = call.for_forward.draw
+    budget, padding = (current.budget, current.padding) if current else (None, None)
+    if not (padding and padding.fits(x)):
+        return function.run(call, x, draw(x), budget)
+    if not padding.skips(id(state)):
+        return [padding.watch(id(state), y) for y in function.run(call, x, draw(x), budget)]
+    rows = padding.take(x)
+    # PEFT's random stream has a number for every position.
+    masks = list(map(padding.rows, draw(x))) if state.options.dropout == "peft" else draw(rows)
+    return list(map(padding.spread, function.run(call, rows, masks, budget)))
 
 
 def _prepared_call(

@@ -6,8 +6,10 @@ file finds out how much is spare for a forward pass, from what earlier passes we
 
 import math
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import psutil
@@ -45,7 +47,12 @@ def usage(device: torch.device) -> Usage:
 
 
 def capacity(device: torch.device) -> float:
-    """The bytes that this process could have in all, less a margin."""
+    """The bytes that this process could have in all, less a margin. Asking is slow, so an answer lasts a second."""
+    return _capacity(device, int(time.monotonic()))
+
+
+@lru_cache(maxsize=16)
+def _capacity(device: torch.device, _second: int) -> float:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(device)

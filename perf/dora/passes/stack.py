@@ -45,6 +45,7 @@ class Pass:
         self.budget: Budget | None = None
         self.keeps_casts = False
         self.hooked: dict[Hashable, bool] = {}
+        self.calls: dict[Hashable, Any] = {}  # what units have prepared, for their recomputation
         self.context = _context()
         # Autograd numbers its nodes as they are made. A backward pass tells which one it is at.
         self.first_node, self.last_node = torch.autograd._get_sequence_nr(), math.inf
@@ -93,6 +94,8 @@ class Stack:
         if (node := torch._C._current_autograd_node()) is None:
             return None if self.ticket is None else self.compiled_pass
         number = node._sequence_nr()
+        if (running := self._in_backward) and running.first_node <= number < running.last_node:
+            return running
         for each in reversed(list(self._passes.values())):
             if each.first_node <= number < each.last_node:
                 return each
@@ -175,6 +178,7 @@ class Stack:
     def _begin_backward(self, own: Pass) -> None:
         def end() -> None:
             self._in_backward = None
+            own.calls.clear()
             if budget:
                 budget.learn()
 
