@@ -8,9 +8,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 96
 
 
+def paragraphs() -> list[str]:
+    """Topics quote each other, and a repeated paragraph could be both trained on and held out."""
+    return list(dict.fromkeys(part for text in topics.values() for part in text.split("\n\n")))
+
+
 def passages() -> list[dict[str, list[int]]]:
-    # Topics quote each other, and a repeated paragraph could be both trained on and held out.
-    paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-    tokens = AutoTokenizer.from_pretrained(MODEL)("\n\n".join(paragraphs), verbose=False)["input_ids"]
+    tokens = AutoTokenizer.from_pretrained(MODEL)("\n\n".join(paragraphs()), verbose=False)["input_ids"]
     pieces = (tokens[start : start + TOKENS] for start in range(0, len(tokens) - TOKENS, TOKENS))
     return [{"input_ids": piece, "labels": piece} for piece in pieces]

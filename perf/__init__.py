@@ -1,3 +1,3 @@
 """dorabench: fused DoRA, its benchmarks and their results."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -33,7 +33,7 @@ def test_every_stage_asks_for_what_an_h200_can_run(monkeypatch):
     raced = {(name, plan.workload.liger) for plan in plans for name in plan.implementations}
     assert {(name, liger) for name in ("fused_layers", "fused_lora") for liger in (False, True)} <= raced
     assert {plan.backend for plan in plans} == {"auto", "torch"}
-    assert list(gpu_check.STAGES)[:5] == ["smoke", "typical", "paper", "qlora", "tests"]
+    assert list(gpu_check.STAGES)[:6] == ["smoke", "sft", "typical", "paper", "qlora", "tests"]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ class Trial:
         method = IMPLEMENTATIONS[self.implementation]
         micro_batches = min(subject.workload.grad_accum, stopwatch.MICRO_BATCHES_TO_PEAK)
         once = partial(
-            self._iterate, subject, micro_batches, partial(stopwatch.elapsed_ms, device=subject.device)
+            self._iterate, subject, micro_batches, lambda work: stopwatch.elapsed_ms(work, subject.device)
         )
 
         def timed(way: tuning.Way) -> float:

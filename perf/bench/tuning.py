@@ -83,7 +83,7 @@ def _keeps_examples_apart(subject: Subject, way: Way) -> bool:
     try:
         for each in (Way(batches.one_at_a_time), way):
             with applied(subject, each), subject.autocast():
-                parts = each.arrange([Example(own, own[:1]) for own in tokens])
+                parts = each.arrange([Example(own, own) for own in tokens])
                 outputs.append(
                     torch.cat([subject.model(part.inputs, **part.arguments) for part in parts]).float()
                 )

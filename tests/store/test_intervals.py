@@ -1,9 +1,12 @@
+import math
 import random
+import statistics
 
 import pyarrow as pa
 import pytest
 
-from perf.intervals import margin
+from perf import intervals
+from perf.stopwatch import MIN_ROUNDS
 from perf.store.changes import changes
 from perf.store.database import Store
 from perf.store.files import write_run
@@ -41,7 +44,32 @@ def test_a_ten_percent_slowdown_under_two_percent_noise_is_caught(n, data_dir):
     assert sum(row["verdict"] == "slower" for row in changes(Store().at(None), "a", "b")) >= 0.98 * TRIALS
 
 
-def test_speedups_and_comparisons_share_one_method(data_dir):
+@pytest.mark.parametrize("n", [3, 5, 10, 30])
+@pytest.mark.parametrize("drifts", [False, True])
+@pytest.mark.parametrize("noise", NOISES)
+def test_paired_intervals_cover_the_truth_and_drift_does_not_widen_them(noise, drifts, n):
+    draw, covered, widths = random.Random(n), 0, []
+    for _ in range(TRIALS):
+        load = [draw.lognormvariate(0, drifts) for _ in range(n)]
+        slow, fast = ([median * each * NOISES[noise](draw) for each in load] for median in (15, 10))
+        _, low, high = intervals.speedup(slow, fast)
+        covered += low <= 1.5 <= high
+        unpaired = intervals.unpaired_margin(intervals.median_error(slow), n, intervals.median_error(fast), n)
+        widths.append(math.log(high / low) / math.log(unpaired**2))
+    assert covered >= 0.93 * TRIALS and (not drifts or statistics.median(widths) < 0.7)
+
+
+def test_stopping_once_an_interval_is_narrow_keeps_its_coverage():
+    draw, covered = random.Random(0), 0
+    for _ in range(TRIALS):
+        slow, fast = ([median * draw.lognormvariate(0, 0.03) for _ in range(50)] for median in (15, 10))
+        found = (intervals.speedup(slow[:n], fast[:n]) for n in range(MIN_ROUNDS, 51))
+        _, low, high = next((each for each in found if each.is_within(0.03)), intervals.speedup(slow, fast))
+        covered += low <= 1.5 <= high
+    assert covered >= 0.93 * TRIALS
+
+
+def test_samples_that_are_not_of_the_same_rounds_get_the_interval_of_two_runs(data_dir):
     slow, fast = [20.0, 21.0, 19.5], [10.0, 10.5, 9.5, 11.0]
     runs = [made_up_run("a", {"peft": slow, "fused": fast}), made_up_run("b", {"fused": slow})]
     write_run(pa.concat_tables(runs), data_dir)
@@ -61,10 +89,12 @@ def test_one_stall_among_nine_samples_leaves_the_interval_narrow():
 
 def test_the_library_and_the_store_give_the_same_interval(data_dir):
     draw = random.Random(0)
-    samples = {f"{n} samples": [draw.lognormvariate(0, 0.2) for _ in range(n)] for n in range(2, 30)}
-    write_run(made_up_run("a", samples), data_dir)
-    rows = stored("FROM speedups WHERE run_id = 'a'")
-    assert len(rows) == 28 * 27
+    samples = {
+        n: {name: [draw.lognormvariate(0, 0.2) for _ in range(n)] for name in "ab"} for n in range(1, 30)
+    }
+    write_run(pa.concat_tables(made_up_run(str(n), own) for n, own in samples.items()), data_dir)
+    rows = stored("FROM speedups WHERE implementation = 'a'")
+    assert len(rows) == 29
     for row in rows:
-        expected = margin(samples[row["implementation"]], samples[row["baseline"]])
-        assert row["speedup_high"] / row["speedup"] == pytest.approx(expected)
+        expected = intervals.speedup(*map(samples[int(row["run_id"])].get, "ba"))
+        assert (row["speedup"], row["speedup_low"], row["speedup_high"]) == pytest.approx(expected)
