@@ -64,7 +64,7 @@ class OtherWork:
         share = (others / seconds - max(0, (psutil.cpu_count() or 1) - self._threads)) / self._threads
         if seconds < MIN_WATCHED_SECONDS or share < BUSY_SHARE:
             return ""
-        return f"The machine was busy: other work took {min(1, share):.0%} of the cores that were timed. Measure again when it is idle."
+        return f"The machine was busy: other work took {min(1, share):.0%} of the cores that were timed."
 
 
 def in_turn(contenders: Sequence[Contender], round_index: int) -> list[Contender]:

@@ -23,14 +23,16 @@ from perf.estimate.question import ask
 from perf.formats import Format, print_rows
 from perf.store import runs
 from perf.store.database import Snapshot, Store
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.models import linear_features
+from perf.workload.presets import SFT
 from perf.workload.setting import Row
-from perf.workload.settings import UNQUANTIZED, model_label
+from perf.workload.settings import NF4, UNQUANTIZED, model_label
 
 DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
 PLAN = re.compile(r"(?ms)^(\$ dorabench (plan [^\n]*))\n.*?^(```)$")
-ADAPTER, REUSE = "fused_adapter_dropout", "fused_reuse"
+AUTO, ADAPTER, REUSE, TUNED = "fused_auto", "fused_adapter_dropout", "fused_reuse", "lora_tuned"
 USUAL_MODEL, SIZE_GRID_MODEL = "Llama-3.1-8B", "SmolLM2-135M"
 Lines = Iterator[dict[str, object]]
 
@@ -62,11 +64,32 @@ class Run:
         )
 
     def over(self, baseline: str, ours: str) -> str:
-        pair = self.speedups[ours, baseline]
+        if not (pair := self.speedups.get((ours, baseline))):
+            return ""
         ends = (
             f"{pair['speedup_low']:.2f}–{pair['speedup_high']:.2f}" if pair["speedup_low"] else "one sample"
         )
         return f"{pair['speedup']:.2f}× ({ends})"
+
+    def share(self, baseline: str, ours: str) -> str:
+        """Of the baseline's time."""
+        if not (pair := self.speedups.get((baseline, ours))):
+            return ""
+        return f"{pair['speedup']:.2f} ({pair['speedup_low']:.2f}–{pair['speedup_high']:.2f})"
+
+    @property
+    def job(self) -> str:
+        is_padded = self["lengths"] != FULL_LENGTH
+        facts = {
+            self.model.replace(" only)", ")"): True,
+            "4-bit": self.base == "NF4",
+            f"{self['lengths']}'s lengths": is_padded and self["lengths"] != SFT["lengths"],
+            f"batch {self['batch']}": is_padded and self["batch"] != SFT["batch"],
+            f"rank {self['rank']}": self["rank"] != SFT["rank"],
+            "no dropout": not self["dropout"],
+            f"{self.tokens} tokens": not is_padded,
+        }
+        return ", ".join(fact for fact, holds in facts.items() if holds)
 
     def peaks(self, *names: str) -> str:
         return " / ".join(f"{self.results[name]['peak_mib']:,.0f}" for name in names)
@@ -83,32 +106,36 @@ def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
 
 
 def real_jobs(store: Snapshot) -> list[Run]:
-    return shipped(store, lambda run: ADAPTER in run.results and run["model"] != SIZE_GRID_MODEL)
+    return shipped(store, lambda run: AUTO in run.results and run["model"] != SIZE_GRID_MODEL)
 
 
 def headline(store: Snapshot) -> Lines:
     for run in real_jobs(store):
-        if run.base != "NF4" or run["model"] == USUAL_MODEL:
+        if run["model"] == USUAL_MODEL and "peft" in run.results:
             yield {
-                "Measured on a CPU": f"{run.model}, 4-bit" if run.base == "NF4" else run.model,
-                "Speedup over PEFT's DoRA (95% interval)": run.over("peft", ADAPTER),
-                "Time, of LoRA's": f"{1 / run.speedups[ADAPTER, 'lora']['speedup']:.2f}×",
-                "Peak MiB, ours / PEFT's": run.peaks(ADAPTER, "peft"),
-                "Speedup with PEFT's dropout": f"{run.speedups[REUSE, 'peft']['speedup']:.2f}×",
+                "Measured on a CPU": run.job,
+                "Padding": f"{run['padding']:.0%}",
+                "Over PEFT's DoRA": run.over("peft", AUTO),
+                "Over PEFT's LoRA": run.over("lora", AUTO),
+                "Over LoRA tuned by hand": run.over(TUNED, AUTO),
             }
 
 
 def estimated(_store: Snapshot) -> Lines:
-    for preset, gpu in product(("typical", "qlora"), ("RTX 4090", "H100")):
-        peft, exact, ours, lora = answer(ask({"model": USUAL_MODEL, "preset": preset, "gpu": gpu})).rows
+    jobs = {
+        "": {"preset": "sft"},
+        ", 4-bit": {"preset": "sft", "quantization": NF4},
+        ", no padding": {"preset": "typical"},
+    }
+    for (title, flags), gpu in product(jobs.items(), ("RTX 4090", "H100")):
+        peft, exact, ours, lora = answer(ask({"model": USUAL_MODEL, "gpu": gpu, **flags})).rows
         assert peft.step_ms and exact.step_ms and ours.step_ms and lora.step_ms
         if peft.fits:
             yield {
-                "Estimated, not measured": f"{USUAL_MODEL}, {'4-bit, ' if preset == 'qlora' else ''}{gpu}",
-                "Speedup over PEFT's DoRA": f"≈{peft.step_ms / ours.step_ms:.1f}×",
-                "Time, of LoRA's": f"≈{ours.step_ms / lora.step_ms:.2f}×",
+                "Estimated, not measured": f"{USUAL_MODEL}{title}, {gpu}",
+                "Over PEFT's DoRA": f"≈{peft.step_ms / ours.step_ms:.1f}×",
+                "Over PEFT's LoRA": f"≈{lora.step_ms / ours.step_ms:.1f}×",
                 "Peak GiB, ours / PEFT's": f"{ours.peak_mib / 1024:.1f} / {peft.peak_mib / 1024:.1f}",
-                "Speedup with PEFT's dropout": f"≈{peft.step_ms / exact.step_ms:.1f}×",
             }
 
 
@@ -123,13 +150,19 @@ def _both_formulas(run: Run) -> dict[str, object]:
 
 def jobs(store: Snapshot) -> Lines:
     for run in real_jobs(store):
-        yield {"Model": run.model, "Tokens": run.tokens, "Base": run.base, **_both_formulas(run)}
+        yield {
+            "Job": run.job,
+            "Padding": f"{run['padding']:.0%}",
+            **{f"`{name}`": run.share("lora", name) for name in ("peft", REUSE, ADAPTER, AUTO, TUNED)},
+            f"`{AUTO}`, of `{TUNED}`": run.share(TUNED, AUTO),
+        }
 
 
-def contenders(store: Snapshot) -> Lines:
-    for run in shipped(store, lambda run: "fused_layers" in run.results):
-        others = [name for name in run.results if name not in ("peft", "lora", REUSE, ADAPTER)]
-        yield {"Model": run.model, **{f"Over {name}": run.over(name, ADAPTER) for name in others}}
+def peaks(store: Snapshot) -> Lines:
+    names = "peft", "lora", TUNED, ADAPTER, AUTO
+    for run in real_jobs(store):
+        if run.results.keys() >= set(names):
+            yield {"Peak MiB": run.job, **{f"`{name}`": run.peaks(name) for name in names}}
 
 
 def _by_size(found: Iterable[Run]) -> list[Run]:
@@ -137,7 +170,9 @@ def _by_size(found: Iterable[Run]) -> list[Run]:
 
 
 def sizes(store: Snapshot) -> Lines:
-    grid = shipped(store, lambda run: ADAPTER in run.results and run["model"] == SIZE_GRID_MODEL)
+    grid = shipped(
+        store, lambda run: ADAPTER in run.results and run["model"] == SIZE_GRID_MODEL and not run["padding"]
+    )
     for run in _by_size(grid):
         yield {"Rank": run["rank"], "Tokens": run.tokens, **_both_formulas(run)}
 
@@ -184,7 +219,7 @@ def errors(_store: Snapshot) -> Lines:
 
 TABLES = {
     table.__name__: table
-    for table in (headline, estimated, jobs, contenders, sizes, high_ranks, decoding, one_layer, errors)
+    for table in (headline, estimated, jobs, peaks, sizes, high_ranks, decoding, one_layer, errors)
 }
 
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 
 import pytest
@@ -37,7 +38,9 @@ def test_the_stored_command_repeats_the_workload():
 @pytest.mark.parametrize("form", ["table", "markdown"])
 def test_a_run_prints_its_hardware_and_speedups(form):
     printed = invoke(*SMALL_RUN, "--format", form).stdout
-    assert "linear-64x32 on CPU (" in printed and "1.00x" in printed and "fused_reuse" in printed
+    assert "linear-64x32 on CPU (" in printed and re.search(
+        r"fused_reuse.* \d\.\d\d× \(\d\.\d\d–[\d.]+\)", printed
+    )
 
 
 def test_a_wrong_name_is_refused_before_torch_loads(data_dir):

@@ -142,11 +142,12 @@ def _time(subject: Subject, trials: list[Trial], plan: Plan, progress: Progress)
             with trial.recording_failure():
                 trial.measure_memory(subject)
 
+    rounds = f"up to {plan.repeats}" if plan.until else plan.repeats
     other_work = stopwatch.OtherWork(subject.device)
     for round_index in range(plan.repeats):
         for trial in stopwatch.in_turn(trials, round_index):
             progress.stage(
-                f"Round {round_index + 1} of {'up to ' if plan.until else ''}{plan.repeats}: {trial.implementation}",
+                f"Round {round_index + 1} of {rounds}: {trial.implementation}",
                 1,
             )
             if trial.status == "ok":

@@ -12,7 +12,7 @@ from perf.dora.hooks import change_class
 from perf.dora.layers import fused_class
 from perf.dora.layers.base import Fused
 from perf.dora.ops.dropout import Formula
-from perf.dora.passes import stack
+from perf.dora.passes import owners
 from perf.dora.report import FuseReport, adapted_layers, foresee
 from perf.dora.state import BackendChoice, LayerState, Options, Recompute
 
@@ -52,7 +52,7 @@ def fuse(
 
 
 def _fuse(model: nn.Module, options: Options, leave: Container[nn.Module]) -> None:
-    stack.detach(model)
+    owners.detach(model)
     layers = [module for module in model.modules() if isinstance(module, Fused) or fused_class(module)]
     # Weakly, or every layer would keep the whole model alive.
     on_new_adapter = partial(_fuse_new_layers, ref(model), WeakSet(layers))
@@ -69,7 +69,7 @@ def _fuse(model: nn.Module, options: Options, leave: Container[nn.Module]) -> No
             fuse_block(module, options)
         elif isinstance(module, FusedBlock):
             unfuse_block(module)
-    stack.attach(model, options)
+    owners.attach(model, options)
 
 
 def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], layer: Fused) -> None:
@@ -84,7 +84,7 @@ def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], lay
 
 def unfuse(model: nn.Module) -> None:
     """Return every fused layer and block to stock PEFT."""
-    stack.detach(model)
+    owners.detach(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse_block(module)

@@ -14,7 +14,8 @@ from perf.dora.layers import fused_class, plan
 from perf.dora.layers.adapter import SHARDED, Unsupported
 from perf.dora.layers.base import Fused
 from perf.dora.layers.embedding import FusedEmbedding
-from perf.dora.passes.stack import Stack, stacks_in
+from perf.dora.passes.owners import stacks_in
+from perf.dora.passes.stack import Stack
 
 DORA, LORA = "DoRA", "LoRA"
 DORA_NOTES = {
@@ -99,9 +100,7 @@ class RunReport(FuseReport):
         if self.why_recomputed:
             lines.append(f"Every checkpointed layer is recomputed, because {self.why_recomputed}.")
         elif self.recomputed is not None:
-            lines.append(
-                f"{self.recomputed:.0%} of the checkpointed layers were recomputed, those of the first pass included."
-            )
+            lines.append(f"{self.recomputed:.0%} of the checkpointed layers were recomputed so far.")
         return lines
 
 

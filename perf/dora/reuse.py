@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from perf.dora.layers.base import Fused
-from perf.dora.passes.stack import STACK
+from perf.dora.passes import owners
 from perf.dora.state import LayerState
 from perf.dora.window import Window
 
@@ -47,8 +47,7 @@ def _find_windows(
     found: dict[LayerState, Window],
 ) -> None:
     """Each stack gets a window, and so does each `outer` layer or block that is in none."""
-    if stack := vars(module).get(STACK):
-        stack.adopt(module)
+    owners.adopt(module)
     if hasattr(type(module), "unshard"):  # FSDP2's, whose weights can be read only while it runs
         shard = module
     if (state := vars(module).get("fused_state")) and state not in found:

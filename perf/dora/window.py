@@ -87,7 +87,7 @@ class Kept(NamedTuple):
 
 
 class Window:
-    """What `reuse_norms` keeps for one stack of layers, such as a decoder's, or for a layer that is in none."""
+    """What `reuse_norms` keeps for one stack of layers, such as a decoder's, or for a layer in none."""
 
     def __init__(self) -> None:
         self.layers: list[Any] = []

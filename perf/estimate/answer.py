@@ -11,6 +11,7 @@ from perf.estimate.job import BASELINE, DPO, LORA
 from perf.estimate.question import Question
 from perf.estimate.search import BY_MFU, ESTIMATED, Measurement, Row, Timer, Way
 from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.settings import NF4, model_label
 
 
@@ -91,6 +92,8 @@ class Answer:
             )
         if work.upcast and work.quantization == NF4:
             yield "This takes your script to call prepare_model_for_kbit_training. If not, give --no-upcast."
+        if padding := work.lengths != FULL_LENGTH and work.examples.padding:
+            yield f"{padding:.0%} of a batch is padding, which the fused rows skip. Tokens are the real ones."
         if job.objective == DPO:
             yield "DPO: a batch counts pairs, and the reference is the same model without its adapter."
         if work.rank and not job.can_fuse:

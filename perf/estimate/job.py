@@ -9,6 +9,7 @@ from perf import catalog
 from perf.errors import InputError, unknown_name
 from perf.estimate.flops import flops_per_token
 from perf.workload.implementations import ANY_DORA, FULL_TRAINING, IMPLEMENTATIONS, PLANNABLE, Implementation
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.setting import Row
 from perf.workload.settings import ADAMW, WORKLOAD_SETTINGS, Workload
 from perf.workload.shape import Shape, known_shape
@@ -155,6 +156,8 @@ def job_of(row: Row) -> Job | None:
     usual = {"adapter_precision": "fp32", "optimizer": ADAMW if row["phase"] == "step" else None}
     workload = Workload.of({**row, **{column: row[column] or usual[column] for column in usual}})
     if workload.quantization not in WORKLOAD_SETTINGS["quantization"].choices:
+        return None
+    if row.get("padding") and workload.lengths == FULL_LENGTH:  # a trainer's batches, of unknown lengths
         return None
     if shape.hidden and not workload.loss_tokens:
         workload = replace(workload, loss_tokens=workload.seq_len)

@@ -47,11 +47,11 @@ LAUNCHED_FROM_PYTHON = {"triton": 2, "bitsandbytes": 6}
 # Ours take this many times HOST_MS, over a whole iteration. Each is the share of LoRA's host time that
 # scripts/host_time.py measures, over the share of LoRA's operations that a dry run counts.
 OUR_HOST_FACTORS = {
-    "fused": 0.97,
-    "fused_reuse": 1.01,
-    "fused_layers": 1.20,
-    "fused_adapter_dropout": 1.16,
-    "fused_lora": 1.23,
+    "fused": 0.86,
+    "fused_reuse": 0.98,
+    "fused_layers": 1.16,
+    "fused_adapter_dropout": 1.09,
+    "fused_lora": 1.14,
 }
 # Calls are summed where their work for each byte is within this factor, which costs the price under 1%.
 INTENSITY_STEP = 1.25

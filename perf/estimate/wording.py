@@ -57,7 +57,8 @@ def callback(adapter_dropout: bool, blocks: bool = True, auto: bool = False) -> 
 
 
 def switch_line(adapter_dropout: bool) -> str:
-    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{callback(adapter_dropout, auto=True)}])"
+    line = callback(adapter_dropout, auto=True)
+    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{line}])"
 
 
 def why_no_time(found: Estimate) -> str:

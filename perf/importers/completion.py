@@ -196,7 +196,7 @@ def with_derived(rows: pl.DataFrame) -> pl.DataFrame:
 
 def rate_from_global_batch() -> pl.Expr:
     samples_per_s = pl.coalesce(1000 * pl.col("global_batch") / pl.col("time_ms"), "samples_per_s")
-    return samples_per_s * pl.col("seq_len") / pl.col("num_gpus")
+    return samples_per_s * pl.col("seq_len") * (1 - pl.col("padding").fill_null(0)) / pl.col("num_gpus")
 
 
 def rate_from_batch() -> pl.Expr:

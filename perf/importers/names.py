@@ -44,6 +44,7 @@ class Meaning(NamedTuple):
 
 SET_BY_THE_STORE: tuple[str, ...] = ("schema_version", "source", "shipped", "stored_at", "import_id")
 SET_BY_THE_STORE += ("workload_id", "tags", "content_id", "replaces")
+SET_BY_THE_STORE += ("lengths", "padding")  # in other people's files these mean something else
 COLUMNS = tuple(name for name in SCHEMA.names if name not in SET_BY_THE_STORE)
 OTHER_EXACT_NAMES = {
     "model": ("model_size", "model_name"),
@@ -69,7 +70,17 @@ EXACT = {
     for name in (column, *OTHER_EXACT_NAMES.get(column, ()))
 }
 # In other people's configs these mean something else: `rank` is the process's, `layers` the model's depth.
-ONLY_WHEN_MAPPED = ("rank", "layers", "shape", "command", "backend", "optimizer", "dropout", "n", *IMPLIED)
+ONLY_WHEN_MAPPED: tuple[str, ...] = (
+    "rank",
+    "layers",
+    "shape",
+    "command",
+    "backend",
+    "optimizer",
+    "dropout",
+    "n",
+)
+ONLY_WHEN_MAPPED += tuple(column for column in IMPLIED if column in COLUMNS)
 BESIDE_A_METHOD = {"rank": "rank", "r": "rank", "dropout": "dropout", "quantization": "quantization"}
 # The left sides that --map takes beside the columns' names.
 TARGETS = {

@@ -44,7 +44,10 @@ def _cost(row: Mapping[str, Any]) -> dict[str, Any]:
         return {"unknown": "seq_len is unknown"}
     if unknown := target_names(row["target_modules"]) - shape.layer_names:
         return {"unknown": f"the size of {', '.join(sorted(unknown))} is unknown"}
-    work = Workload.of(row).without_padding()
+    try:
+        work = Workload.of(row).without_padding()
+    except (ValueError, ZeroDivisionError):
+        return {"unknown": "its examples' lengths are unknown"}
     settings = row["phase"], work.seq_len, row["rank"], work.loss_tokens, row["layers"]
     flops = flops_per_token(shape, *settings, row["target_modules"])
     cost = {"model_flops": flops.model, "recomputed_flops": flops.recomputed}

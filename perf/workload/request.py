@@ -85,7 +85,8 @@ class RunOptions:
         str | None,
         Setting(
             "Until",
-            f"Add rounds until every speedup is known to within this, such as 3%, or until --repeats, which is then {MOST_REPEATS_UNTIL} by default.",
+            "Add rounds until every speedup is known to within this, such as 3%, or until --repeats, which "
+            f"is then {MOST_REPEATS_UNTIL} by default.",
             parse=_share,
         ),
     ]

@@ -286,7 +286,8 @@ class Workload:
         str,
         Setting(
             "Example lengths",
-            f"A data set's ({', '.join(catalog.lengths())}), or a list such as 40,310,95. Each micro-batch is padded to its longest, and cut at the sequence length. {FULL_LENGTH} has no padding.",
+            f"A data set's ({', '.join(catalog.lengths())}), or a list such as 40,310,95. Each micro-batch "
+            f"is padded to its longest, and cut at the sequence length. {FULL_LENGTH} has no padding.",
             default=FULL_LENGTH,
             suggestions=(FULL_LENGTH, *catalog.lengths()),
             parse=example_lengths.spelt,

@@ -96,7 +96,9 @@ def test_a_kernel_that_no_operator_launched_counts_where_it_was_launched():
         event("FusedDora", 60, 80, 6),
         event("compose_kernel", 400, 400 + 2 * million, 9, operator=6, device=gpu),  # its launch is missing
     ]
-    subject = SimpleNamespace(device=torch.device("cuda"), workload=small_plan().workload)
+    subject = SimpleNamespace(
+        device=torch.device("cuda"), workload=small_plan().workload, row_counts=lambda: {24}
+    )
     parts, operators = breakdown._attribute(events, subject)
     assert parts == dict(zip(PARTS, (5, 0, 7, 2, 0), strict=True))
     assert [entry["operator"] for entry in operators] == ["norm_kernel", "aten::mm", "compose_kernel"]

@@ -9,11 +9,11 @@ from perf import paths, stopwatch
 from perf.bench import batches, contenders, tuning
 from perf.bench.models import find_blueprint
 from perf.bench.subject import Subject
+from perf.dora import what_ran
 from perf.errors import InputError
 from perf.workload import lengths
 from perf.workload.request import ANY_GPU, Device, Request, plan_for
 from tests.bench.helpers import failures, measure, narrow, saved_llama, small_plan
-from tests.helpers import invoke, printed_json
 
 CPU = Device("cpu", "CPU (Test)", 16_000, "fp32")
 PADDED = {"lengths": "4,21,9,13,2,7", "batch": 3, "grad_accum": 2, "dropout": 0.1, "checkpointing": True}
@@ -104,8 +104,6 @@ def test_the_expert_does_not_flatten_examples_into_a_recurrence(monkeypatch):
 
 
 def test_the_timed_passes_of_the_recommended_line_skip_and_recompute_nothing(tmp_path, skipping_always_pays):
-    from perf.dora import what_ran
-
     subject = subject_of(saved_llama(tmp_path))
     for _ in range(4):
         with contenders.install("fused_auto", subject, "torch") as contender:
@@ -140,19 +138,3 @@ def test_a_machine_is_busy_if_others_leave_our_threads_short(cores, others, is_b
     monkeypatch.setattr("psutil.cpu_count", lambda: cores)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert ("took 40% of the cores" in stopwatch.OtherWork(torch.device("cpu")).warning()) == is_busy
-
-
-def test_a_plan_counts_real_tokens_and_gives_only_ours_the_saving():
-    def plan(*flags):
-        found = printed_json("plan", "--model", "Llama-3.1-8B", "--gpu", "H100", "--preset", "sft", *flags)
-        return {row["implementation"]: row for row in found["side_by_side"]}
-
-    padded, full = plan(), plan("--lengths", "full", "--seq-len", "398", "--loss-tokens", "173")
-    assert padded["lora"]["step_ms"] == pytest.approx(full["lora"]["step_ms"], rel=0.02)
-    assert 0.45 < padded["fused_reuse"]["step_ms"] / full["fused_reuse"]["step_ms"] < 0.7
-    assert padded["lora"]["peak_mib"] > full["lora"]["peak_mib"]  # its longest batch must fit
-
-
-def test_a_dry_run_refuses_padding():
-    result = invoke("estimate", "--model", "Llama-3.1-8B", "--preset", "sft")
-    assert result.exit_code == 2 and "--lengths full" in result.stderr

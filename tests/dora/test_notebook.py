@@ -21,5 +21,5 @@ def test_the_notebooks_cells_train_measure_and_offer_the_file(tmp_path, monkeypa
         names |= {"MODEL": str(model), "TOKENS": 8, "STEPS": 2, "SECONDS": 0}
     trained, measured = runs_in(tmp_path / "out")
     assert (trained["kind"], measured["kind"], measured["job"]["model"]) == ("training", "measure", "tiny")
-    assert [result["status"] for result in measured["results"]] == ["ok"] * 3
+    assert [result["status"] for result in measured["results"]] == ["ok"] * 4
     assert "Download out/dorabench.json" in capsys.readouterr().out

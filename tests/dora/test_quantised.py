@@ -197,3 +197,13 @@ def test_int8_is_reported(tmp_path):
     with pytest.warns(UserWarning, match="Fused 0 of 14"):
         assert set(fuse(model).skipped.values()) == {"Linear8bitLt layers are not supported"}
     assert torch.equal(model(tokens).logits, stock(tokens).logits)
+
+
+def test_a_base_that_was_loaded_in_fp32_is_dequantised_straight_to_the_compute_dtype(bitsandbytes):
+    from perf.bench.four_bit import quantized
+    from perf.dora.layers.four_bit import _dequantised
+
+    base = quantized(torch.nn.Linear(64, 32))
+    direct = _dequantised(base, base.weight, torch.bfloat16)
+    assert direct.dtype is torch.bfloat16 and base.weight.quant_state.dtype is torch.float32
+    assert torch.equal(direct, _dequantised(base, base.weight, torch.float32).bfloat16())

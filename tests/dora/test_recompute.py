@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from perf.dora import fuse, reuse_norms, what_ran
 from perf.dora.ops import spare
-from perf.dora.passes import stack
+from perf.dora.passes import owners, stack
 from perf.keeping import Sizes, what_to_keep
 from tests.dora.helpers import padded_batch, perturb
 from tests.dora.test_padding import checkpointed, results
@@ -57,7 +57,7 @@ def deep_llama(reentrant=False, vocabulary=64, use_dora=False, **config):
 
 
 def layers_kept(model, batches):
-    (own,), counts = stack.stacks_in(model), []
+    (own,), counts = owners.stacks_in(model), []
     for lengths in batches:
         before = own.checkpoints[True]
         model(**padded_batch(lengths)).loss.backward()

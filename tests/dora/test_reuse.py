@@ -20,6 +20,7 @@ from tests.dora.helpers import (
     dora_llama,
     gradients,
     layer_of,
+    llama,
     outputs,
     perturb,
     weights_of,
@@ -251,6 +252,44 @@ def test_passes_may_leave_out_towers_and_layers(passes):
             torch.testing.assert_close(model(x, names), stock(x, names))
             for weight in (*model.parameters(), *stock.parameters()) if is_written else ():
                 weight.data.mul_(1.1 if weight.requires_grad else 1)
+
+
+class InADictionary(nn.Module):
+    """As nanoGPT keeps its layers. It runs them last to first, as a VAE's decoder does."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(8, 8) for _ in range(3))})
+
+    def forward(self, x):
+        for layer in reversed(self.parts["layers"]):
+            x = layer(x).tanh()
+        return x
+
+
+def test_a_pass_is_a_call_of_the_layers_owner_in_whatever_order_it_runs_them(norms_computed):
+    config, x = LoraConfig(r=2, use_dora=True, target_modules=r".*layers\.\d"), torch.randn(3, 8)
+    stock = copy.deepcopy(model := perturb(get_peft_model(InADictionary(), config)))
+    fuse(model)
+    with reuse_norms(model):
+        for factor in (1, 1, 1.5):
+            for weight in (*model.parameters(), *stock.parameters()):
+                weight.data.mul_(factor if weight.requires_grad else 1)
+            torch.testing.assert_close(model(x), stock(x))
+        assert len(norms_computed) == 2 * 3
+        layer, stocks = (each.parts["layers"][0] for each in (model, stock))
+        for each in (layer, stocks):  # called without a pass
+            each.lora_B["default"].weight.data.mul_(2)
+        torch.testing.assert_close(layer(x), stocks(x))
+
+
+def test_an_owner_that_peft_calls_past_its_hooks_has_passes_too(norms_computed):
+    config = LoraConfig(r=2, use_dora=True, target_modules="all-linear", task_type="FEATURE_EXTRACTION")
+    fuse(model := get_peft_model(llama().model, config))
+    with reuse_norms(model):
+        for _ in range(2):
+            model(input_ids=torch.ones(1, 3, dtype=torch.long))
+    assert len(norms_computed) == 14
 
 
 def test_a_decoder_waits_once_a_pass_and_not_in_its_first(monkeypatch):

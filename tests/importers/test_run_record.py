@@ -37,6 +37,7 @@ def test_an_output_folder_needs_no_flag_and_a_fused_run_is_not_stored_as_pefts(j
     rows = stored(OWN)
     assert cells(rows, "phase", "implementation", "source") == [
         ("gradient", "fused_adapter_dropout", "measured"),
+        ("gradient", "fused_auto", "measured"),
         ("gradient", "fused_reuse", "measured"),
         ("gradient", "peft", "measured"),
         ("step", "fused_adapter_dropout", "imported"),
@@ -46,7 +47,7 @@ def test_an_output_folder_needs_no_flag_and_a_fused_run_is_not_stored_as_pefts(j
         row["gpu"].startswith("CPU (") and json.loads(row["shape"])["hidden_size"] == 32 for row in rows
     )
     invoke("import", job[0])
-    assert len(stored(OWN)) == 4
+    assert len(stored(OWN)) == 5
 
 
 def test_the_store_gives_the_speedup_and_interval_that_measure_printed(job):
@@ -65,14 +66,14 @@ def test_a_training_run_that_has_grown_replaces_itself_and_leaves_the_measuremen
         "import", edited(job, tmp_path, lambda record: record["runs"][1]["results"][0]["samples_ms"].pop())
     )
     invoke("import", job[0], "--replace")
-    assert cells(stored(OWN), "n") == [5, 5, 5, 3]
+    assert cells(stored(OWN), "n") == [5, 5, 5, 5, 3]
 
 
 def test_a_measurement_shows_on_the_home_page_beside_the_estimate_for_its_job(job, tmp_path, visitor):
     def on_a_t4(record):
         (run := record["runs"][0]).update(device="cuda")
         run["environment"]["device_name"] = "Tesla T4"
-        for result, ms in zip(run["results"], (30.0, 20.0, 10.0), strict=True):
+        for result, ms in zip(run["results"], (30.0, 20.0, 10.0, 8.0), strict=True):
             result["samples_ms"] = [ms, 1.01 * ms, 1.02 * ms]
 
     invoke("import", edited(job, tmp_path, on_a_t4))
@@ -81,6 +82,23 @@ def test_a_measurement_shows_on_the_home_page_beside_the_estimate_for_its_job(jo
     assert (measured["value"], estimated["source"]) == ("3.00× yours", "estimated")
     assert measured["label"] == estimated["label"] and cards(drawn)[0][0] == "3.00×"
     assert estimated["figure"] in answer(visitor.open(estimated["url"]))
+
+
+@pytest.mark.parametrize("padding", [0.6, None])
+def test_a_rate_counts_real_tokens_where_the_record_knows_its_padding(padding, job, tmp_path):
+    def padded(record):
+        for run in record["runs"]:
+            run["job"] |= {"padding": padding}
+            for result in run["results"] if padding is None else ():  # as release 0.3 wrote it
+                del result["skip_padding"], result["recompute"]
+            run["results"] = run["results"][:3]
+
+    invoke("import", edited(job, tmp_path, padded))
+    for row in stored(OWN):
+        tokens = 2 * 9 * row["grad_accum"] * (1 - (padding or 0))
+        assert row["padding"] == padding and row["tokens_per_s_per_gpu"] == pytest.approx(
+            1000 * tokens / row["time_ms"]
+        )
 
 
 def test_a_run_id_pairs_the_training_runs_of_two_records(job, tmp_path):
@@ -105,6 +123,7 @@ def test_a_gpus_record_of_lora_whose_stock_run_did_not_fit(job, tmp_path):
     invoke("import", edited(job, tmp_path, on_a_t4))
     assert cells(stored(OWN), "model", "gpu", "implementation", "status") == [
         ("Llama-3.1-8B", "T4", "fused_lora", "ok"),
+        ("Llama-3.1-8B", "T4", "fused_lora_auto", "ok"),
         ("Llama-3.1-8B", "T4", "fused_lora_peft_dropout", "ok"),
         ("Llama-3.1-8B", "T4", "lora", "oom"),
     ]

@@ -1,6 +1,7 @@
 """A small padded Llama on the compiled kernels, against the torch back end under the same masks.
 
-Argument: compute capability. Its sizes are multiples of 16, so Triton specialises as it does for a real model.
+Arguments: compute capability, then dropout formulas. Its sizes are multiples of 16, so Triton specialises as
+it does for a real model.
 """
 
 import sys
@@ -66,7 +67,8 @@ def gradients(backend, formula):
 mock.around_launches(execute)
 for formula in sys.argv[2:]:
     ours, plain = gradients(kernels, formula), gradients(SameMasks(), formula)
-    assert (error := (ours - plain).norm() / plain.norm()) < 2 * torch.finfo(half).eps, (formula, error)
+    error = (ours - plain).norm() / plain.norm()
+    assert error < 2 * torch.finfo(half).eps, (formula, error)
     assert checked == used, (
         f"{len(checked - used)} kernels were checked in vain, and {len(used - checked)} missed."
     )

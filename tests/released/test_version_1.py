@@ -80,7 +80,8 @@ def test_the_views_have_their_columns_in_order():
 
 @pytest.mark.parametrize("case", RELEASED["workloads"], ids=lambda case: case["workload_id"])
 def test_flags_mean_the_same_workload_under_the_same_id(case):
-    plan = plan_for(Request(**case["flags"]), DEVICES[case["device"]])
+    # A bare `run` is now TRL's job. As the changelog says, any flag of the workload gives the earlier one.
+    plan = plan_for(Request(**case["flags"] or {"phase": "gradient"}), DEVICES[case["device"]])
     assert (
         to_table([asdict(plan.workload) | {"num_gpus": 1}])["workload_id"][0].as_py() == case["workload_id"]
     )

@@ -12,7 +12,7 @@ from perf.store.files import write_run
 from perf.store.schema import workload_id
 from tests.helpers import WORKLOAD, made_up_run, store_run
 
-PAIR = {"peft": [20.0, 21.0, 19.0], "fused": [10.0, 10.5, 9.5]}
+PAIR = {"peft": [20.0, 21.0, 19.0], "fused": [10.0, 9.5, 10.5]}
 
 
 def own(store, view="results", where="true"):

@@ -24,7 +24,7 @@ def test_every_preset_model_and_gpu_is_listed_with_its_error():
     rows = stored("FROM estimates WHERE implementation IN ('peft', 'lora', 'fused_reuse')")
     cards = {gpu.name: gpu for gpu in priced_gpus()}
     usual_jobs = [row for row in rows if row["preset"] != "paper"]
-    assert len(usual_jobs) == 2 * 3 * len(catalog.models()) * len(cards)
+    assert len(usual_jobs) == 3 * 3 * len(catalog.models()) * len(cards)
     assert {row["model"] for row in rows if row["preset"] == "paper"} == catalog.models().keys()
     assert all(row["precision"] == cards[row["gpu"]].half_precision for row in usual_jobs)
     assert all(row["time_error_percent"] > 0 < row["memory_error_percent"] for row in rows)

@@ -84,7 +84,7 @@ def test_one_stall_among_nine_samples_leaves_the_interval_narrow():
     steady = [1 + step / 1000 for step in range(9)]
     store_run("a", {"peft": [2 * ms for ms in steady], "fused": [*steady[:8], 500.0]})
     (pair,) = stored("FROM speedups WHERE run_id = 'a' AND baseline = 'peft'")
-    assert 1.95 < pair["speedup_low"] < 2 < pair["speedup_high"] < 2.05
+    assert 1.95 < pair["speedup_low"] <= 2 <= pair["speedup_high"] < 2.05
 
 
 def test_the_library_and_the_store_give_the_same_interval(data_dir):

@@ -84,7 +84,7 @@ def test_a_row_says_why_it_has_no_speedup():
 
 
 def test_a_noisy_run_is_no_headline():
-    store_run("a", {"peft": [2.0, 3.0, 4.0], "fused": [1.4, 2.0, 3.0]})
+    store_run("a", {"peft": [2.0, 3.0, 4.0], "fused": [3.0, 2.0, 1.4]})
     (noisy,) = compared()
     assert noisy["speedup"] == 1.5 and noisy["speedup_high"] > 10 * noisy["speedup_low"] / 3
     assert cards([noisy])[0].value == "Too noisy" and "1.50" not in comparisons.sentence(noisy)

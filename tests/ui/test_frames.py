@@ -27,11 +27,10 @@ def test_every_shipped_run_is_explained_by_bars_as_long_as_its_times():
     shipped = {row["run_id"] for row in results}
     for run in shipped:
         rows = why.timed([row for row in results if row["run_id"] == run])
-        pair = {
-            "baseline": next(iter(rows)),
-            "implementation": "fused_reuse" if "fused_reuse" in rows else "fused",
-            "speedup": 2,
-        }
+        if not rows.keys() & {"peft", "peft_cached"}:  # it has no norm to explain
+            continue
+        ours = next(name for name in ("fused_reuse", "fused", "fused_auto") if name in rows)
+        pair = {"baseline": next(iter(rows)), "implementation": ours, "speedup": 2}
         cause = why.cause(rows, pair | {"lora_time_ms": rows["lora"]["time_ms"]})
         assert ("The norm takes" if rows["lora"]["profile_ms"] else "as long as plain LoRA") in cause
         lengths = dict(why.parts_chart(rows).data.group_by("implementation").agg(pl.col("ms").sum()).rows())

@@ -34,6 +34,7 @@ def test_the_paper_preset_is_the_papers_protocol():
         "autocast": True,
         "liger": False,
         "upcast": False,
+        "lengths": "full",
     }
 
 
@@ -54,7 +55,7 @@ def test_flags_override_the_preset():
 
 
 def test_only_the_default_model_is_cut_short():
-    assert workload(CPU)["layers"] == 4
+    assert workload(CPU, rank=8)["layers"] == 4
     assert workload(CPU, model="smollm2-135m")["layers"] is None
 
 

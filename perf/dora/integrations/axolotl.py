@@ -16,6 +16,7 @@ from perf.dora.fusing import unfuse
 from perf.dora.integrations.trainer import FuseCallback, logger
 from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport
+from perf.dora.state import Recompute
 
 KERNELS = ("axolotl.kernels.lora", "axolotl.monkeypatch.lora_kernels")
 # axolotl rewrites attention to call these two, and has plain versions of them. Its other patches can just go.
@@ -25,6 +26,8 @@ PLAIN_VERSIONS = {"apply_qkv": "original_apply_qkv_optional_v", "apply_o": "orig
 class FuseArguments(BaseModel):
     # The formula of the kernels that this plug-in replaces.
     dorabench_dropout: Formula = "adapter"
+    dorabench_skip_padding: bool = True
+    dorabench_recompute: Recompute = "always"
 
 
 class FusePlugin(BasePlugin):
@@ -32,7 +35,8 @@ class FusePlugin(BasePlugin):
         return f"{__name__}.{FuseArguments.__name__}"
 
     def add_callbacks_pre_trainer(self, cfg: Any, model: Any) -> list[Any]:
-        return [ReplaceKernelsCallback(dropout=cfg.dorabench_dropout)]
+        names = {name.removeprefix("dorabench_"): name for name in FuseArguments.model_fields}
+        return [ReplaceKernelsCallback(**{option: getattr(cfg, name) for option, name in names.items()})]
 
 
 class ReplaceKernelsCallback(FuseCallback):

@@ -77,9 +77,8 @@ class Comparison:
     def __str__(self) -> str:
         lines = [self.job, *map(self._row, [self.stock, *self.fused])]
         if len(gains := self.gains()) > 1:
-            lines.append(
-                f"The last row's gain: {', '.join(f'{gain:.2f}× from {name}' for name, gain in gains.items())}."
-            )
+            factors = ", ".join(f"{gain:.2f}× from {name}" for name, gain in gains.items())
+            lines.append(f"The last row's gain: {factors}.")
         lines.append("Forward and backward passes, without the optimizer; 95% intervals in brackets.")
         if self.micro_batches < self.grad_accum:
             lines.append(f"Times are scaled up from {self.micro_batches} of {self.grad_accum} micro-batches.")
@@ -92,7 +91,8 @@ class Comparison:
         return "\n".join(filter(None, lines))
 
     def _row(self, timing: Timing) -> str:
-        name = f"  {timing.line if timing.dropout else 'stock PEFT':{max(len(each.line) for each in self.fused)}}  "
+        width = max(len(each.line) for each in self.fused)
+        name = f"  {timing.line if timing.dropout else 'stock PEFT':{width}}  "
         if timing.status != "ok":
             return f"{name}out of memory"
         seconds, factor = (

@@ -47,7 +47,7 @@ def usage(device: torch.device) -> Usage:
 
 
 def capacity(device: torch.device) -> float:
-    """The bytes that this process could have in all, less a margin. Asking is slow, so an answer lasts a second."""
+    """The bytes that this process could have, less a margin. Asking is slow, so an answer lasts a second."""
     return _capacity(device, int(time.monotonic()))
 
 

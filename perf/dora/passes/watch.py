@@ -1,7 +1,8 @@
 """Whether a pass may skip its padding: watch, then skip.
 
 Padding matters to the loss only if a gradient reaches it. That depends on the model and on the loss, so the
-first micro-batch of each layout is computed in full, and its backward pass decides. No model is known by name.
+first micro-batch of each layout is computed in full, and its backward pass decides. No list of models
+is needed.
 """
 
 from collections import Counter
@@ -59,10 +60,8 @@ class Watch:
     def padding_of(self, mask: Tensor, batch: Mapping[str, Any]) -> Padding | None:
         """`batch` is what the whole model was given. It waits for the mask, unless that is very small."""
         self.positions += mask.numel()
-        if len(mask) == 1 and not self._pays(mask.numel(), mask):
-            return None  # one example is hardly ever padded, so there is nothing to report
-        if not self._pays(mask.numel(), mask):
-            return self._in_full(TOO_SMALL)
+        if not self._pays(mask.numel(), mask):  # one example is hardly ever padded, and not worth a report
+            return self._in_full(TOO_SMALL) if len(mask) > 1 else None
         if (text := mask.cpu() != 0).all() or not text.any():
             return None
         # The last position of left padding predicts the first token.

@@ -25,7 +25,7 @@ FORMULAS = {"adapter": "Adapter-only dropout", "peft": "PEFT's own dropout"}
 # What stands for fusing under each formula, the first choice first.
 _EXACT = ("fused_reuse", "fused", "paper_fused")
 FUSED = {
-    "adapter": ("fused_adapter_dropout", *_EXACT, "fused_lora"),
+    "adapter": ("fused_adapter_dropout", "fused_auto", *_EXACT, "fused_lora", "fused_lora_auto"),
     "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
 }
 FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "did not run"}
@@ -98,6 +98,8 @@ def _varies_on_one_gpu(frame: pl.DataFrame, column: str) -> bool:
 
 def _facts(row: Row, varying: Sequence[str]) -> list[str]:
     facts = settings_labels(row)
+    if row["padding"]:
+        facts.append(f"{row['padding']:.0%} padding")
     if implementation(row["implementation"]).own_backend and row["backend"]:
         facts.append(f"{row['backend']} back end")
     # Only a hub id or a folder can have real ones.

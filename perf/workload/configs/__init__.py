@@ -14,6 +14,7 @@ from perf.workload.configs.file import Choice, ConfigFile
 from perf.workload.configs.other_keys import NAME_THE_FLAGS, note_other_keys
 from perf.workload.configs.tools import TOOLS
 from perf.workload.implementations import FULL_TRAINING
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.presets import PRESETS
 from perf.workload.request import inapplicable
 from perf.workload.setting import KIND_IN_WORDS, as_text, flag
@@ -150,9 +151,9 @@ def apply(files: Sequence[ConfigFile], flags: Mapping[str, Any], for_plan: bool 
         one for file in files for one in file.not_modelled if one.in_a_plan == "noted" or not for_plan
     ]
     findings += [Finding(NOT_MODELLED, one.what, one.why) for one in omissions]
-    findings.append(
-        Finding(ASSUMED, "no padding", "every sequence has the full length, which is often only a cap")
-    )
+    if (by_preset | given).get("lengths", FULL_LENGTH) == FULL_LENGTH:
+        why = "every sequence has the full length, which is often only a cap; --lengths changes that"
+        findings.append(Finding(ASSUMED, "no padding", why))
     heading = " ".join(f"{file.name} is a config of {file.tool}." for file in files)
     tools = [file.tool for file in files if file.tool != "PEFT"]
     return Reading(result | given, findings, heading, tools[-1] if tools else "")
