@@ -56,7 +56,7 @@ def unpaired_margin(error_a: Any, n_a: Any, error_b: Any, n_b: Any) -> Any:
         return margin(np.sqrt(variance), variance**2 / (error_a**4 / (n_a - 1) + error_b**4 / (n_b - 1)))
 
 
-def paired_ends(baseline: ArrayLike, own: ArrayLike) -> Any:
+def paired_ends(baseline: Any, own: Any) -> Any:
     """Of a speedup, from the ratio in each round, out of which a machine's drift cancels.
 
     The speedup itself is the ratio of the two medians, so the ends are moved out to it where they must be.

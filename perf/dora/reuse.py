@@ -2,8 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 
@@ -13,15 +13,20 @@ from perf.dora.state import LayerState
 from perf.dora.window import Window
 
 
-@contextmanager
-def reuse_norms(model: nn.Module) -> Iterator[None]:
+def reuse_norms(model: nn.Module) -> AbstractContextManager[None]:
     """Compute each fused layer's norm once for as long as its weights stay the same.
 
     That pays over an accumulation window, a training loop or `generate`. Each forward pass notices any change
     to an adapter. These blocks may nest, and layers that are not fused are unaffected.
     """
+    return reuse_norms_while(model, lambda: True)
+
+
+@contextmanager
+def reuse_norms_while(model: nn.Module, is_open: Callable[[], bool]) -> Iterator[None]:
+    """For a caller that may never get to leave the block."""
     found: dict[LayerState, Window] = {}
-    _find_windows(model, None, None, defaultdict(Window), found)
+    _find_windows(model, None, None, defaultdict(lambda: Window(is_open)), found)
     if not found:
         warnings.warn(
             "No layer of this model is fused, so no norm is reused. Call fuse(model) first, or give the "

@@ -55,7 +55,7 @@ class LayerState:
         return LayerState, (self.options,)
 
     def current_pass(self) -> Pass | None:
-        return self.stack and self.stack.current()
+        return self.stack.current() if self.stack else None
 
     def record(self, backend: str) -> None:
         self.last_backend = backend

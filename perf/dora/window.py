@@ -89,7 +89,8 @@ class Kept(NamedTuple):
 class Window:
     """What `reuse_norms` keeps for one stack of layers, such as a decoder's, or for a layer in none."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_open: Callable[[], bool]) -> None:
+        self._is_open = is_open
         self.layers: list[Any] = []
         self.kept: dict[Hashable, Kept] = {}
         # One for each choice of adapters, since DPO and GRPO switch to a reference and back in every step.
@@ -106,7 +107,7 @@ class Window:
         key = (key, sources[0].device, torch.is_inference_mode_enabled())
         if modes.in_backward_pass():
             values = None  # it takes what its forward pass had, and what it computes serves no other pass
-        elif looks is None:
+        elif looks is None or not (self in looks or self._is_open()):
             self.kept.pop(key, None)
             return compute()
         elif (values := looks.get(self)) is None:

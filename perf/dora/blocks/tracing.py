@@ -90,7 +90,13 @@ class _Proxy(fx.Proxy):
 class _Tracer(fx.proxy.GraphAppendingTracer):
     """It can unpack `*x.shape[:-1]`, whose length does not matter here."""
 
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.modes: set[tuple[bool, int]] = set()  # in which its inputs and operations were made
+
     def proxy(self, node: fx.Node) -> fx.Proxy:
+        torch.autocast_increment_nesting()  # the only way to ask for its depth
+        self.modes.add((torch.is_grad_enabled(), torch.autocast_decrement_nesting()))
         return _Proxy(node, self)
 
     def iter(self, obj: Any) -> Iterator[Any]:
@@ -103,8 +109,11 @@ def is_traced_into(module: nn.Module | None) -> bool:
 
 
 def _trace(module: nn.Module, forward: Forward, training: bool) -> tuple[list[fx.Node], fx.Node | None]:
-    """The operations, and the result if it could be followed that far, as most attention cannot."""
-    tracer = _Tracer(fx.Graph())
+    """The operations, and the result if it could be followed that far, as most attention cannot.
+
+    A forward that switches gradients or autocast has neither, and one that changes its module has no result.
+    """
+    tracer, twins = _Tracer(), list[Any]()
 
     def twin_of(original: Any, **replaced: Any) -> Any:
         """Without hooks, and with containers of its own, so that no proxy is left in the model."""
@@ -115,6 +124,7 @@ def _trace(module: nn.Module, forward: Forward, training: bool) -> tuple[list[fx
             own = copy.copy(value) if isinstance(value, list | dict | set) else value
             vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else own
         vars(twin).update(replaced, _compiled_call_impl=None)
+        twins.append(twin)
         return twin
 
     def child_twin(name: str, child: nn.Module) -> nn.Module:
@@ -123,21 +133,54 @@ def _trace(module: nn.Module, forward: Forward, training: bool) -> tuple[list[fx
             vars(twin)["_call_impl"] = MethodType(type(child).forward, twin)
             return twin
         return twin_of(
-            child, _call_impl=lambda *args, **more: tracer.create_proxy("call_module", name, args, more)
+            child,
+            _modules=children_of(child, f"{name}."),
+            _call_impl=lambda *args, **more: tracer.create_proxy("call_module", name, args, more),
         )
 
+    def children_of(parent: nn.Module, path: str = "") -> dict[str, nn.Module | None]:
+        return {
+            name: None if child is None else child_twin(path + name, child)
+            for name, child in parent._modules.items()
+        }
+
     _, *parameters = inspect.signature(forward).parameters.values()
-    inputs = {
-        each.name: tracer.create_proxy("placeholder", each.name, (), {})
+    names = [
+        each.name
         for each in parameters
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         and (training or each.default is each.empty)
-    }
-    children = {name: child and child_twin(name, child) for name, child in module._modules.items()}
-    result = None
-    with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        result = forward(twin_of(module, _modules=children), **inputs).node
-    return [node for node in tracer.graph.nodes if node.op != "placeholder"], result
+    ]
+    with torch.inference_mode(False):
+        buffers = {name: None if each is None else each.clone() for name, each in module._buffers.items()}
+    twin, result = twin_of(module, _modules=children_of(module), _buffers=buffers), None
+    before = list(map(_contents, twins))
+    with (
+        suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng(devices=[]),
+        torch.set_grad_enabled(training),
+    ):
+        result = forward(
+            twin, **{name: tracer.create_proxy("placeholder", name, (), {}) for name in names}
+        ).node
+    is_unchanged = [ids for ids, _ in before] == [_contents(each)[0] for each in twins]
+    for each in twins:  # they refer to themselves, and would keep the weights alive until a collection
+        vars(each).clear()
+    if len(tracer.modes) > 1:
+        return [], None
+    return [node for node in tracer.graph.nodes if node.op != "placeholder"], result if is_unchanged else None
+
+
+def _contents(module: nn.Module) -> tuple[list[int], list[Any]]:
+    """What tells whether its attributes have changed, and the objects, whose ids hold while they live."""
+    values = list(vars(module).values())
+    for container in [each for each in values if isinstance(each, list | dict | set)]:
+        values += container.values() if isinstance(container, dict) else container
+    versions = [
+        each._version for each in values if isinstance(each, torch.Tensor) and not each.is_inference()
+    ]
+    return [*map(id, values), *versions], values
 
 
 def _name(node: fx.Node) -> str:
@@ -159,9 +202,7 @@ def _shared_input(module: nn.Module, nodes: list[fx.Node], _result: fx.Node | No
     def is_harmless(node: fx.Node) -> bool:
         if node.op != "call_module":
             return _name(node) in RESHAPING
-        return "Norm" in type(child := module._modules[_name(node)]).__name__ and not (
-            child and child._modules
-        )
+        return "Norm" in type(child := module.get_submodule(_name(node))).__name__ and not child._modules
 
     def readers(x: fx.Node, later: list[fx.Node]) -> tuple[str, ...]:
         run = takewhile(lambda node: _layer_input(module, node) is x or is_harmless(node), later)

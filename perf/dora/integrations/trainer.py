@@ -1,9 +1,12 @@
 """Callbacks for transformers' Trainer, and so for TRL, LLaMA-Factory, ms-swift and axolotl."""
 
 import logging
+import sys
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from traceback import walk_stack
 from typing import Any
 
 from torch import nn
@@ -13,7 +16,7 @@ from perf.dora.fusing import NO_ADAPTER, fuse
 from perf.dora.measuring.training_record import TrainingRecord
 from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport, adapted_layers, what_ran
-from perf.dora.reuse import reuse_norms
+from perf.dora.reuse import reuse_norms_while
 from perf.dora.state import BackendChoice, Options, Recompute
 
 logger = logging.getLogger("perf.dora")
@@ -27,7 +30,7 @@ class ReuseNormsCallback(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **kwargs: Any) -> None:
         self._window.close()
-        self._window.enter_context(reuse_norms(kwargs["model"]))
+        self._window.enter_context(reuse_norms_while(kwargs["model"], _while_training()))
 
     def _close(self, *_: Any, **__: Any) -> None:
         self._window.close()
@@ -99,6 +102,16 @@ class FuseCallback(ReuseNormsCallback):
         if self._record:
             self._record.close()
         self._record = None
+
+
+def _while_training() -> Callable[[], bool]:
+    """No callback hears of an interrupt, so this tells whether the same call of `train` is still running."""
+
+    def calls() -> set[object]:
+        return {frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == "train"}
+
+    began_in = calls()
+    return lambda: began_in <= calls()
 
 
 def _log(state: Any, report: FuseReport | str) -> None:

@@ -85,7 +85,11 @@ def checked_adapter(layer: Any, name: str, a: Tensor, b: Tensor, dropout: float)
         raise Unsupported(SHARDED)
     if b.dtype is not dtype:
         raise Unsupported("A and B differ in dtype")
-    return Adapter(name, a, b, magnitude, layer.scaling[name], dropout, device, dtype)
+    if isinstance(scaling := layer.scaling[name], Tensor) and not torch.compiler.is_compiling():
+        if scaling.requires_grad:
+            raise Unsupported("the adapter's scale is trained")
+        scaling = float(scaling)
+    return Adapter(name, a, b, magnitude, scaling, dropout, device, dtype)
 
 
 def require_frozen(weight: Tensor, adapter: Adapter) -> None:

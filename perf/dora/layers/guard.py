@@ -35,13 +35,20 @@ def _circumstances(x: Tensor) -> tuple[Any, ...]:
     return x.dtype, x.device, x.shape[-1:], modes
 
 
+def _copied(setting: Any) -> Any:
+    """PEFT's hot-swapping makes each scale a tensor, and changes it in place."""
+    if not isinstance(setting, dict):
+        return copy(setting)
+    return {name: each.clone() if isinstance(each, Tensor) else each for name, each in setting.items()}
+
+
 class Guard:
     """It refers neither to the layers, which own it, nor strongly to weights, which may be offloaded."""
 
     def __init__(self, layers: Sequence[Any], names: Sequence[str], x: Tensor) -> None:
         """`names` are those of each layer's active adapter."""
         self._circumstances, self._parts = _circumstances(x), list(map(_parts_of, layers))
-        self._settings = [tuple(map(copy, _settings_of(vars(layer)))) for layer in layers]
+        self._settings = [tuple(map(_copied, _settings_of(vars(layer)))) for layer in layers]
 
         self._hooks: list[dict[int, Any]] = []
         places: list[tuple[dict[str, Any], str]] = []
@@ -63,6 +70,7 @@ class Guard:
             ]
         self._places = tuple(zip(*places, strict=True))
         self._found = list(map(dict.get, *self._places))
+        self._classes = list(map(type, self._found))
 
         self._parameters = [module._parameters for module in weighted]
         weights = self._weights()
@@ -82,6 +90,7 @@ class Guard:
             and list(map(_settings_of, map(vars, layers))) == self._settings
             and not any(self._hooks)
             and all(map(is_, map(dict.get, *self._places), self._found))
+            and list(map(type, self._found)) == self._classes
             and all(map(is_, weights, map(call, self._known_weights)))
             and list(map(_kind_of, weights)) == self._kinds
         )

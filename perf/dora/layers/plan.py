@@ -73,7 +73,7 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
     backend = plan.settings[0].backend.name
     for layer in layers:
         layer.fused_state.last_backend = backend
-    if budget := current and current.budget:
+    if budget := current.budget if current else None:
         budget.devices.add(x.device)
 
     with span(LAYER_SPAN, *plan.sizes):

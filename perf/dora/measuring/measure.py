@@ -3,6 +3,7 @@
 import copy
 import gc
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
@@ -132,7 +133,10 @@ class _Race:
         self.timings, self.modules = [Timing(None)], [Modules(self.model)]
         for options in contenders:
             self.modules[0].restore()
-            fuse(self.model, **asdict(options))
+            with warnings.catch_warnings(action="ignore"):  # of what the error says
+                report = fuse(self.model, **asdict(options))
+            if not report.fused:
+                raise ValueError(f"measure cannot run, because no layer can be fused. {report}")
             self.timings.append(
                 Timing(options.dropout, skip_padding=options.skip_padding, recompute=options.recompute)
             )

@@ -89,6 +89,9 @@ def rehearsal(trainer: Any) -> Iterator[tuple[Any, Any]]:
         stack.callback(Modules(model).restore)
         stack.enter_context(_random_state_kept(trainer.args.device))
         stack.enter_context(_gradients_and_buffers_kept(model))
+        # accelerate would take the model for prepared, and `evaluate` would then run without autocast.
+        for name in ("_models", "_optimizers", "_schedulers", "_dataloaders"):
+            stack.enter_context(patch.object(accelerator, name, list(getattr(accelerator, name))))
         if accelerator.scaler:
             scaler = torch.amp.GradScaler(trainer.args.device.type, LOSS_SCALE)
             stack.enter_context(patch.object(accelerator, "scaler", scaler))
@@ -107,7 +110,7 @@ def _twin_of(trainer: Any) -> Any:
     vars(twin).update(_containers_copied(vars(trainer)))  # such as TRL's lists of metrics
     twin.args, twin.control = copy.copy(trainer.args), copy.copy(trainer.control)
     twin.args.auto_find_batch_size = False
-    twin.data_collator = copy.deepcopy(trainer.data_collator)  # one that masks tokens has a random state
+    twin.data_collator = _own_collator(trainer)
     twin.callback_handler = copy.copy(trainer.callback_handler)
     twin.callback_handler.callbacks = [_StopWhenReady()]  # so no logger starts a run
     twin._memory_tracker = TrainerMemoryTracker(skip_memory_metrics=True)
@@ -116,6 +119,17 @@ def _twin_of(trainer: Any) -> Any:
     twin.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(twin.optimizer)
     twin._created_lr_scheduler = False
     return twin
+
+
+def _own_collator(trainer: Any) -> Any:
+    """One that masks tokens has a random state. One for encoders and decoders holds the model."""
+    shared = {id(each): each for each in (trainer, *trainer.model.modules())}
+    try:
+        return copy.deepcopy(trainer.data_collator, shared)
+    except Exception as error:
+        raise ValueError(
+            f"measure cannot run, because the data collator cannot be copied: {error}"
+        ) from error
 
 
 def _containers_copied(value: Any) -> Any:

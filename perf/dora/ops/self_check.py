@@ -130,7 +130,10 @@ def _run_unit(
         layers = Projections(
             settings._replace(backend=compared),
             [Frozen(random(base, each, width) / 16) for each in outputs],
-            [dtype and random(dtype, each) for dtype, each in zip(biases[place], outputs, strict=True)],
+            [
+                None if dtype is None else random(dtype, each)
+                for dtype, each in zip(biases[place], outputs, strict=True)
+            ],
             Casts(
                 [random(adapter, settings.rank, width) / 16 for _ in outputs],
                 [random(adapter, each, settings.rank) / 8 for each in outputs],

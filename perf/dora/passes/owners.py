@@ -64,8 +64,7 @@ def detach(model: nn.Module) -> None:
 def adopt(module: nn.Module) -> None:
     """If it owns a stack that does not know its layers yet, as a copy's does not."""
     if (stack := vars(module).get(STACK)) and stack.states is None:
-        stack.adopt(module)
-        for state in stack.states:
+        for state in stack.adopt(module):
             finalize(state, _detach_if_unused, ref(module)).atexit = False
 
 

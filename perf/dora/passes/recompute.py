@@ -73,7 +73,7 @@ def _counted(budget: Budget, keeps: bool, layer: Callable[..., Any], *args: Any)
 
 def _collectives() -> int:
     """How many this process has started."""
-    groups = distributed.distributed_c10d._world.pg_map if distributed.is_available() else ()
+    groups: Any = distributed.distributed_c10d._world.pg_map if distributed.is_available() else ()
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 

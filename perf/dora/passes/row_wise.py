@@ -25,7 +25,7 @@ class RowWise(nn.Module):
     stock: ClassVar[type[nn.Module]]
 
     def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
-        current = None if torch.compiler.is_compiling() else vars(self)[STACK].current()
+        current: Any = None if torch.compiler.is_compiling() else vars(self)[STACK].current()
         padding = current and current.padding
         if not (padding and len(args) == 1 and not kwargs and padding.fits(args[0])):
             return self.stock.forward(self, *args, **kwargs)

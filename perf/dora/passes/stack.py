@@ -9,7 +9,7 @@ import itertools
 import math
 import threading
 from collections import Counter, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -98,7 +98,8 @@ class Stack:
                 return each
         return self._in_backward  # a checkpoint inside a reentrant one has its nodes from the recomputation
 
-    def adopt(self, owner: nn.Module) -> None:
+    def adopt(self, owner: nn.Module) -> Iterable[Any]:
+        """Returns its `states`."""
         modules = [inner for each in layers_of(owner) for inner in each.modules()]
         self.states = WeakSet(filter(None, (vars(module).get("fused_state") for module in modules)))
         for state in self.states:
@@ -109,6 +110,7 @@ class Stack:
         if self.options.skip_padding:
             weights = sum(map(math.prod, itertools.chain(*map(_linear_shapes, layers_of(owner)))))
             self.watch = Watch(weights / max(1, len(layers_of(owner))))
+        return self.states
 
     def open(
         self, owner: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], batch: Mapping[str, Any]
