@@ -153,8 +153,8 @@ def jobs(store: Snapshot) -> Lines:
         yield {
             "Job": run.job,
             "Padding": f"{run['padding']:.0%}",
-            **{f"`{name}`": run.share("lora", name) for name in ("peft", REUSE, ADAPTER, AUTO, TUNED)},
-            f"`{AUTO}`, of `{TUNED}`": run.share(TUNED, AUTO),
+            **{name: run.share("lora", name) for name in ("peft", REUSE, ADAPTER, AUTO, TUNED)},
+            f"{AUTO}, of {TUNED}": run.share(TUNED, AUTO),
         }
 
 
@@ -162,7 +162,7 @@ def peaks(store: Snapshot) -> Lines:
     names = "peft", "lora", TUNED, ADAPTER, AUTO
     for run in real_jobs(store):
         if run.results.keys() >= set(names):
-            yield {"Peak MiB": run.job, **{f"`{name}`": run.peaks(name) for name in names}}
+            yield {"Peak MiB": run.job, **{name: run.peaks(name) for name in names}}
 
 
 def _by_size(found: Iterable[Run]) -> list[Run]:

@@ -100,7 +100,8 @@ class RunReport(FuseReport):
         if self.why_recomputed:
             lines.append(f"Every checkpointed layer is recomputed, because {self.why_recomputed}.")
         elif self.recomputed is not None:
-            lines.append(f"{self.recomputed:.0%} of the checkpointed layers were recomputed so far.")
+            share = f"{self.recomputed:.0%} of the checkpointed layers"
+            lines.append(f"So far {share} were recomputed. The first pass always recomputes all.")
         return lines
 
 

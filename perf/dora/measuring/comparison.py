@@ -95,10 +95,8 @@ class Comparison:
         name = f"  {timing.line if timing.dropout else 'stock PEFT':{width}}  "
         if timing.status != "ok":
             return f"{name}out of memory"
-        seconds, factor = (
-            self.step_seconds(timing),
-            intervals.margin(intervals.median_error(timing.samples_ms), len(timing.samples_ms) - 1),
-        )
+        seconds, error = self.step_seconds(timing), intervals.median_error(timing.samples_ms)
+        factor = intervals.margin(error, len(timing.samples_ms) - 1)
         row = f"{name}{seconds:.3g} s a step ({seconds / factor:.3g}–{seconds * factor:.3g}), "
         row += f"peak {timing.peak_mib:,.0f} MiB"
         if timing.dropout and self.stock.status == "ok":
