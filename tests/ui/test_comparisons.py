@@ -90,7 +90,7 @@ def test_a_noisy_run_is_no_headline():
     assert cards([noisy])[0].value == "Too noisy" and "1.50" not in comparisons.sentence(noisy)
     store_run("b", timed(1.25), rank=1)
     rows = compared()
-    assert [row["interval"] for row in rows] == ["too noisy", "1.20–1.30"]
+    assert [row["interval"] for row in rows] == ["too noisy", "1.25–1.25"]
     assert cards(rows, newest_alone=False)[0].value == "1.25×"
 
 

@@ -55,7 +55,13 @@ def _meaning(rows: Sequence[Row]) -> str:
     text = f"to compare with {baselines}" if _value(rows) == TOO_NOISY else f"the speed of {baselines}"
     if rows[0]["widened"]:
         text += ", partly from widening emulated products"
-    others = _speaking([row["other_formula"] for row in rows if "other_formula" in row])
+    others = _speaking(
+        [
+            other
+            for row in rows
+            if (other := row.get("other_formula")) and _formula([other]) != _formula([row])
+        ]
+    )
     own, other = _formula(rows), _formula(others)
     if not all(implementation(row["implementation"]).fused for row in rows):
         return f"{text}, for {ours}."

@@ -14,7 +14,7 @@ from perf.store.comparisons import WITHOUT_EXTRAS, Selection
 from perf.ui import comparisons, job
 from perf.ui.kit import access, filters
 from perf.ui.kit.data import snapshot
-from perf.workload.implementations import ADAPTERS
+from perf.workload.implementations import ADAPTERS, implementation
 from perf.workload.presets import PRESETS
 from perf.workload.setting import Row
 from perf.workload.settings import WORKLOAD_SETTINGS
@@ -73,7 +73,7 @@ def rows(kind: Kind) -> list[Row]:
         where = kind.columns() | {"source": ["measured", "imported"]}
         alike = _filtered(Selection(OURS, [kind.baseline], where, [WITHOUT_EXTRAS]))
         hidden = None if SIZE_GRID_MODEL in chosen["model"] else (SIZE_GRID_MODEL, True)
-        found += [row for row in alike if (row["model"], row["shipped"]) != hidden]
+        found += [row for row in alike if (row["model"], row["shipped"]) != hidden and not _lacks_a_side(row)]
     found = _one_for_each_job([row for row in found if row["implementation"] != row["baseline"]])
     for row in found[:MAX_OWN_RUNS]:
         if row["gpu"] in catalog.gpus():
@@ -89,6 +89,13 @@ def rows(kind: Kind) -> list[Row]:
 
 def leaderboard() -> list[Row]:
     return _filtered(Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}))
+
+
+def _lacks_a_side(row: Row) -> bool:
+    """Some shipped runs time only the recommended line, or leave out PEFT's DoRA."""
+    method = implementation(row["implementation"])
+    has_other_formula = method.recompute == "auto" and comparisons.formula() != method.dropout
+    return bool(row["shipped"] and (has_other_formula or not row["baseline_status"]))
 
 
 def _filtered(selection: Selection) -> list[Row]:
