@@ -7,6 +7,7 @@ from datetime import timedelta
 import psutil
 import pytest
 import torch
+import transformers
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -61,6 +62,8 @@ def padded_ranks(rank):
     for wrap, talks in ((DistributedDataParallel, False), (sharded, False), (DistributedDataParallel, True)):
         ours, report = gradients(wrap, talks, skip_padding=True, recompute="auto")
         torch.testing.assert_close(ours, gradients(wrap, talks)[0])
+        # transformers 4 has FSDP2's hooks, which gather the weights, inside its checkpoints.
+        talks |= wrap is sharded and transformers.__version__ < "5"
         assert report.padding_skipped and (report.why_recomputed == recompute.COMMUNICATES) == talks
         assert (report.recomputed == 1) == talks
 

@@ -285,7 +285,9 @@ def test_half_precision_on_four_bits(bitsandbytes, tmp_path):
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=BF16)
 
     def gradients(**options):
-        base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=four_bits, device_map="cpu")
+        base = AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=four_bits, device_map="cpu", dtype="float32"
+        )
         torch.manual_seed(0)
         config = LoraConfig(
             r=4, use_dora=True, lora_dropout=0.1, target_modules=["q_proj", "v_proj", "o_proj"]
@@ -321,7 +323,9 @@ def test_a_copy_watches_for_itself():
 def test_nothing_of_ours_is_left_afterwards(undo):
     model = dora_llama(["q_proj", "v_proj"])
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
+    model.get_input_embeddings()._forward_hooks.clear()  # transformers' own cannot be pickled
+    vars(model.get_base_model()).pop("_require_grads_hooks", None)
+    vars(model.get_base_model()).pop("_require_grads_hook", None)
     same_as_stock(model, three(), recompute="auto")
     model = undo(model)
     gc.collect()

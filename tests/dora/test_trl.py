@@ -28,7 +28,7 @@ def tokenizer():
 
 def texts(start):
     return [
-        "".join(f" w{(start + 7 * row + word**2) % 61}" for word in range(2 + 5 * row % 7))
+        "".join(f" w{(start + 7 * row + word**2) % 61}" for word in range(5 + 5 * row % 9))
         for row in range(12)
     ]
 
