@@ -59,18 +59,18 @@ def test_the_first_screen_holds_its_chart_and_a_points_figure_reaches_every_down
     page = visit(server.url)
     page.set_viewport_size({"width": 1280, "height": 720})
     assert server.listening_on() == {"127.0.0.1"}
-    for words in ("Times the speed of PEFT's DoRA", "Estimated", "Plain LoRA", "2.61× measured"):
+    for words in ("Times the speed of PEFT's DoRA", "Estimated", "Plain LoRA", "4.31× measured"):
         expect(main(page).locator("svg").get_by_text(words, exact=True)).to_be_in_viewport(ratio=1)
     expect(points(page, "estimated").last).to_be_in_viewport()
     expect(main(page).locator(".figure")).to_have_count(3)
-    expect(main(page)).to_contain_text('FuseCallback(dropout="adapter")')
+    expect(main(page)).to_contain_text('FuseCallback(dropout="adapter", recompute="auto")')
 
-    points(page, "2.61× measured").click()
-    expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first 2 layers only)")
+    points(page, "4.31× measured").click()
+    expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first layer only)")
     for next_page in ("Why faster", "Speedup"):
         ours, markdown = downloaded(page, tmp_path)
-        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["2.61", "2.15"]
-        assert ours["baseline"].item() == "peft" and "2.61× the speed" in markdown
+        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["4.31", "4.03"]
+        assert ours["baseline"].item() == "peft" and "4.31× the speed" in markdown
         menu(page, next_page)
 
     point = points(page, "estimated: Llama-3.1-8B on H100")

@@ -33,9 +33,11 @@ def texts(start):
     ]
 
 
-def sft(arguments, **more):
+def sft(arguments, examples=None, **more):
     return trl.SFTTrainer(
-        args=trl.SFTConfig(**arguments), train_dataset=Dataset.from_dict({"text": texts(0)}), **more
+        args=trl.SFTConfig(**arguments),
+        train_dataset=Dataset.from_dict({"text": examples or texts(0)}),
+        **more,
     )
 
 

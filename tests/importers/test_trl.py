@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 
 import pytest
 from peft import LoraConfig
@@ -10,11 +11,13 @@ from transformers import TrainerCallback
 
 from perf.errors import InputError
 from tests.bench.helpers import saved_llama
-from tests.dora.test_trl import sft, tokenizer
+from tests.dora.test_trl import sft as sft_on
+from tests.dora.test_trl import tokenizer
 from tests.helpers import invoke, stored
 from tests.importers.helpers import cells
 
 STEPS, TOKENS_A_STEP = 12, 12
+sft = partial(sft_on, examples=[" w1 w2 w3 w4 w5"] * 12)
 
 
 class Stopwatch(TrainerCallback):

@@ -90,13 +90,9 @@ class _Proxy(fx.Proxy):
 class _Tracer(fx.proxy.GraphAppendingTracer):
     """It can unpack `*x.shape[:-1]`, whose length does not matter here."""
 
-    def __init__(self) -> None:
-        super().__init__(fx.Graph())
-        self.modes: set[tuple[bool, int]] = set()  # in which its inputs and operations were made
-
     def proxy(self, node: fx.Node) -> fx.Proxy:
         torch.autocast_increment_nesting()  # the only way to ask for its depth
-        self.modes.add((torch.is_grad_enabled(), torch.autocast_decrement_nesting()))
+        node.meta["mode"] = torch.is_grad_enabled(), torch.autocast_decrement_nesting()
         return _Proxy(node, self)
 
     def iter(self, obj: Any) -> Iterator[Any]:
@@ -111,9 +107,9 @@ def is_traced_into(module: nn.Module | None) -> bool:
 def _trace(module: nn.Module, forward: Forward, training: bool) -> tuple[list[fx.Node], fx.Node | None]:
     """The operations, and the result if it could be followed that far, as most attention cannot.
 
-    A forward that switches gradients or autocast has neither, and one that changes its module has no result.
+    They end where gradients or autocast are switched. Then there is no result, nor if the module changes.
     """
-    tracer, twins = _Tracer(), list[Any]()
+    tracer, twins = _Tracer(fx.Graph()), list[Any]()
 
     def twin_of(original: Any, **replaced: Any) -> Any:
         """Without hooks, and with containers of its own, so that no proxy is left in the model."""
@@ -167,9 +163,10 @@ def _trace(module: nn.Module, forward: Forward, training: bool) -> tuple[list[fx
     is_unchanged = [ids for ids, _ in before] == [_contents(each)[0] for each in twins]
     for each in twins:  # they refer to themselves, and would keep the weights alive until a collection
         vars(each).clear()
-    if len(tracer.modes) > 1:
-        return [], None
-    return [node for node in tracer.graph.nodes if node.op != "placeholder"], result if is_unchanged else None
+    made = list(tracer.graph.nodes)
+    alike = list(takewhile(lambda node: node.meta.get("mode") == made[0].meta.get("mode"), made))
+    is_whole = is_unchanged and len(alike) == len(made)
+    return [node for node in alike if node.op != "placeholder"], result if is_whole else None
 
 
 def _contents(module: nn.Module) -> tuple[list[int], list[Any]]:
