@@ -85,6 +85,8 @@ def labelled(rows: Sequence[Row]) -> list[list[str]]:
     for row, own in zip(rows, facts, strict=True):
         shared = set.intersection(*namesakes[row["name"], row["gpu"]])
         telling = [fact for fact in own if fact not in shared]
+        if row.get("shipped") and row["padding"]:  # a third line would push points off the first screen
+            telling = [fact for fact in telling if fact == own[0] or "lengths" in fact]
         if row["phase"] == "inference":
             telling.insert(0, "inference")
         if row["baseline"] != rows[-1]["baseline"]:
