@@ -4,6 +4,7 @@ import secrets
 from datetime import datetime
 
 RECORD_NAME = "dorabench.json"
+RECORDED_KINDS = ("measure", "training")
 VERSION_KEY, VERSION = "dorabench_record", 1
 
 

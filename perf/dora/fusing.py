@@ -7,6 +7,7 @@ from weakref import WeakSet, ref
 
 from torch import nn
 
+from perf.dora import generation
 from perf.dora.blocks.fused import FusedBlock, fuse_block, is_candidate, unfuse_block
 from perf.dora.hooks import change_class
 from perf.dora.layers import fused_class
@@ -70,6 +71,7 @@ def _fuse(model: nn.Module, options: Options, leave: Container[nn.Module]) -> No
         elif isinstance(module, FusedBlock):
             unfuse_block(module)
     owners.attach(model, options)
+    generation.attach(model)
 
 
 def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], layer: Fused) -> None:
@@ -85,6 +87,7 @@ def _fuse_new_layers(fused_model: ref[nn.Module], known: WeakSet[nn.Module], lay
 def unfuse(model: nn.Module) -> None:
     """Return every fused layer and block to stock PEFT."""
     owners.detach(model)
+    generation.detach(model)
     for module in model.modules():
         if isinstance(module, FusedBlock):
             unfuse_block(module)

@@ -11,7 +11,7 @@ from torch import nn
 from perf.dora.blocks.fused import FusedBlock, is_candidate, traced
 from perf.dora.hooks import REPLACED, is_forward_replaced
 from perf.dora.layers import fused_class, plan
-from perf.dora.layers.adapter import SHARDED, Unsupported
+from perf.dora.layers.adapter import DISABLED, SHARDED, Unsupported
 from perf.dora.layers.base import Fused
 from perf.dora.layers.embedding import FusedEmbedding
 from perf.dora.passes.owners import stacks_in
@@ -29,7 +29,10 @@ LORA_NOTES = {
     "but a seed no longer gives PEFT's losses step by step.",
     "adapter": "Dropout follows PEFT's formula, with other masks.",
 }
-NEVER_CALLED = "no call has reached it: it is unused so far, or another library's kernel reads its weights"
+NEVER_CALLED = (
+    "no call has reached it: it is unused so far, left to torch.compile, or another library's kernel reads "
+    "its weights"
+)
 
 
 @dataclass
@@ -172,13 +175,14 @@ def what_ran(model: nn.Module) -> RunReport:
     ):
         for name, module in modules.items():
             state = vars(module).get("fused_state")
-            obstacles = " or ".join(sorted(state.obstacles)) if state else ""
+            obstacles = state.obstacles if state else set()
             if state and state.backends:
                 fused.append(name)
-                if obstacles:
-                    sometimes[name] = obstacles
+                # A pass without the adapters, such as DPO's reference, has nothing to fuse.
+                if faults := obstacles - {DISABLED}:
+                    sometimes[name] = " or ".join(sorted(faults))
             else:  # under torch.compile, a call of PEFT's forward leaves no record
-                skipped[name] = obstacles or expected.get(name, NEVER_CALLED)
+                skipped[name] = " or ".join(sorted(obstacles)) or expected.get(name, NEVER_CALLED)
     report.backends = {name: " and ".join(sorted(layers[name].fused_state.backends)) for name in report.fused}
     report.dropout = _formula([layers[name] for name in report.fused])
     _add_work_left_out(report, stacks_in(model))

@@ -44,6 +44,10 @@ def reuse_norms_while(model: nn.Module, is_open: Callable[[], bool]) -> Iterator
             found[state].kept.clear()
 
 
+def is_fused(model: nn.Module) -> bool:
+    return any(isinstance(module, Fused) for module in model.modules())
+
+
 def _find_windows(
     module: nn.Module,
     shard: nn.Module | None,

@@ -69,8 +69,8 @@ class LayerState:
         self, current: Pass | None, key: Hashable, sources: Sequence[Tensor], compute: Callable[[], Prepared]
     ) -> Prepared:
         """`compute` reads the weights in `sources`, and the settings in `key`."""
-        if self.window is None:
+        if (window := self.window) is None:
             return compute()
         # Outside a stack, each call is a pass of its own.
         looks = current.values if current else None if self.stack else {}
-        return self.window.reused(looks, (self, key), sources, compute)
+        return window.reused(looks, (self, key), sources, compute)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from perf.dora.ops import modes
-from perf.dora.ops.torch_backend import cast, joined, sum_dtype
+from perf.dora.ops.torch_backend import CACHE_BLOCK_ELEMENTS, cast, joined, sum_dtype
 
 Prepared = TypeVar("Prepared")
 # Weights are copied together, about this many at a time, so that a few operations read them all.
@@ -46,8 +46,9 @@ def _factors(device: torch.device, dtype: torch.dtype) -> Tensor:
 def _chunks(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Each is padded to whole sums."""
     chunk, size = list[Tensor](), 0
+    most = min(CHUNK_ELEMENTS, CACHE_BLOCK_ELEMENTS) if weights[0].is_cpu else CHUNK_ELEMENTS
     for weight in weights:
-        if size >= CHUNK_ELEMENTS:
+        if size >= most:
             yield [*chunk, weight.new_zeros(-size % SUMMED_TOGETHER)]
             chunk, size = [], 0
         chunk.append(weight)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from perf.record_format import RECORDED_KINDS
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS, Workload
 
@@ -132,6 +133,8 @@ def _complete(given: Mapping[str, Any]) -> dict[str, Any]:
     sequences_per_s = row.get("samples_per_s")
     if row.get("global_batch") and row.get("time_ms"):
         sequences_per_s = 1000 * row["global_batch"] / row["time_ms"]
+    if row.get("padding") is None and dict(row.get("tags") or {}).get("from") in RECORDED_KINDS:
+        sequences_per_s = None  # an unknown share of its positions was padding
     if sequences_per_s and row.get("seq_len") and row.get("num_gpus") and not row.get("tokens_per_s_per_gpu"):
         row["tokens_per_s_per_gpu"] = sequences_per_s * mean_length(row) / row["num_gpus"]
     return {**row, "workload_id": workload_id(row)}

@@ -1,6 +1,10 @@
+-- Release 0.3's dorabench.json took padding for tokens, and its imports stored that rate.
+CREATE MACRO counts_padding(padding, tags) AS padding IS NULL AND tags['from'] IN ('measure', 'training');
+
 -- A run that was copied in twice counts once. `until` is a query's cut-off.
 CREATE VIEW visible AS
 SELECT rowid AS row_key, * EXCLUDE (file, duplicate)
+    REPLACE (if(counts_padding(padding, tags), NULL, tokens_per_s_per_gpu) AS tokens_per_s_per_gpu)
 FROM stored
 WHERE NOT duplicate AND coalesce(coalesce(stored_at, created_at) <= getvariable('until'), true);
 
@@ -53,6 +57,7 @@ SELECT
     mfu * (1 + recomputed_flops / model_flops) AS hfu,
     CASE
         WHEN status != 'ok' THEN 'the run failed'
+        WHEN counts_padding(padding, tags) THEN 'its record does not say how many positions were padding'
         WHEN unknown IS NOT NULL THEN unknown
         WHEN model_flops IS NULL THEN 'the adapter''s rank is unknown'
         WHEN tflops_per_gpu > peak_tflops THEN 'the rate is above the GPU''s peak, so it cannot be one GPU''s'

@@ -202,6 +202,13 @@ def layer_count(config: Mapping[str, Any]) -> int:
     return _dimension(_language_half(config), "layers")
 
 
+def layers_if_cut(job: Mapping[str, Any], config: Mapping[str, Any]) -> int | None:
+    """Of a job in `dorabench.json`, whose model may have lost layers in its config or after loading."""
+    whole = catalog.configs().get(catalog.find(job["model"]) or "", config)
+    depth = job.get("depth") or layer_count(config)
+    return depth if 0 < depth < layer_count(whole) else None
+
+
 def _language_half(config: Mapping[str, Any]) -> Mapping[str, Any]:
     nested = config.get("text_config") or config.get("llm_config")
     return {**config, **nested} if isinstance(nested, Mapping) else config

@@ -119,16 +119,21 @@ def by_definition(model, x, formula):
     return results(exact, x.double())
 
 
-def compare_block(model, precision, formula="peft", reentrant=None, wrap=lambda model: model):
+def compare_block(model, precision, formula="peft", reentrant=None, compiled=None):
     base, _, autocast = precision
     x = torch.randn(3, 13, HIDDEN).to(next(model.parameters()).device, base)
     exact = by_definition(model, x, formula)
     model.train(formula == "peft")  # the other formula has PEFT's products without dropout
     stock, pefts_exact = results(model, x, autocast, reentrant), by_definition(model, x, "peft")
     fuse(model.train(), dropout=formula)
-    assert_within_twice_pefts_error(results(wrap(model), x, autocast, reentrant), stock, exact, pefts_exact)
+    assert_within_twice_pefts_error(
+        results(compiled(model) if compiled else model, x, autocast, reentrant), stock, exact, pefts_exact
+    )
     ran = what_ran(model)
-    assert ran.blocks == ["base_model.model.0"] and not (ran.skipped or ran.sometimes_skipped_blocks), ran
+    if compiled:  # which takes only DoRA's norm from us
+        assert not ran.blocks and bool(ran.skipped) == (ran.method == "LoRA"), ran
+    else:
+        assert ran.blocks == ["base_model.model.0"] and not (ran.skipped or ran.sometimes_skipped_blocks), ran
 
 
 def backend_after_self_check(monkeypatch, kind, base, adapter, device="cpu"):

@@ -163,9 +163,11 @@ def test_every_initialisation_even_where_the_adapter_cancels(initialisation, pre
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
-def test_a_fresh_adapter_changes_nothing(dtype):
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("inputs", [10, 72, 2000])
+def test_a_fresh_adapter_changes_nothing(dtype, bias, inputs):
     torch.manual_seed(0)
-    base, x = nn.Sequential(nn.Linear(72, 104, bias=False)).to(dtype), torch.randn(40, 72).to(dtype)
+    base, x = nn.Sequential(nn.Linear(inputs, 104, bias=bias)).to(dtype), torch.randn(40, inputs).to(dtype)
     expected, config = base(x), LoraConfig(target_modules=["0"], use_dora=True)
     model = get_peft_model(base, config, autocast_adapter_dtype=False)
     fuse(model, backend="torch")  # widened products sum in another order

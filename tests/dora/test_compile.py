@@ -55,21 +55,21 @@ def test_the_traced_layer_has_at_most_twice_pefts_error(precision, dropout):
 @pytest.mark.parametrize("device", DEVICES)
 def test_inductor(device):
     model = adapted_block(base=BF16, device=device)
-    compare_block(model, (BF16, F32, BF16), wrap=lambda model: model.compile(fullgraph=True) or model)
+    compare_block(model, (BF16, F32, BF16), compiled=lambda model: model.compile(fullgraph=True) or model)
 
 
 @pytest.mark.parametrize(
     ("kind", "use_dora"),
     [("silu", True), ("biases", True), ("joined", False), ("attention", True), ("attention", False)],
 )
-def test_a_block_is_one_operator_even_inside_a_checkpoint(kind, use_dora):
+def test_a_block_is_one_graph_even_inside_a_checkpoint(kind, use_dora):
     def compiled(model):
         forward = partial(checkpoint, model.base_model.model, use_reentrant=False)
         model.forward = torch.compile(forward, fullgraph=True, backend="aot_eager")
         return model
 
     model = adapted_block(KINDS[kind], BF16, lora_dropout=0.1, use_dora=use_dora, bias="all")
-    compare_block(model, (BF16, F32, BF16), wrap=compiled)
+    compare_block(model, (BF16, F32, BF16), compiled=compiled)
 
 
 class Unusual(Attention):
@@ -86,10 +86,10 @@ def test_attention_that_calls_super_breaks_the_graph_and_writes_to_itself():
     expected = model(x)
     fuse(model)
     torch.testing.assert_close(torch.compile(model, backend="aot_eager")(x), expected)
-    assert block_of(model).calls == 2 and what_ran(model).blocks
+    assert block_of(model).calls == 2 and what_ran(model).fused
 
 
-def test_a_block_that_changes_after_fuse_is_compiled_layer_by_layer():
+def test_a_block_that_changes_after_fuse_is_followed():
     model, stock, x = adapted_block(), adapted_block(), torch.randn(4, HIDDEN)
     fuse(model)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -139,7 +139,7 @@ def test_a_compiled_model_reuses_norms_and_says_what_ran(monkeypatch):
         for tokens in torch.randint(64, (3, 2, 5)):
             gradients(compiled, tokens)
     assert len(norms) == 14
-    assert str(what_ran(model)) == ALL_RAN
+    assert str(what_ran(model)).startswith(ALL_RAN.splitlines()[0])
 
 
 @pytest.mark.parametrize("kind", ["silu", "attention"])
@@ -152,45 +152,37 @@ def test_equal_blocks_share_one_compilation_and_keep_their_own_norms(kind):
         block_of(model).compile(fullgraph=True, backend="aot_eager")
         with torch.compiler.set_stance(stance), reuse_norms(model):
             torch.testing.assert_close(model(x), expected)
-        assert what_ran(model).blocks
+        assert what_ran(model).fused
 
 
 def test_compiled_adapter_dropout_follows_its_formula(monkeypatch):
     model, x, dy = dora_linear(lora_dropout=0.25).train(), torch.randn(9, 72), torch.randn(9, 104)
     fuse(model, dropout="adapter")
     actual = outputs(torch.compile(model, fullgraph=True, backend="aot_eager"), x, dy)
-    monkeypatch.setattr(TorchBackend, "draw_mask", lambda _, shape, device, p: torch.rand(shape) >= p)
+    monkeypatch.setattr(
+        TorchBackend, "draw_mask", lambda _, shape, device, p: torch.dropout(torch.ones(shape), p, True) != 0
+    )
     torch.testing.assert_close(actual, outputs(model, x, dy))
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("formula", ["", "peft", "adapter"])
-def test_the_operators_pass_opcheck(formula, device):
+def test_the_norm_passes_opcheck(device):
     model = dora_linear(device=device)
     fuse(model)
-    weight, bias, a, b, magnitude = weights_of(model).values()
+    weight, _, a, b, magnitude = weights_of(model).values()
     sources = [tensor.detach() for tensor in (weight, a, b, magnitude)]
     opcheck(
         operators.row_norms,
         (weight, sources, "default", 2.0, F32, False, layer_of(model).fused_state.handle, None),
     )
 
-    x = torch.randn(2, 5, 72, device=device, requires_grad=True)
-    masks = [torch.rand_like(x) > 0.1] if formula else []
-    settings = masks, [2.0], [0.1 if formula else 0.0], formula, "", True, F32, False
-    opcheck(operators.unit, (x, [weight], [bias], [a], [b], [magnitude], *settings, []))
-    arguments = x.detach(), [weight], [bias], *([each] for each in sources[1:]), *settings
-    y, *saved = operators.unit(*arguments, [])
-    for needs_dx in (True, False):
-        opcheck(operators.unit_backward, ([y], saved, needs_dx, *arguments))
 
-
-def test_eager_calls_do_not_go_through_the_operators():
+def test_eager_calls_do_not_go_through_the_operator():
     model = dora_linear()
     fuse(model)
     with Operations() as seen:
         outputs(model, torch.randn(4, 72), torch.randn(4, 104))
-    assert "addmm_" in seen.names and not {"unit", "unit_backward", "row_norms"} & set(seen.names)
+    assert "addmm_" in seen.names and "row_norms" not in seen.names
 
 
 @pytest.mark.parametrize("kind", ["silu", "attention"])

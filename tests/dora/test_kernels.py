@@ -87,6 +87,9 @@ def test_compose_forward_and_backward(triton, base, adapter, shape):
 
     assert_rounded_once(triton.compose(z, gain, None, dy.new_empty(shape)), scaled)
     assert_rounded_once(triton.compose(z, gain, bias, dy.new_empty(shape)), scaled + bias)
+    assert torch.equal(triton.compose(z, torch.ones_like(gain), bias, dy.new_empty(shape), True), z.to(base))
+    without_bias = triton.compose_backward([dy], [z], [gain], [bias])[1]
+    assert error(without_bias, (dy.double() * (z.double() - bias)).sum(0)) < 1e-5
     (dz,), dgain = triton.compose_backward([dy], [z], [gain])
     assert_rounded_once(dz, dy.double() * gain)
     assert_rounded_once(dgain, (dy.double() * z).sum(0))

@@ -8,10 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import fx, nn
 from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
 from transformers import TrainerCallback, default_data_collator
 
 from perf.dora import FuseCallback, fuse, measure, reuse_norms, unfuse
-from tests.dora.helpers import dora_linear, dora_llama, layer_of, perturb
+from tests.dora.helpers import dora_linear, dora_llama, gradients, layer_of, perturb
 from tests.dora.test_trainer import trainer_of
 
 X = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
@@ -155,3 +156,62 @@ def test_measure_copies_no_model_with_a_collator_and_names_what_it_cannot_measur
         measure(trainer)
     with pytest.raises(ValueError, match="no layer can be fused"):
         measure(trainer_of(dora_llama(use_dora=False, lora_bias=True), tmp_path))
+
+
+class AddsInPlace(Mlp):
+    def forward(self, x):
+        h = self.a(x).clone()
+        h += self.b(h)
+        return self.c(h)
+
+
+class ChangesItsInputLast(Mlp):
+    def forward(self, x):
+        h = self.a(x).clone()
+        return h.add_(self.b(h))
+
+
+def with_dropout(kind):
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, use_dora=True, lora_dropout=0.2, target_modules=list("abc"))
+    return perturb(get_peft_model(nn.Sequential(kind()), config)).train()
+
+
+def checkpointed_gradients(model, **options):
+    model.zero_grad()
+    torch.manual_seed(1)
+    checkpoint(model, X, use_reentrant=False, **options).square().sum().backward()
+    return [weight.grad for weight in model.parameters() if weight.grad is not None]
+
+
+def test_a_change_to_a_layers_input_is_refused_under_any_hook():
+    fuse(model := with_dropout(AddsInPlace))
+    with pytest.raises(RuntimeError, match=r"Write `h = h \+ layer"):
+        checkpointed_gradients(model)
+    with pytest.raises(RuntimeError, match=r"Write `h = h \+ layer"), torch.autograd.graph.save_on_cpu():
+        model(X).sum().backward()
+
+
+def test_a_change_that_the_recomputation_never_reaches_does_no_harm():
+    expected = checkpointed_gradients(model := with_dropout(ChangesItsInputLast))
+    fuse(model)
+    torch.testing.assert_close(checkpointed_gradients(model), expected)
+
+
+@pytest.mark.parametrize("free", [0, 2**50])
+def test_checkpoints_that_draw_other_masks_warn_and_give_pefts_gradients_whatever_is_spare(free, monkeypatch):
+    monkeypatch.setattr("perf.dora.ops.spare.capacity", lambda _: free)
+    expected = checkpointed_gradients(model := with_dropout(Mlp), preserve_rng_state=False)
+    fuse(model)
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="do not restore the random state"):
+            torch.testing.assert_close(checkpointed_gradients(model, preserve_rng_state=False), expected)
+
+
+def test_no_layer_goes_without_a_checkpoint_that_draws_other_masks():
+    model, tokens = dora_llama(lora_dropout=0.2).train(), torch.randint(64, (2, 9))
+    model.gradient_checkpointing_enable({"use_reentrant": True, "preserve_rng_state": False})
+    expected = gradients(model, tokens)
+    fuse(model, recompute="auto")
+    for _ in range(3):
+        torch.testing.assert_close(gradients(model, tokens), expected)

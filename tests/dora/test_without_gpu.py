@@ -99,7 +99,7 @@ def elementwise_kernels(activation=SILU):
     from perf.dora.ops.kernels import compose, dropout
 
     return [
-        (compose.compose_kernel, {}),
+        (compose.compose_kernel, {"Z_HAS_BIAS": True}),
         (compose.compose_backward_kernel, {}),
         (dropout.drop_kernel, {}),
         (mlp.activate_kernel, {"ACTIVATION": activation}),
@@ -189,8 +189,8 @@ class Sound(backends.TorchBackend):
 
 
 class WrongGradient(Sound):
-    def compose_backward(self, dys, zs, gains):
-        return super().compose_backward(dys, [z * 1.05 for z in zs], gains)
+    def compose_backward(self, dys, zs, *rest):
+        return super().compose_backward(dys, [z * 1.05 for z in zs], *rest)
 
 
 class WrongActivation(Sound):

@@ -1,12 +1,14 @@
 import json
 
 import pytest
+import torch
+from transformers import TrainerCallback
 
 from perf.dora import FuseCallback, measure
 from perf.errors import InputError
-from tests.dora.helpers import dora_llama
+from tests.dora.helpers import dora_llama, padded_batch
 from tests.dora.test_trainer import trainer_of
-from tests.helpers import invoke, stored
+from tests.helpers import invoke, store_run, stored
 from tests.importers.helpers import cells
 from tests.ui.helpers import answer, cards, points
 
@@ -84,21 +86,82 @@ def test_a_measurement_shows_on_the_home_page_beside_the_estimate_for_its_job(jo
     assert estimated["figure"] in answer(visitor.open(estimated["url"]))
 
 
-@pytest.mark.parametrize("padding", [0.6, None])
-def test_a_rate_counts_real_tokens_where_the_record_knows_its_padding(padding, job, tmp_path):
-    def padded(record):
-        for run in record["runs"]:
-            run["job"] |= {"padding": padding}
-            for result in run["results"] if padding is None else ():  # as release 0.3 wrote it
-                del result["skip_padding"], result["recompute"]
-            run["results"] = run["results"][:3]
+def as_release_0_3_wrote_it(record):
+    for run in record["runs"]:
+        for key in ("padding", "lengths", "longest", "depth", "upcast", "steps", "optim", "sharding"):
+            del run["job"][key]
+        run["environment"]["machine_id"] = "0123456789ab"
+        run["job"]["model"] = "/home/someone/gone/my-llama"
+        run["results"] = run["results"][:3]
+        for result in run["results"]:
+            del result["skip_padding"], result["recompute"]
 
-    invoke("import", edited(job, tmp_path, padded))
-    for row in stored(OWN):
-        tokens = 2 * 9 * row["grad_accum"] * (1 - (padding or 0))
-        assert row["padding"] == padding and row["tokens_per_s_per_gpu"] == pytest.approx(
-            1000 * tokens / row["time_ms"]
-        )
+
+def test_a_record_without_its_padding_gives_times_and_no_token_rate(job, tmp_path):
+    invoke("import", edited(job, tmp_path, as_release_0_3_wrote_it))
+    rows = stored(OWN.replace("results", "throughput"))
+    assert len(rows) == 4 and all(row["time_ms"] and "were padding" in row["why_blank"] for row in rows)
+    assert set(cells(rows, "tokens_per_s_per_gpu")) == {None}
+
+
+def test_a_rate_that_an_earlier_import_stored_with_its_padding_is_not_shown():
+    store_run("old", {"peft": [5.0]}, tokens_per_s_per_gpu=99.0, tags={"from": "training"})
+    assert cells(stored("FROM results WHERE run_id = 'old'"), "tokens_per_s_per_gpu") == [None]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_padded_training_is_recorded_in_real_tokens_and_steady_steps(compiled, tmp_path):
+    torch.compiler.reset()
+    batch = padded_batch((12, 3))
+    data = [{name: batch[name][row] for name in ("input_ids", "attention_mask", "labels")} for row in (0, 1)]
+    options = {"torch_compile_backend": "aot_eager"} if compiled else {}
+    options |= {"gradient_checkpointing": False, "gradient_accumulation_steps": 1, "label_names": ["labels"]}
+    trainer_of(dora_llama(), tmp_path, FuseCallback(), data=data, **options).train()
+    (run,) = json.loads((tmp_path / "dorabench.json").read_text())["runs"]
+    assert (run["job"]["lengths"], run["job"]["longest"], run["results"][0]["tokens"]) == ([12, 3], 12, 60)
+    invoke("import", tmp_path)
+    (row,) = stored(OWN)
+    assert row["lengths"] == "12,3" and row["tokens_per_s_per_gpu"] == pytest.approx(15_000 / row["time_ms"])
+
+
+def test_a_step_that_compiles_is_no_sample(tmp_path):
+    class Compile(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, *_, **__):
+            if state.global_step == 2:
+                torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+    trainer_of(dora_llama(), tmp_path, FuseCallback(), Compile()).train()
+    (result,) = json.loads((tmp_path / "dorabench.json").read_text())["runs"][0]["results"]
+    assert (result["steps"], len(result["samples_ms"])) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ("/home/someone/gone/my-llama/", "my-llama"),
+        ("../someone/my-llama", "my-llama"),
+        ("~/my-llama", "my-llama"),
+        (r"C:\Users\someone\my-llama", "my-llama"),
+        ("/home/someone/.cache/hub/models--Qwen--Qwen2.5-7B/snapshots/0a1b", "Qwen/Qwen2.5-7B"),
+        ("Qwen/Qwen2.5-7B", "Qwen/Qwen2.5-7B"),
+    ],
+)
+def test_the_file_tells_neither_a_path_nor_the_host_even_of_earlier_runs(given, name, job, tmp_path):
+    path, model = edited(job, tmp_path, as_release_0_3_wrote_it), dora_llama()
+    model.get_base_model().name_or_path = given
+    trainer_of(model, tmp_path, FuseCallback(), max_steps=1).train()
+    assert [run["job"]["model"] for run in json.loads(path.read_text())["runs"]] == [*["my-llama"] * 2, name]
+    assert "someone" not in path.read_text() and "machine_id" not in path.read_text()
+
+
+@pytest.mark.parametrize(("name", "in_config"), [("HuggingFaceTB/SmolLM2-135M", 2), ("my-llama", 30)])
+def test_a_model_that_was_cut_says_so(name, in_config, job, tmp_path):
+    def cut(record):
+        for run in record["runs"]:
+            run["job"]["model"], run["config"]["num_hidden_layers"] = name, in_config
+
+    invoke("import", edited(job, tmp_path, cut))
+    assert set(cells(stored(OWN), "layers")) == {2}
 
 
 def test_a_run_id_pairs_the_training_runs_of_two_records(job, tmp_path):

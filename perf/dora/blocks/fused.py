@@ -49,8 +49,10 @@ class FusedBlock(nn.Module):
     fused_state: BlockState
 
     def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
-        state, is_compiling = self.fused_state, torch.compiler.is_compiling()
-        forward, current = self.stock_forward(), None if is_compiling else state.current_pass()
+        state, forward = self.fused_state, self.stock_forward()
+        if torch.compiler.is_compiling():  # the compiler fuses across layers by itself
+            return forward(self, *args, **kwargs)
+        current = state.current_pass()
         try:
             layers, gate = self.fast_layers(current)
             if gate:
@@ -59,8 +61,7 @@ class FusedBlock(nn.Module):
                     raise Unsupported("the call has further arguments")
                 return plan.run(state, layers, inputs[0], gate)[0]
         except Unsupported as obstacle:
-            if not is_compiling:
-                state.record_obstacle(str(obstacle))
+            state.record_obstacle(str(obstacle))
             layers = []
         if current and current.padding and MASK in kwargs:
             kwargs[MASK] = knowing_mask(current.padding, (id(state), MASK), kwargs[MASK])
@@ -80,8 +81,6 @@ class FusedBlock(nn.Module):
         """The layers that may run together now, and an MLP's gate. Raises `Unsupported`."""
         state = self.fused_state
         if self._now_seen() != state.seen:
-            if torch.compiler.is_compiling():
-                raise Unsupported("it has changed since it was fused")
             self.adopt(tracing.layout_of(self, self.stock_forward()))
         if (layout := state.layout) is None:
             raise Unsupported(why_untraceable(self, self.stock_forward()))
@@ -95,9 +94,7 @@ class FusedBlock(nn.Module):
             for module in (self._modules.values() if layout.gate else layers)
             if module is not None
         )
-        if not torch.compiler.is_compiling():
-            is_hooked_now = (current or state.latest_call).is_hooked(id(state), is_hooked_now)
-        if is_hooked_now:
+        if (current or state.latest_call).is_hooked(id(state), is_hooked_now):
             raise Unsupported("a module inside it has hooks, or a forward that is not its own")
         return layers, layout.gate
 
@@ -116,7 +113,7 @@ class FusedBlock(nn.Module):
         children = self._modules
         seen: list[Any] = [self.stock_forward(), *map(type, children.values())]
         for name, keys in self.fused_state.read:
-            attributes = children.get(name, self).__dict__  # torch 2.8 cannot compile `vars`
+            attributes = vars(children.get(name, self))
             seen += [attributes.get(key) for key in keys]
         return seen
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from perf.dora.hooks import undone_later
 from perf.dora.layers import plan
 from perf.dora.layers.adapter import Unsupported
 from perf.dora.state import LayerState
@@ -25,8 +23,7 @@ class Together:
             try:
                 self.ready = x, list(plan.run(self.state, self.layers, x))
             except Unsupported as obstacle:
-                if not torch.compiler.is_compiling():
-                    self.state.record_obstacle(str(obstacle))
+                self.state.record_obstacle(str(obstacle))
         read, outputs = self.ready
         if read is not x:
             return None
@@ -35,9 +32,5 @@ class Together:
 
 
 def hand_out(layers: Sequence[nn.Module], together: Together | None) -> None:
-    undone_later(_set, layers, together)
-
-
-def _set(layers: Sequence[nn.Module], together: Together | None) -> None:
     for layer in layers:  # not in its state, which DataParallel's threads share
         object.__setattr__(layer, "together", together)

@@ -16,26 +16,38 @@ from perf.dora.fusing import NO_ADAPTER, fuse
 from perf.dora.measuring.training_record import TrainingRecord
 from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport, adapted_layers, what_ran
-from perf.dora.reuse import reuse_norms_while
+from perf.dora.reuse import is_fused, reuse_norms_while
 from perf.dora.state import BackendChoice, Options, Recompute
 
 logger = logging.getLogger("perf.dora")
 
 
 class ReuseNormsCallback(TrainerCallback):
-    """Computes each fused layer's norm once per accumulation window."""
+    """Computes each fused layer's norm once per accumulation window, and once per evaluation."""
 
     def __init__(self) -> None:
         self._window = ExitStack()
+        self._is_evaluating: Callable[[], bool] | None = None
 
     def on_step_begin(self, *_: Any, **kwargs: Any) -> None:
-        self._window.close()
-        self._window.enter_context(reuse_norms_while(kwargs["model"], _while_training()))
+        self._open(kwargs["model"], "train")
+
+    def on_prediction_step(self, *_: Any, **kwargs: Any) -> None:
+        """No callback hears that an evaluation begins, so this comes after its first batch."""
+        if not (self._is_evaluating and self._is_evaluating()) and is_fused(kwargs["model"]):
+            self._is_evaluating = self._open(kwargs["model"], "evaluation_loop")
+
+    def _open(self, model: nn.Module, caller: str) -> Callable[[], bool]:
+        self._close()
+        self._window.enter_context(reuse_norms_while(model, is_running := _while_in(caller)))
+        return is_running
 
     def _close(self, *_: Any, **__: Any) -> None:
         self._window.close()
+        self._is_evaluating = None
 
     on_pre_optimizer_step = on_step_end = on_epoch_end = on_train_begin = on_train_end = _close
+    on_evaluate = on_predict = _close
 
 
 class FuseCallback(ReuseNormsCallback):
@@ -70,7 +82,7 @@ class FuseCallback(ReuseNormsCallback):
         if self.report:
             _log(state, self.report)
             if state.is_world_process_zero:
-                self._record = TrainingRecord(kwargs["model"], args, self._options)
+                self._record = TrainingRecord(kwargs["model"], args, state.max_steps, self._options)
 
     def fuse(self, model: nn.Module) -> FuseReport | None:
         """A subclass may decide against it."""
@@ -104,14 +116,14 @@ class FuseCallback(ReuseNormsCallback):
         self._record = None
 
 
-def _while_training() -> Callable[[], bool]:
-    """No callback hears of an interrupt, so this tells whether the same call of `train` is still running."""
+def _while_in(function: str) -> Callable[[], bool]:
+    """No callback hears of an interrupt, so this tells whether the same call of `function` is still running."""
 
     def calls() -> set[object]:
-        return {frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == "train"}
+        return {frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == function}
 
     began_in = calls()
-    return lambda: began_in <= calls()
+    return lambda: bool(began_in or function == "train") and began_in <= calls()
 
 
 def _log(state: Any, report: FuseReport | str) -> None:

@@ -9,6 +9,7 @@ from perf.dora.hooks import is_hooked
 from perf.dora.ops import modes
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DISABLED = "adapters are disabled"
 SHARDED = "a weight is sharded or quantised"
 OFFLOADED = "a weight is offloaded or on the meta device"
 HOOKED = "an inner module has hooks, which the fast path would skip"
@@ -32,7 +33,7 @@ class Adapter(NamedTuple):
 def sole_name(layer: Any, variant: type, known: Any) -> str:
     """The one active adapter among those `known` to this layer."""
     if layer.disable_adapters:
-        raise Unsupported("adapters are disabled")
+        raise Unsupported(DISABLED)
     if layer.merged:
         raise Unsupported("an adapter is merged into the base weight")
     names = [name for name in layer.active_adapters if name in known]

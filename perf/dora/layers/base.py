@@ -87,6 +87,26 @@ class Fused(nn.Module):
                 magnitude._cache_clear()
         return state.filled_pefts_cache
 
+    def gain(self, frozen: Frozen, adapter: Adapter, dtypes: Dtypes) -> Tensor:
+        """In the magnitude's shape and under autograd."""
+        state, (_, a, b, magnitude, scaling, *_) = self.fused_state, adapter
+        assert magnitude is not None
+        if torch.compiler.is_compiling():
+            norms = self.compiled_norms(frozen.dense(dtypes.base), frozen.stored, adapter, dtypes)
+        else:
+            backend = backend_for(state.options.backend == "torch", a.device, dtypes.base, dtypes.adapter)
+            state.record(backend.name)
+            with hidden_from_policy() if is_selective() else nullcontext():
+                norms = state.reused(
+                    state.current_pass(),
+                    (adapter.name, scaling, dtypes),
+                    (frozen.stored, a, b, magnitude),
+                    lambda: layer_gains(
+                        backend, frozen.dense(dtypes.base), a, b, magnitude, scaling, dtypes.adapter
+                    ),
+                ).norms
+        return magnitude / norms.view_as(magnitude)
+
     def compiled_norms(self, weight: Tensor, stored: Tensor, adapter: Adapter, dtypes: Dtypes) -> Tensor:
         state, scaling = self.fused_state, adapter.scaling
         sources = [stored, adapter.a, adapter.b, adapter.magnitude]
@@ -140,26 +160,6 @@ class Rescaled(Fused):
     def fast_output(self, x: Tensor) -> Tensor:
         adapter = self.adapter_for(x)
         return self.fast_forward(x, adapter, self.dtypes(x.dtype, autocast_dtype(x), adapter))
-
-    def gain(self, frozen: Frozen, adapter: Adapter, dtypes: Dtypes) -> Tensor:
-        """In the magnitude's shape and under autograd."""
-        state, (_, a, b, magnitude, scaling, *_) = self.fused_state, adapter
-        assert magnitude is not None
-        if torch.compiler.is_compiling():
-            norms = self.compiled_norms(frozen.dense(dtypes.base), frozen.stored, adapter, dtypes)
-        else:
-            backend = backend_for(state.options.backend == "torch", a.device, dtypes.base, dtypes.adapter)
-            state.record(backend.name)
-            with hidden_from_policy() if is_selective() else nullcontext():
-                norms = state.reused(
-                    state.current_pass(),
-                    (adapter.name, scaling, dtypes),
-                    (frozen.stored, a, b, magnitude),
-                    lambda: layer_gains(
-                        backend, frozen.dense(dtypes.base), a, b, magnitude, scaling, dtypes.adapter
-                    ),
-                ).norms
-        return magnitude / norms.view_as(magnitude)
 
 
 def pefts_cache_is_on() -> bool:

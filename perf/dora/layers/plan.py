@@ -5,18 +5,15 @@ With a `Gate`, the last of the layers is the MLP's `down`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from perf.dora.layers.adapter import Adapter, Unsupported
+from perf.dora.layers.adapter import DISABLED, Adapter, Unsupported
 from perf.dora.layers.base import UNUSUAL_INPUT, autocast_dtype, pefts_cache_is_on
 from perf.dora.layers.guard import Guard
-from perf.dora.ops import compiled, dropout, function, modes, norm
+from perf.dora.ops import dropout, function, modes, norm
 from perf.dora.ops.backends import backend_for, checked
 from perf.dora.ops.gate import Gate
 from perf.dora.ops.projections import Casts, Frozen, Parameters, Projections, Settings, casts
@@ -59,8 +56,8 @@ def require_alike(adapters: Sequence[Adapter], gate: Gate | None) -> None:
 
 def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None = None) -> Tensors:
     """For the layer or block that owns `state`. Raises `Unsupported`, before it has computed anything."""
-    if torch.compiler.is_compiling():
-        return _run_compiled(state, layers, x, gate)
+    if layers[0]._disable_adapters:  # as in DPO's reference pass, which should not wait for a decision
+        raise Unsupported(DISABLED)
     current, is_recomputed = state.current_pass(), modes.in_backward_pass()
     ready = current.calls.pop(id(state), None) if current and is_recomputed else None
     if ready and ready[0] == (x.shape, x.dtype):
@@ -144,9 +141,7 @@ def _decide(
         products_differ = first.base != dtypes.base or first.adapter != dtypes.adapter
         if products_differ or any(other != dtypes for other in others):
             raise Unsupported(UNLIKE)
-        # An operator chooses its back end when it runs.
-        torch_only = state.options.backend == "torch" or torch.compiler.is_compiling()
-        backend = backend_for(torch_only, x.device, dtypes.base, dtypes.adapter)
+        backend = backend_for(state.options.backend == "torch", x.device, dtypes.base, dtypes.adapter)
         widths, scalings = tuple(each.b.shape[0] for each in applied), tuple(each.scaling for each in applied)
         dropped = dropout.dropout_for(applied[0].dropout, state.options.dropout, dtypes.dropout)
         rank, is_dora = applied[0].a.shape[0], applied[0].magnitude is not None
@@ -227,38 +222,3 @@ def _call(
     elif unpacked is not frozen:
         for_backward = unit_with(frozen, prepared.casts)
     return function.Call(state, parameters, for_forward, for_backward)
-
-
-def _run_compiled(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None) -> Tensors:
-    adapters, settings = _decide(state, layers, x, gate)
-    dtypes, weights, gains = settings[0].dtypes, [], []
-    for layer, adapter in zip(layers, adapters, strict=True):
-        frozen = layer.frozen()
-        dense = partial(frozen.dense, dtypes.base)
-        # Dequantised again for the backward pass, or every such weight would stay alive until then.
-        weights.append(dense() if frozen.multiply is None else checkpoint(dense, use_reentrant=False))
-        if adapter.magnitude is not None:
-            gains.append(
-                adapter.magnitude / layer.compiled_norms(weights[-1], frozen.stored, adapter, dtypes)
-            )
-
-    masks = dropout.draw(None, settings[0].dropout, x, len(settings[0].widths))
-    if gate:
-        masks += dropout.draw(None, settings[1].dropout, x, 1, adapters[-1].a.shape[1])
-    outputs = compiled.unit(
-        x.to(dtypes.base),
-        weights,
-        [x.new_empty(0) if layer.base().bias is None else layer.base().bias for layer in layers],
-        [each.a.to(dtypes.adapter) for each in adapters],
-        [each.b.to(dtypes.adapter) for each in adapters],
-        gains,
-        masks,
-        [float(each.scaling) for each in adapters],
-        [group.dropout.p if group.dropout else 0.0 for group in settings for _ in group.widths],
-        state.options.dropout,
-        *(gate or ("", True)),
-        settings[-1].dtypes.output,
-        state.options.backend == "torch",
-        [state.handle, *(layer.fused_state.handle for layer in layers)],
-    )
-    return outputs[: len(settings[-1].widths)]

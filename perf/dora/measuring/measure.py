@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from perf import stopwatch
 from perf.dora.fusing import fuse, unfuse
 from perf.dora.measuring import record
+from perf.dora.measuring.batch_sizes import BatchSizes
 from perf.dora.measuring.comparison import Comparison, Timing
 from perf.dora.measuring.rehearsal import Modules, refuse_what_is_unsafe, rehearsal
 from perf.dora.passes.stack import MASK
@@ -46,7 +47,10 @@ def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
         loader.end()  # accelerate would take it for the loader in use
         if not batches:
             raise ValueError("measure cannot run, because the trainer has no batch.")
-        run, usual = record.new_run("measure", twin.model, twin.args), batches[len(batches) // 2]
+        run, usual = (
+            record.new_run("measure", twin.model, twin.args, twin.state.max_steps),
+            batches[len(batches) // 2],
+        )
         lines = _lines(run["job"])
         fastest_formula = replace(lines[-1], skip_padding=False, recompute="always")
         race = _Race(twin, [*lines, fastest_formula] if any(map(_is_padded, batches)) else lines, progress)
@@ -69,7 +73,8 @@ def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
         warning, (ran, sizes) = other_work.warning(), race.finish(lines[-1])
 
     (stock, *fused), unskipped = race.timings[: 1 + len(lines)], race.timings[1 + len(lines) :]
-    job = run["job"] | sizes | {"grad_accum": count}
+    # A sample's micro-batches, and those of the job's own step.
+    job = run["job"] | sizes | {"grad_accum": count, "accumulation": run["job"]["grad_accum"]}
     comparison = Comparison(
         _heading(job, run),
         stock,
@@ -127,7 +132,7 @@ class _Race:
     def __init__(self, trainer: Any, contenders: Sequence[Options], progress: Any) -> None:
         self.contenders, self.progress = contenders, progress
         self.trainer, self.model, self.device = trainer, trainer.model, trainer.args.device
-        self.sizes = record.BatchSizes()
+        self.sizes = BatchSizes(self.device)
         self.sizes.listen_to(self.model)
         unfuse(self.model.train())
         self.timings, self.modules = [Timing(None)], [Modules(self.model)]
@@ -213,7 +218,7 @@ class _Race:
                     [*self.model.parameters(), *self.model.buffers()],
                 )
                 pace += times[0] / 1000 / len(batches)
-        self.sizes.reset()
+        self.sizes.reset_means()
         return pace
 
     def take_samples(self, batches: Sequence[Any], round_index: int) -> None:
@@ -222,7 +227,7 @@ class _Race:
                 with self._as(timing):
                     timing.samples_ms.append(stopwatch.elapsed_ms(self._step(timing, batches), self.device))
 
-    def finish(self, reported: Options) -> tuple[str, dict[str, float]]:
+    def finish(self, reported: Options) -> tuple[str, dict[str, Any]]:
         """What ran under the options `reported`, and the mean size of the timed micro-batches."""
         ran = ""
         for options, timing, modules in zip(self.contenders, self.timings[1:], self.modules[1:], strict=True):

@@ -1,68 +1,26 @@
-"""`dorabench.json`: a list of runs, each with its settings and times. It holds no text of the training's."""
+"""`dorabench.json`: a list of runs, each with its settings and times.
+
+The Trainer may push it to the hub, so it holds no text of the training's, no path, and nothing of the host's name.
+"""
 
 import json
+import re
 import warnings
-from collections.abc import Sequence
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 from torch import nn
 
 from perf import environment
-from perf.dora.passes.stack import MASK
 from perf.dora.report import adapted_layers
 from perf.record_format import RECORD_NAME, VERSION, VERSION_KEY, new_run_id
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-class BatchSizes:
-    """Hears how many sequences and tokens each training pass embeds, and how many of them are padding."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.passes = self.sequences = self.tokens = 0
-        self._padding: Any = 0  # a tensor, so that counting need not wait for the device
-
-    def listen_to(self, model: Any) -> Sequence[Any]:
-        """Returns the hooks to remove. A model that is not one of transformers' stays uncounted."""
-        try:
-            return [
-                model.get_input_embeddings().register_forward_pre_hook(self),
-                model.register_forward_pre_hook(self._count_padding, with_kwargs=True),
-            ]
-        except (AttributeError, NotImplementedError):
-            return []
-
-    def __call__(self, embedding: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling():  # a count would make it compile again
-            return
-        if embedding.training and torch.is_grad_enabled() and inputs and inputs[0].ndim == 2:
-            self.passes += 1
-            self.sequences += len(inputs[0])
-            self.tokens += inputs[0].numel()
-
-    def _count_padding(self, model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling() or not (model.training and torch.is_grad_enabled()):
-            return
-        if torch.is_tensor(mask := kwargs.get(MASK)) and mask.ndim == 2:
-            self._padding += (mask == 0).sum()
-
-    def means(self) -> dict[str, float]:
-        if not self.passes:
-            return {}
-        return {
-            "batch": round(self.sequences / self.passes),
-            "seq_len": round(self.tokens / self.sequences),
-            "padding": int(self._padding) / self.tokens,
-        }
-
-
-def new_run(kind: str, model: Any, args: Any) -> dict[str, Any]:
+def new_run(kind: str, model: Any, args: Any, steps: int) -> dict[str, Any]:
     started = datetime.now(UTC).replace(tzinfo=None)
     return {
         "kind": kind,
@@ -70,7 +28,7 @@ def new_run(kind: str, model: Any, args: Any) -> dict[str, Any]:
         "started": started.isoformat(),
         "device": args.device.type,
         "environment": environment.describe(args.device),
-        "job": _job(model, args),
+        "job": _job(model, args) | {"steps": steps},
         # Only numbers and the architecture's name, from which its shape is known.
         "config": _numbers(model.config.to_dict())
         if hasattr(getattr(model, "config", None), "to_dict")
@@ -92,14 +50,19 @@ def _job(model: Any, args: Any) -> dict[str, Any]:
     trained = next((weight for weight in model.parameters() if weight.requires_grad), None)
     computed = (getattr(layer.get_base_layer(), "compute_dtype", None) for layer in layers.values())
     floats = (weight.dtype for weight in model.parameters() if weight.dtype in PRECISIONS)
-    stored = PRECISIONS.get(next(filter(None, computed), None) or next(floats, torch.float64))
+    loaded = next(floats, torch.float64)
+    stored = PRECISIONS.get(next(filter(None, computed), None) or loaded)
     autocast = "bf16" if args.bf16 else "fp16" if args.fp16 else None
-    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    stacks = [
+        len(each) for each in model.modules() if isinstance(each, nn.ModuleList) and adapted_layers(each)
+    ]
     liger = bool(args.use_liger_kernel)
     return {
-        "model": Path(name).resolve().name if Path(name).is_dir() else name,
+        "model": _without_path(str(getattr(model, "name_or_path", "") or type(model).__name__)),
+        "depth": stacks[0] if len(stacks) == 1 else None,
         "precision": autocast or stored,
         "autocast": bool(autocast) or stored == "fp32",
+        "upcast": bool(autocast) and loaded is torch.float32,
         "adapter_precision": None if trained is None else PRECISIONS.get(trained.dtype),
         "quantization": _quantization(model),
         "is_dora": any(name in layer.lora_magnitude_vector for layer, name in active),
@@ -110,8 +73,19 @@ def _job(model: Any, args: Any) -> dict[str, Any]:
         "loss": "fused" if liger else "chunked" if _has_chunked_loss(model, args) else "plain",
         "liger": liger,
         "grad_accum": args.gradient_accumulation_steps,
+        "optim": getattr(args.optim, "value", args.optim),
+        "sharding": "fsdp" if args.fsdp else "deepspeed" if args.deepspeed else None,
         "num_gpus": args.world_size * max(1, args.n_gpu),
     }
+
+
+def _without_path(name: str) -> str:
+    """A model's id on the hub, or the name of its folder."""
+    if cached := re.search(r"models--(.+?)--(.+?)[/\\]snapshots", name):
+        return "/".join(cached.groups())
+    if Path(name).is_dir():
+        return Path(name).resolve().name
+    return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) else PureWindowsPath(name).name
 
 
 def _quantization(model: Any) -> str:
@@ -139,6 +113,9 @@ def save(folder: str, run: dict[str, Any]) -> Path | None:
         if record[VERSION_KEY] != VERSION:
             raise ValueError(f"it has format version {record[VERSION_KEY]}")
         record["runs"] = [*(other for other in record["runs"] if other["run_id"] != run["run_id"]), run]
+        for each in record["runs"]:  # an earlier release's too
+            each["environment"].pop("machine_id", None)
+            each["job"]["model"] = _without_path(each["job"]["model"])
         path.parent.mkdir(parents=True, exist_ok=True)
         # The Trainer pushes its folder to the hub in the background, but for names that begin so.
         partial = path.with_name(f"_{RECORD_NAME}.partial")

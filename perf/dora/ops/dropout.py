@@ -30,31 +30,31 @@ def dropout_for(p: float, formula: str, dtype: torch.dtype) -> Dropout | None:
 
 
 def draw(
-    backend: TorchBackend | None, dropout: Dropout | None, x: Tensor, layers: int, width: int | None = None
+    backend: TorchBackend, dropout: Dropout | None, x: Tensor, layers: int, width: int | None = None
 ) -> list[Tensor]:
     """The masks of `layers` that read x: PEFT's own for each, or under "adapter" one that they share.
 
     A mask is True where an input is kept, or is a seed from which the back end draws that again. `width`
-    stands for an input that does not exist yet, with x's tokens. Under torch.compile there is no back end.
+    stands for an input that does not exist yet, with x's tokens.
     """
     if dropout is None:
         return []
     p, formula, dtype = dropout
     shape = x.shape if width is None else (*x.shape[:-1], width)
     if formula == "adapter":
-        return [backend.draw_mask(shape, x.device, p) if backend else torch.rand(shape, device=x.device) >= p]
+        return [backend.draw_mask(shape, x.device, p)]
     # PEFT's mask depends on the input's layout, and on CUDA on its dtype, but never on its values.
     if width:
         like = x.new_empty(shape, dtype=dtype)
     else:
         like = x.detach() if x.dtype is dtype else torch.empty_like(x, dtype=dtype)
-    return [_pefts_mask(like, p, eager=backend is not None) for _ in range(layers)]
+    return [_pefts_mask(like, p) for _ in range(layers)]
 
 
-def _pefts_mask(like: Tensor, p: float, eager: bool) -> Tensor:
+def _pefts_mask(like: Tensor, p: float) -> Tensor:
     """The same random numbers as nn.Dropout takes, without its casts and products where that is known."""
-    if eager and p < 1 and like.is_cpu:
+    if p < 1 and like.is_cpu:
         return torch.empty_like(like, dtype=torch.bool).bernoulli_(1 - p)
-    if eager and p < 1 and like.is_cuda:
+    if p < 1 and like.is_cuda:
         return torch.native_dropout(like, p, True)[1]
     return torch.dropout(torch.ones_like(like), p, True) != 0

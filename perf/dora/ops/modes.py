@@ -1,5 +1,6 @@
 """What autograd is doing around the present call."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -47,3 +48,15 @@ def in_checkpoint() -> bool:
     return bool(hooks := saving_hooks()) and getattr(hooks[0], "__qualname__", "").startswith(
         CHECKPOINT_HOOKS
     )
+
+
+def checkpoint_draws_anew() -> bool:
+    """Whether the checkpoint whose forward pass this is was given `preserve_rng_state=False`."""
+    frame = _enclosed(inspect.unwrap(saving_hooks()[0]), "frame")
+    return _enclosed(getattr(frame, "recompute_fn", None), "preserve_rng_state") is False
+
+
+def _enclosed(function: Any, name: str) -> Any:
+    """`inspect.getclosurevars` takes fifty times as long."""
+    names = function.__code__.co_freevars if function else ()
+    return function.__closure__[names.index(name)].cell_contents if name in names else None

@@ -4,6 +4,9 @@
     y = g ⊙ z + bias                                   z = x·Wᵀ + s·(d·Aᵀ)·Bᵀ     "adapter", or no dropout
     y = (g − 1) ⊙ z + bias + (d·Aᵀ)·(g ⊙ sB)ᵀ + x·Wᵀ    z = d·Wᵀ                   "peft"
 
+In the first two, the z that is stored includes the bias. It is added before the product is rounded, as in a plain
+linear layer, so that a fresh adapter changes nothing.
+
 In both directions the small terms come first and the base product is accumulated onto them: no further
 full-size tensor exists, and the large term is rounded only once. The layers share one buffer for dx. Unless
 each has a mask of its own, they also share one product for their A and one for its gradient.
@@ -121,14 +124,12 @@ class Projections(NamedTuple):
     casts: Casts
     gains: Gains | None
 
-    def allocate(self, x: Tensor, keep_z: bool) -> list[Tensor]:
-        """For as many tokens as x has: the hidden state, and then DoRA's z for each layer."""
+    def allocate(self, x: Tensor, keep_z: bool, ys: Sequence[Tensor] = ()) -> Results:
+        """For as many tokens as x has."""
         settings, tokens = self.settings, x.numel() // x.shape[-1]
-        widths = (
-            len(settings.widths) * settings.rank,
-            *(settings.widths if keep_z and settings.is_dora else ()),
-        )
-        return [x.new_empty((tokens, width), dtype=settings.dtypes.adapter) for width in widths]
+        dtype, widths = settings.dtypes.adapter, settings.widths
+        zs = [x.new_empty((tokens, width), dtype=dtype) for width in widths if keep_z and settings.is_dora]
+        return Results(ys, x.new_empty((tokens, len(widths) * settings.rank), dtype=dtype), zs)
 
     def dropped(self, mask: Tensor | None, x: Tensor, gradient: Tensor | None = None) -> Tensor:
         """The adapter's input, unscaled. The same elements of `gradient` are zeroed in place."""
@@ -155,7 +156,12 @@ class Projections(NamedTuple):
             zip(self.weights, self.biases, self.casts.b, self._scalings(), strict=True)
         ):
             y = ys[index] if ys else None
-            z = zs[index] if y is None or zs else y if y.dtype is dtype else torch.empty_like(y, dtype=dtype)
+            if zs:
+                z = zs[index]
+            elif ys[index].dtype is dtype:
+                z = ys[index]
+            else:
+                z = torch.empty_like(ys[index], dtype=dtype)
             if drops_from_base:
                 weight = frozen.dense(x.dtype).T
                 backend.addmm_(z, dropped[index], cast(weight, dtype), beta=0.0, alpha=settings.dropout_scale)
@@ -164,15 +170,13 @@ class Projections(NamedTuple):
                     backend.add_product_(y, hiddens[index], self._gained_b(index).T, scaling)
                     backend.add_product_(y, x, weight)
                 continue
-            backend.addmm_(z, hiddens[index], b.T, beta=0.0, alpha=scaling)
-            if bias is not None and not gains:
-                z.add_(bias)
+            backend.biased_product_(z, bias, hiddens[index], b.T, scaling)
             if frozen.multiply and (product := frozen.multiply(x, frozen.stored)) is not None:
                 z.add_(product)
             else:
                 backend.add_product_(z, x, frozen.dense(x.dtype).T)
             if y is not None and gains:
-                backend.compose(z, gains[index], bias, y)
+                backend.compose(z, gains[index], bias, y, True)
             elif y is not None and y is not z:
                 y.copy_(z)
 
@@ -183,7 +187,8 @@ class Projections(NamedTuple):
         settings = self.settings
         backend, dtype, drops_from_base = settings.backend, settings.dtypes.adapter, settings.drops_from_base
         if zs:
-            dzs, dgain = backend.compose_backward(dys, zs, self._gains_of_z())
+            biases = () if drops_from_base else self.biases
+            dzs, dgain = backend.compose_backward(dys, zs, self._gains_of_z(), biases)
         else:
             dzs = [cast(dy, dtype) for dy in dys]
         dhidden, db = torch.empty_like(hidden), hidden.new_empty((sum(settings.widths), settings.rank))

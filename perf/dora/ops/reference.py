@@ -39,10 +39,11 @@ def gained_linear(
     dropped: Tensor | None,
     formula: str,
 ) -> Tensor:
-    seen = x if dropped is None else dropped
-    low_rank = scaling * linear(linear(seen, a), b)
+    """The adapter's products are in A's dtype, which may be wider than the weight's."""
+    seen, base = (x if dropped is None else dropped).to(a.dtype), linear(x.to(weight.dtype), weight)
+    low_rank = linear(linear(seen, a), b) * (gain * scaling)
     if formula == "adapter" or dropped is None:
-        y = gain * (linear(x, weight) + low_rank)
+        y = gain * base + low_rank
     else:
-        y = gain * (linear(dropped, weight) + low_rank) + linear(x - dropped, weight)
+        y = base + ((gain - 1) * linear(seen, weight.to(a.dtype)) + low_rank)
     return y if bias is None else y + bias

@@ -34,6 +34,8 @@ class ShowProducts(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if operator is aten.addmm.out:  # onto a bias
+            operator, args = aten.addmm_.default, (kwargs["out"].copy_(args[0]), *args[1:])
         if operator is not aten.addmm_.default:
             return operator(*args, **kwargs)
         (out, *factors), beta, alpha = args, kwargs.get("beta", 1), kwargs.get("alpha", 1)

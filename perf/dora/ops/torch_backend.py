@@ -62,13 +62,18 @@ def _unit_statistics(features: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     return torch.zeros(features, dtype=dtype, device="cpu"), torch.ones(features, dtype=dtype, device="cpu")
 
 
+def _statistics(gain: Tensor, mean: Tensor | None) -> tuple[Tensor, Tensor]:
+    zeros, ones = _unit_statistics(len(gain), gain.dtype)
+    return zeros if mean is None else cast(mean, gain.dtype), ones
+
+
 def _suits_batch_norm(z: Tensor, other: Tensor) -> bool:
     return z.is_cpu and z.dtype == other.dtype and z.numel() > 0
 
 
-def _compose_backward(dy: Tensor, z: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+def _compose_backward(dy: Tensor, z: Tensor, gain: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     if _suits_batch_norm(z, dy):
-        statistics, wanted = _unit_statistics(len(gain), gain.dtype), [True, True, False]
+        statistics, wanted = _statistics(gain, bias), [True, True, False]
         return torch.ops.aten.native_batch_norm_backward.default(
             dy.contiguous(), z, gain, *statistics, None, None, False, 0.0, wanted
         )[:2]
@@ -76,7 +81,7 @@ def _compose_backward(dy: Tensor, z: Tensor, gain: Tensor) -> tuple[Tensor, Tens
     for rows in row_blocks(z):
         block = dy[rows].to(gain.dtype)
         torch.mul(block, gain, out=dz[rows])
-        dgain += (block * z[rows]).sum(0)
+        dgain += (block * (z[rows] if bias is None else z[rows] - cast(bias, gain.dtype))).sum(0)
     return dz, dgain
 
 
@@ -91,6 +96,16 @@ class TorchBackend:
 
     def product(self, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
         return self.addmm_(left.new_empty(left.shape[0], right.shape[1]), left, right, beta=0.0, alpha=alpha)
+
+    def biased_product_(
+        self, out: Tensor, bias: Tensor | None, left: Tensor, right: Tensor, alpha: float
+    ) -> Tensor:
+        """out = bias + alpha·left·right."""
+        if bias is None:
+            return self.addmm_(out, left, right, beta=0.0, alpha=alpha)
+        if bias.dtype is out.dtype:
+            return torch.addmm(bias.detach(), left, right, alpha=alpha, out=out)
+        return self.addmm_(out.copy_(bias), left, right, beta=1.0, alpha=alpha)
 
     def add_product_(self, out: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
         """out += alpha·left·right, where `out` may have another dtype than the operands."""
@@ -124,13 +139,19 @@ class TorchBackend:
             return self.product(weight, a.T)
         return torch.cat([self.product(weight[rows].to(a.dtype), a.T) for rows in row_blocks(weight)])
 
-    def compose(self, z: Tensor, gain: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-        """out = gain ⊙ z + bias, rounded once. `out` may be `z`."""
+    def compose(
+        self, z: Tensor, gain: Tensor, bias: Tensor | None, out: Tensor, z_has_bias: bool = False
+    ) -> Tensor:
+        """out = gain ⊙ z + bias, rounded once. `out` may be `z`. The gain leaves a bias in z unscaled."""
+        if bias is None and z.dtype is gain.dtype is out.dtype:
+            return torch.mul(z, gain, out=out)
         if _suits_batch_norm(z, out):
             bias = None if bias is None else cast(bias, gain.dtype)
             outputs: Any = out, gain.new_empty(0), gain.new_empty(0)
-            statistics = _unit_statistics(len(gain), gain.dtype)
+            statistics = _statistics(gain, bias if z_has_bias else None)
             return torch.native_batch_norm(z, gain, bias, *statistics, False, 0.0, 0.0, out=outputs)[0]
+        if bias is not None and z_has_bias:
+            bias = torch.addcmul(bias, bias, gain, value=-1)
         for rows in row_blocks(z):
             if bias is None:
                 torch.mul(z[rows], gain, out=out[rows])
@@ -139,10 +160,17 @@ class TorchBackend:
         return out
 
     def compose_backward(
-        self, dys: Sequence[Tensor], zs: Sequence[Tensor], gains: Sequence[Tensor]
+        self,
+        dys: Sequence[Tensor],
+        zs: Sequence[Tensor],
+        gains: Sequence[Tensor],
+        biases: Sequence[Tensor | None] = (),
     ) -> tuple[Sequence[Tensor], Tensor]:
-        """For several layers, the gradient of each z and of their joined gains, from one pass over dy."""
-        dzs, dgains = zip(*map(_compose_backward, dys, zs, gains), strict=True)
+        """For several layers, the gradient of each z and of their joined gains, from one pass over dy.
+
+        `biases` are those that each z holds.
+        """
+        dzs, dgains = zip(*map(_compose_backward, dys, zs, gains, biases or [None] * len(zs)), strict=True)
         return dzs, joined(dgains)
 
     def activate(

@@ -3,7 +3,8 @@
 Each kind first allocates its outputs and what it saves for the backward pass. `forward` then fills them in.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,20 @@ from perf.dora.ops.torch_backend import cast
 Tensors = Sequence[Tensor]
 # The gradient of x, and for each group of layers that of their joined A and all the others.
 Gradients = tuple[Tensor | None, Sequence[tuple[Tensor, Upstream]]]
+Saved = Sequence[Results]  # for each group of layers
+
+
+def flat(saved: Saved) -> list[Tensor]:
+    return [tensor for own in saved for tensor in (*own.ys, own.hidden, *own.zs)]
+
+
+def counts(saved: Saved) -> list[tuple[int, int]]:
+    return [(len(own.ys), len(own.zs)) for own in saved]
+
+
+def regrouped(tensors: Iterator[Tensor], counts: Sequence[tuple[int, int]]) -> list[Results]:
+    """The reverse of `flat`."""
+    return [Results([*islice(tensors, ys)], next(tensors), [*islice(tensors, zs)]) for ys, zs in counts]
 
 
 def rows(x: Tensor) -> Tensor:
@@ -26,6 +41,10 @@ def _outputs(layers: Projections, x: Tensor) -> Tensors:
     """In their final shape: autograd forbids in-place changes to a view that a Function returns."""
     tokens, dtype = x.shape[:-1], layers.settings.dtypes.output
     return [x.new_empty((*tokens, width), dtype=dtype) for width in layers.settings.widths]
+
+
+def _with_outputs(saved: Results, outputs: Tensors) -> Results:
+    return Results(list(map(rows, outputs)), saved.hidden, saved.zs)
 
 
 def _draw(layers: Projections, x: Tensor, width: int | None = None) -> Tensors:
@@ -50,14 +69,14 @@ class SharedInput(NamedTuple):
     def draw(self, x: Tensor) -> Tensors:
         return _draw(self.layers, x)
 
-    def allocate(self, x: Tensor, for_backward: bool) -> tuple[Tensors, Tensors]:
-        return _outputs(self.layers, x), self.layers.allocate(x, for_backward)
+    def allocate(self, x: Tensor, for_backward: bool) -> tuple[Tensors, Saved]:
+        return _outputs(self.layers, x), [self.layers.allocate(x, for_backward)]
 
-    def forward(self, x: Tensor, masks: Tensors, outputs: Tensors, saved: Tensors) -> None:
-        _project(self.layers, rows(x), masks, Results(list(map(rows, outputs)), saved[0], saved[1:]))
+    def forward(self, x: Tensor, masks: Tensors, outputs: Tensors, saved: Saved) -> None:
+        _project(self.layers, rows(x), masks, _with_outputs(saved[0], outputs))
 
-    def backward(self, x: Tensor, masks: Tensors, saved: Tensors, dys: Tensors, needs_dx: bool) -> Gradients:
-        upstream = self.layers.upstream(list(map(rows, dys)), saved[0], saved[1:])
+    def backward(self, x: Tensor, masks: Tensors, saved: Saved, dys: Tensors, needs_dx: bool) -> Gradients:
+        upstream = self.layers.upstream(list(map(rows, dys)), saved[0].hidden, saved[0].zs)
         dx, da = self.layers.backward(rows(x), masks, upstream, needs_dx)
         return dx, [(da, upstream)]
 
@@ -81,43 +100,36 @@ class GatedMlp(NamedTuple):
     def width(self) -> int:
         return sum(self.inward.settings.widths) // 2
 
-    @property
-    def saved_by_down(self) -> int:
-        """How many of the saved tensors are filled in by `second_half`. They come last."""
-        return 1 + self.down.settings.is_dora
-
     def draw(self, x: Tensor) -> Tensors:
         return [*_draw(self.inward, x), *_draw(self.down, x, self.width)]
 
     def split_masks(self, masks: Tensors) -> tuple[Tensors, Tensor | None]:
         return (masks[:-1], masks[-1]) if self.down.settings.dropout else (masks, None)
 
-    def allocate(self, x: Tensor, for_backward: bool) -> tuple[Tensors, Tensors]:
+    def allocate(self, x: Tensor, for_backward: bool) -> tuple[Tensors, Saved]:
         inward, folded = self.inward, self._folded_gain() is not None
         tokens = x.numel() // x.shape[-1]
         ys = [] if folded else [x.new_empty((tokens, width)) for width in inward.settings.widths]
-        saved = [*ys, *inward.allocate(x, for_backward or folded), *self.down.allocate(x, for_backward)]
+        saved = inward.allocate(x, for_backward or folded, ys), self.down.allocate(x, for_backward)
         return _outputs(self.down, x), saved
 
-    def forward(self, x: Tensor, masks: Tensors, outputs: Tensors, saved: Tensors) -> None:
+    def forward(self, x: Tensor, masks: Tensors, outputs: Tensors, saved: Saved) -> None:
         self.first_half(x, masks, saved)
         self.second_half(masks, outputs, saved)
 
-    def first_half(self, x: Tensor, masks: Tensors, saved: Tensors) -> None:
-        _project(self.inward, rows(x), self.split_masks(masks)[0], self._results(saved)[0])
+    def first_half(self, x: Tensor, masks: Tensors, saved: Saved) -> None:
+        _project(self.inward, rows(x), self.split_masks(masks)[0], saved[0])
 
-    def second_half(self, masks: Tensors, outputs: Tensors, saved: Tensors) -> None:
+    def second_half(self, masks: Tensors, outputs: Tensors, saved: Saved) -> None:
         """Without `outputs`, it computes only what the backward pass needs."""
-        (inward, own), down, mask = self._results(saved), self.down, self.split_masks(masks)[1]
+        (inward, own), down, mask = saved, self.down, self.split_masks(masks)[1]
         backend, dtypes = down.settings.backend, down.settings.dtypes
         h = own.hidden.new_empty((own.hidden.shape[0], self.width), dtype=dtypes.base)
         dropped = backend.activate(self.gate, inward.ys or inward.zs, self._folded_gain(), mask, self._p(), h)
-        down.forward(
-            h, [cast(dropped, dtypes.adapter)], Results(list(map(rows, outputs)), own.hidden, own.zs)
-        )
+        down.forward(h, [cast(dropped, dtypes.adapter)], _with_outputs(own, outputs))
 
-    def backward(self, x: Tensor, masks: Tensors, saved: Tensors, dys: Tensors, needs_dx: bool) -> Gradients:
-        (inward, own), (masks, mask) = self._results(saved), self.split_masks(masks)
+    def backward(self, x: Tensor, masks: Tensors, saved: Saved, dys: Tensors, needs_dx: bool) -> Gradients:
+        (inward, own), (masks, mask) = saved, self.split_masks(masks)
         backend = self.down.settings.backend
         from_down = self.down.upstream([rows(dys[0])], own.hidden, own.zs)
         gradients, dgain, dropped = backend.activate_backward(
@@ -151,15 +163,6 @@ class GatedMlp(NamedTuple):
 
     def _p(self) -> float:
         return self.down.settings.dropout.p if self.down.settings.dropout else 0.0
-
-    def _results(self, saved: Tensors) -> tuple[Results, Results]:
-        """Of gate and up, and of down."""
-        layers = len(self.inward.weights)
-        ys = layers if self._folded_gain() is None else 0
-        # A call that will have no backward pass has z only in place of y.
-        has_z = not ys or len(saved) > ys + 2
-        end = ys + 1 + (layers if has_z else 0)
-        return Results(saved[:ys], saved[ys], saved[ys + 1 : end]), Results((), saved[end], saved[end + 1 :])
 
 
 Unit = SharedInput | GatedMlp

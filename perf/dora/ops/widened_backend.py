@@ -19,6 +19,12 @@ MIN_WIDENED_SIDE = 8
 class WidenedBackend(TorchBackend):
     name = "torch_widened"
 
+    def biased_product_(
+        self, out: Tensor, bias: Tensor | None, left: Tensor, right: Tensor, alpha: float
+    ) -> Tensor:
+        start = out if bias is None else out.copy_(bias)
+        return self.addmm_(start, left, right, beta=float(bias is not None), alpha=alpha)
+
     def addmm_(self, out: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> Tensor:
         if out.dtype.itemsize > 2 or min(out.shape) < MIN_WIDENED_SIDE:
             return super().addmm_(out, left, right, beta=beta, alpha=alpha)

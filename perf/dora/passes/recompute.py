@@ -16,6 +16,7 @@ from perf.dora.ops.spare import Budget
 
 # transformers and diffusers call this attribute for every layer that they checkpoint.
 FUNCTION = "_gradient_checkpointing_func"
+DRAWS_ANEW = "its checkpoints draw other random numbers when they recompute, which changes the gradients"
 COMMUNICATES = "its layers talk to other processes, which must all recompute the same ones"
 
 
@@ -81,6 +82,8 @@ def install(module: nn.Module, stack: Any) -> None:
     """Before each pass, since turning checkpointing on replaces the function."""
     if (found := vars(module).get(FUNCTION)) and not isinstance(found, AsNeeded):
         vars(module)[FUNCTION] = AsNeeded(found, stack)
+        if getattr(found, "keywords", {}).get("preserve_rng_state") is False:
+            stack.why_recomputed = DRAWS_ANEW
 
 
 def remove(module: nn.Module) -> None:

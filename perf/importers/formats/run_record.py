@@ -12,6 +12,7 @@ from perf.importers.formats import model_configs, own
 from perf.importers.parsed import ParsedFile, assumed
 from perf.record_format import VERSION, VERSION_KEY
 from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
+from perf.workload.shape import layers_if_cut
 
 KIND = "dorabench's record of measure and FuseCallback"
 # By whether it is DoRA, and then by the dropout formula of a fused run.
@@ -25,7 +26,9 @@ RECOMPUTING_AS_NEEDED = {True: "fused_auto", False: "fused_lora_auto"}
 def read(document: Mapping[str, Any]) -> ParsedFile:
     if document[VERSION_KEY] != VERSION:
         raise InputError(f"it has format version {document[VERSION_KEY]!r}, which needs a newer dorabench")
-    parsed = own.from_parquet(to_table([row for run in document["runs"] for row in _rows(run)]))
+    if not (rows := [row for run in document["runs"] for row in _rows(run)]):
+        raise InputError("it has no step yet whose time is free of compiling")
+    parsed = own.from_parquet(to_table(rows))
     # Unlike a measurement, a training run may have grown when it is imported again, and may join another run.
     training, measurement = (pl.when(phase=phase).then("run_id") for phase in ("step", "gradient"))
     parsed.rows = parsed.rows.with_columns(measurement, content_id=training, **assumed(run_id=training))
@@ -49,10 +52,14 @@ def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         "target_modules": model_configs.targets(job["target_modules"]),
         "phase": "gradient" if run["kind"] == "measure" else "step",
         "loss_tokens": job.get("seq_len"),
+        "layers": layers_if_cut(job, run["config"]),
+        "lengths": ",".join(map(str, job["lengths"])) if job.get("padding") and "lengths" in job else None,
         "padding": job.get("padding"),
     }
     for result in run["results"]:
         samples, formula = result["samples_ms"], result["dropout"] if result["fused"] else None
+        if result["status"] == "ok" and not samples:  # every step so far has compiled
+            continue
         is_auto = (
             bool(formula)
             and result.get("recompute") == "auto"
