@@ -1,6 +1,6 @@
 """`dorabench.json`: a list of runs, each with its settings and times.
 
-The Trainer may push it to the hub, so it holds no text of the training's, no path, and nothing of the host's name.
+The Trainer may push it to the hub, so it holds no training text, no path and nothing of the host's name.
 """
 
 import json

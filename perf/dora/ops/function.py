@@ -31,8 +31,8 @@ INPUT_CHANGED = (
     "backward pass needs it unchanged. Write `h = h + layer(h)`, or give the layer `h.clone()`."
 )
 DRAWS_ANEW = (
-    "This model's checkpoints do not restore the random state (preserve_rng_state=False, as under accelerate's "
-    "FSDP2). Their recomputation draws other dropout masks, so the gradients are wrong, fused or not. Use "
+    "This model's checkpoints do not restore the random state, as accelerate's for FSDP2 do not. Their "
+    "recomputation draws other dropout masks, so the gradients are wrong, fused or not. Use "
     "transformers' gradient_checkpointing instead, or set lora_dropout to 0."
 )
 _version_of = attrgetter("_version")
@@ -83,8 +83,8 @@ def run(call: Call, x: Tensor, masks: Tensors, budget: Budget | None, may_skip_d
             unit.second_half(masks, [outputs[0].detach()], saved)
         if modes.in_backward_pass():  # it has gone on, as into Gemma's last norm, so keeping gains nothing
             state.ends_checkpoint = False
-        elif state.ends_checkpoint and budget and budget.keeps_down(flat(saved[1:])):
-            memo.kept_down = saved[1]
+        elif state.ends_checkpoint and budget and (kept := budget.keep_down(flat(saved[1:]))):
+            (memo.kept_down,) = regrouped(iter(kept), memo.counts[1:])
     return outputs
 
 

@@ -4,8 +4,8 @@
     y = g ⊙ z + bias                                   z = x·Wᵀ + s·(d·Aᵀ)·Bᵀ     "adapter", or no dropout
     y = (g − 1) ⊙ z + bias + (d·Aᵀ)·(g ⊙ sB)ᵀ + x·Wᵀ    z = d·Wᵀ                   "peft"
 
-In the first two, the z that is stored includes the bias. It is added before the product is rounded, as in a plain
-linear layer, so that a fresh adapter changes nothing.
+In the first two, the z that is stored includes the bias. It is added before the product is rounded, as in a
+plain linear layer, so that a fresh adapter changes nothing.
 
 In both directions the small terms come first and the base product is accumulated onto them: no further
 full-size tensor exists, and the large term is rounded only once. The layers share one buffer for dx. Unless

@@ -126,11 +126,11 @@ class Budget:
         needed = self.spare.needs[device].at(self.size) + COPIES_TO_COME * self.spare.trained_bytes
         return capacity(device) - self._before[device].used - needed
 
-    def keeps_down(self, tensors: Sequence[Tensor]) -> bool:
+    def keep_down(self, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
         count = sum(tensor.nbytes for tensor in tensors)
         self._down_bytes += count
         self.held_bytes += count * self.kept.downs
-        return self.kept.downs
+        return tensors if self.kept.downs else None
 
     def keep_layer(self) -> bool:
         """Asked by each checkpoint in turn. The last are kept, since a backward pass frees those first."""
