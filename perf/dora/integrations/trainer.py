@@ -117,7 +117,7 @@ class FuseCallback(ReuseNormsCallback):
 
 
 def _while_in(function: str) -> Callable[[], bool]:
-    """No callback hears of an interrupt, so this tells whether the same call of `function` is still running."""
+    """No callback hears of an interrupt, so this tells whether that call of `function` is still running."""
 
     def calls() -> set[object]:
         return {frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == function}
