@@ -7,21 +7,24 @@ import streamlit as st
 
 from perf import catalog
 from perf.estimate import search, wording
-from perf.estimate.estimator import estimate
-from perf.estimate.job import BASELINE, OURS, OURS_WITH_DROPOUT
 from perf.estimate.question import LAYOUT_FLAGS
 from perf.store import measurements
 from perf.ui import comparisons, job, plan
 from perf.ui.kit import report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import caution
+from perf.workload.implementations import LINEUPS
 
 TOKENS = 1e8
-SHARDING = ("impl", "mfu", *LAYOUT_FLAGS)
+SHARDING = ("method", "impl", "mfu", *LAYOUT_FLAGS)
 
 
 def draw(asked: job.LinkedJob) -> None:
-    question = replace(asked.question, tokens=asked.question.tokens or TOKENS)
+    # A GPU that has a price is meant too.
+    gpus = dict.fromkeys([*(gpu.name for gpu in asked.question.gpus), *asked.question.prices])
+    cards = tuple(catalog.gpus()[name] for name in gpus)
+    notes = tuple(note for note in asked.question.notes if "price" not in note)
+    question = replace(asked.question, gpus=cards, tokens=asked.question.tokens or TOKENS, notes=notes)
     found = measurements.planned(snapshot(), question)
     gpu, moved = found.question.gpu.name, found.taken.changes if found.taken else {}
     if gpu != asked.hardware and not question.chooses:
@@ -29,28 +32,25 @@ def draw(asked: job.LinkedJob) -> None:
     # With several GPUs, the page and its links are about the best way's.
     linked = replace(asked, question=found.question, flags={**asked.flags, **moved, "gpu": gpu})
     compared = linked.comparisons()
-    report.answer(found.verdict)
+    report.answer(f"{found.verdict} {found.choice}".strip())
     if found.taken:
         report.note(f"That is with these changes, the best way below: {'; '.join(found.taken.lines)}.")
-    report.figures([plan.card(row) for row in found.rows])
+    shown = [row for row in found.rows if row.implementation in linked.contenders] or found.rows
+    report.figures(list(map(plan.card, shown)))
     report.paragraph(" ".join(found.summary))
-    in_the_summary = linked.baseline == BASELINE and linked.ours in (OURS, OURS_WITH_DROPOUT)
-    if compared and not in_the_summary:
-        report.paragraph(f"{comparisons.sentence(compared[0])} {linked.as_planned()}".strip())
-    elif compared and any(row.is_scaled for row in found.rows):
-        report.note(comparisons.unscaled(compared[0]))
+    if compared and linked.baseline != LINEUPS[compared[0]["estimate"].job.contender.method].stock:
+        report.paragraph(comparisons.sentence(compared[0]))
     job.draw_links(linked.query())
     report.rows(pl.DataFrame(found.rows).drop("step_range_ms").rename({"peak_mib": "planned_mib"}))
     comparisons.record(compared)
 
     others = tuple(catalog.gpus()[name] for name in job.POPULAR_GPUS if name != gpu)
-    on_others = replace(question, gpus=others)
-    elsewhere = [] if question.chooses else search.ways(on_others, measurements.timer(snapshot(), on_others))
+    elsewhere = [] if question.chooses else search.ways(replace(question, gpus=others))[: search.WAYS_SHOWN]
     if ways := found.ways + elsewhere:
         report.heading("The best ways to run it")
         plan.draw_ways(ways, asked)
         report.note(
-            f"These are for {question.job.method.title}.",
+            f"These are for {question.job.contender.title}.",
             "Your GPUs come first: by cost if you give prices, as in H100=2.5,L4=0.8, else by time.",
         )
     if found.changes:
@@ -58,12 +58,10 @@ def draw(asked: job.LinkedJob) -> None:
         plan.draw_ways(found.changes, linked)
     if compared:
         report.heading("Turn it on")
-        is_adapter_only = compared[0]["estimate"].job.method.dropout == "adapter" and compared[0]["dropout"]
-        report.command(wording.switch_line(bool(is_adapter_only)), language="python")
+        report.command(wording.switch_line(compared[0]["estimate"].job.options), language="python")
 
     report.heading("Where the memory goes")
-    own = estimate(found.question.job, found.question.gpu)
-    report.chart(plan.memory_chart(own), "Estimated memory per GPU, by part, against the capacity")
+    report.chart(plan.memory_chart(found.timed), "Estimated memory per GPU, by part, against the capacity")
     report.table(plan.limits(found.fields()))
     report.note(job.FORM.with_titles(" ".join(found.assumptions)))
 

@@ -1,10 +1,12 @@
 """What exactly was measured?"""
 
+from dataclasses import replace
 from datetime import datetime
 
 import polars as pl
 import streamlit as st
 
+from perf.estimate import wording
 from perf.formats import readable
 from perf.store.changes import OF_RUN
 from perf.store.schema import ENVIRONMENT, WORKLOAD
@@ -12,12 +14,15 @@ from perf.ui import comparisons, job, result
 from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import PHASE_TITLES, column_title, described, title_of
+from perf.workload.implementations import implementation
+from perf.workload.setting import Row
 
 ORIGINS = {
     "measured": "Measured by dorabench",
     "published": "Published by others, not measured here",
     "imported": "Imported, not measured here",
 }
+BUDGET = 1e8  # tokens
 OUTCOME = {
     "Implementation": "implementation",
     "Back end": "backend",
@@ -51,6 +56,36 @@ def in_words(name: str, value: object) -> str:
     return PHASE_TITLES.get(str(value), str(value)) if name == "phase" else readable(value)
 
 
+def verdict(compared: Row) -> list[report.Figure]:
+    """What someone who was sent this page asks first."""
+    kind, tags, baseline = compared["origin"], compared["tags"] or {}, comparisons.titles(compared)[1]
+    interval = f"95% interval {compared['interval'] or 'unknown'}, from {compared['n'] or 'no'} samples."
+    found = [report.Figure(comparisons.figure(compared), f"the speed of {baseline}", interval, kind)]
+    if (error := compared["gradient_error"]) is not None:
+        against = (
+            "stock PEFT's, with dropout off" if "from" in tags else "DoRA's definition in higher precision"
+        )
+        is_same = (
+            compared["dropout"] == 0 or implementation(compared["implementation"]).options.dropout == "peft"
+        )
+        masks = (
+            "Dropout is PEFT's own." if is_same else "Dropout draws other masks, so losses differ by noise."
+        )
+        found.append(
+            report.Figure(f"{error:.0e}", f"is how far the gradients are from {against}.", masks, kind)
+        )
+    saved_ms = compared["baseline_time_ms"] - compared["time_ms"]
+    if micro_batches := tags.get("micro_batches", "").isdecimal() and int(tags["micro_batches"]):
+        steps, over = micro_batches / compared["grad_accum"], "over this training"
+    elif rate := compared["tokens_per_s_per_gpu"]:
+        steps, over = 1000 * BUDGET / rate / compared["time_ms"], f"in {wording.count(BUDGET)} tokens"
+    else:
+        return found
+    saved = f"{'saved' if saved_ms > 0 else 'lost'} {over}"
+    basis = "Scaled up from the timed steps."
+    return [*found, report.Figure(wording.duration(abs(saved_ms) * steps / 1000), saved, basis, kind)]
+
+
 def draw_facts(heading: str, facts: dict[str, object]) -> None:
     report.heading(heading)
     known = [
@@ -61,7 +96,13 @@ def draw_facts(heading: str, facts: dict[str, object]) -> None:
 
 report.title("What exactly was measured?")
 answer = st.container()
-if not (options := result.run_options()):
+if job.is_named() and not link.values("run"):
+    job.read()
+    report.rows(pl.DataFrame())
+    report.answer("This job is an estimate, and has no result. Measure it, or open a stored result.")
+    job.draw_links(link.subject())
+    link.page_link("pages/result.py", "Stored results", "description")
+elif not (options := result.run_options()):
     report.rows(pl.DataFrame())
     report.answer("No stored run matches this selection.")
     link.page_link("pages/size.py", "See its estimate", "tune")
@@ -77,6 +118,12 @@ else:
             report.answer(comparisons.sentence(chosen.headline))
         own = first["source"] == "measured" and not first["shipped"]
         origin = "Your own measurement" if own else ORIGINS.get(first["source"], first["source"])
+        if (ours := chosen.headline) and ours["speedup"]:
+            report.figures(verdict(ours))
+            if (contender := implementation(ours["implementation"])).own_backend and contender.fused:
+                report.note((ours["tags"] or {}).get("ran") or f"Its layers ran on: {ours['backend']}.")
+                line = wording.switch_line(replace(contender.options, skip_padding=True))
+                report.command(line, language="python")
         report.note(f"{origin}: {described(first)}.")
     if not filters.passes(first, filters.chosen()):
         st.info("The link names this result, which is outside the filters.", icon=":material/filter_alt_off:")
@@ -86,13 +133,14 @@ else:
         report.chart(result.samples_chart(series), "Each implementation's raw samples")
     else:
         report.note("This result has no raw samples.")
+    frame = frame.with_columns(pl.col("implementation").map_elements(title_of, pl.String))
     report.table(
         frame.select(**{name: column for name, column in OUTCOME.items() if frame[column].count()}), FORMATS
     )
     report.note(
         f"Speedups are over {comparisons.titles(chosen.headline)[1]}." if chosen.headline else None,
-        "The correctness check: errors are relative, against DoRA's definition in higher precision. An "
-        "implementation is timed only if they are within twice stock PEFT's, or near the dtype's rounding."
+        "Errors are relative. An implementation is timed only if they are within twice stock PEFT's, "
+        "or near the dtype's rounding."
         if frame["output_error"].count()
         else "This result has no correctness check.",
     )
@@ -117,5 +165,6 @@ else:
         environment = {name: first[name] for name in ("created_at", *ENVIRONMENT) if name != "tags"}
         draw_facts(
             "Environment and tags",
-            environment | {f"tag {name}": text for name, text in (first["tags"] or {}).items()},
+            environment
+            | {f"tag {name}": text for name, text in (first["tags"] or {}).items() if name != "ran"},
         )

@@ -4,10 +4,12 @@ import streamlit as st
 
 from perf.estimate import wording
 from perf.ui import comparisons, job, size
+from perf.ui.comparisons import chart
 from perf.ui.kit import link, report
 from perf.ui.size import curves, maps
+from perf.workload.lengths import FULL_LENGTH
 
-FIELDS = ("precision", "quantization", "rank", "seq_len", "batch", "checkpointing")
+FIELDS = ("precision", "quantization", "rank", "lengths", "seq_len", "batch")
 
 report.title("What does fusing gain at my size?")
 setups = size.setups()
@@ -16,22 +18,27 @@ job.draw_form(reading, FIELDS)
 linked, settled = reading.job, reading.settled
 stored = size.stored_for_the_model(reading)
 estimated = linked.comparisons() if linked else []
-of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for axis in size.AXES)]
+of_this_size = [row for row in stored if all(row[axis] == settled.get(axis) for axis in size.SIZES)]
 measured = size.of_fusing(of_this_size)[:1]
 for row in [*measured, *estimated]:
     report.paragraph(comparisons.sentence(row))
-for own in (row["estimate"] for row in estimated):
-    time = wording.step_time(own.step_ms, own.step_range_ms) if own.fits and own.step_ms else None
-    report.note(time and f"A step should take {time}.", wording.needs(own.needed_mib, own.gpu.memory_mib))
-if linked and (remark := linked.why_no_estimate() or linked.as_planned()):
+for each in (row["estimate"] for row in estimated):
+    time = wording.step_time(each.step_ms, each.step_range_ms) if each.fits and each.step_ms else None
+    report.note(time and f"A step should take {time}.", wording.needs(each.needed_mib, each.gpu.memory_mib))
+if linked and (remark := linked.why_no_estimate()):
     report.paragraph(remark)
 
-against = link.tabs("against", "Curves against", size.AXES, "seq_len")
-(held,) = size.AXES.keys() - {against}
-curved = size.estimates(linked, against) if linked else []
-rows = curved + [row for row in stored if row[held] == settled.get(held)]
+across = size.across_the_filters(reading, linked) if linked else []
+chart.draw(across)
+
+is_padded = settled.get("lengths", FULL_LENGTH) != FULL_LENGTH
+against = link.tabs("against", "Curves against", size.AXES, "batch" if is_padded else "seq_len")
+own = size.own_size(reading, against)
+curved = size.estimates(linked, against, own) if linked and own else []
+held = [axis for axis in size.SIZES if axis != against]
+rows = curved + [r for r in stored if r.get(against) and all(r[axis] == settled.get(axis) for axis in held)]
 if rows:
-    curves.draw(rows, against, settled.get(against) or rows[0][against], linked.ours if linked else None)
+    curves.draw(rows, against, own or rows[0][against], linked.ours if linked else None)
 if measured:  # Why faster and Result then open on the figure that stands first here
     named = {"implementation": link.values("implementation") or link.subject().get("implementation")}
     link.about(link.subject() | link.of_result(measured[0]) | named)
@@ -45,12 +52,9 @@ if linked and estimated:
         *linked.question.notes,
     )
 
-if here := [
-    row for row in rows if row[against] == settled.get(against) and row["implementation"] != row["baseline"]
-]:
+if here := [row for row in rows if row[against] == own and row["implementation"] != row["baseline"]]:
     report.heading("This job, by implementation")
-    front = ["yes" if size.is_on_the_pareto_front(row, here) else "" for row in here]
-    comparisons.draw_table(here, **{"Pareto front": front})
+    comparisons.draw_table(here)
 mapped = []
 if linked and estimated:
     report.heading("The same job on other models and GPUs")
@@ -65,4 +69,4 @@ if len({(row["rank"], row["seq_len"]) for row in sized}) > 1:
 elif not stored:
     st.caption("None has this job's model, GPU and settings.")
 size.draw_setups(setups)
-comparisons.record([*curved, *stored, *mapped])
+comparisons.record([*across, *curved, *stored, *mapped])

@@ -1,9 +1,22 @@
-"""What spare memory is spent on. It needs no torch, so that an estimate can follow the library's own rule."""
+"""When padding is skipped, and what spare memory is spent on. An estimate follows these rules too."""
 
 from typing import NamedTuple
 
+# Taking and spreading rows costs some launches for each layer, and a few passes over every position.
+MIN_SECONDS_SAVED, MIN_SHARE = 1e-3, 0.1
+FLOPS_PER_WEIGHT = 6  # forward, again under checkpointing, and backward
+# Of a device's memory, for what a micro-batch may need beyond an earlier one of its size.
+UNTOUCHED_SHARE = 0.1
+# Of the trained parameters. Gradients and optimizer state may not exist yet when the library looks.
+COPIES_TO_COME = 4
 # Kept tensors also split the rest of the memory into pieces that are harder to use.
 FRAGMENTATION = 1.25
+
+
+def skipping_pays(skipped: float, positions: float, layer_weights: float, flops_per_second: float) -> bool:
+    """By sizes and not by a clock, so that a run can be repeated."""
+    saved = skipped * FLOPS_PER_WEIGHT * layer_weights / flops_per_second
+    return saved >= MIN_SECONDS_SAVED and skipped >= max(1, MIN_SHARE * positions)
 
 
 class Sizes(NamedTuple):

@@ -11,6 +11,7 @@ import statistics
 import time
 import warnings
 from contextlib import nullcontext
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -64,7 +65,7 @@ def tiny_llama(name: str) -> Any:
     config = LoraConfig(r=2, lora_dropout=0.05, use_dora=method.is_dora, target_modules="all-linear")
     model = get_peft_model(base, config).train()
     if method.fused:
-        fuse(model, **method.options)
+        fuse(model, **asdict(method.options))
     return model
 
 

@@ -128,14 +128,17 @@ def estimated(_store: Snapshot) -> Lines:
         ", no padding": {"preset": "typical"},
     }
     for (title, flags), gpu in product(jobs.items(), ("RTX 4090", "H100")):
-        peft, exact, ours, lora = answer(ask({"model": USUAL_MODEL, "gpu": gpu, **flags})).rows
-        assert peft.step_ms and exact.step_ms and ours.step_ms and lora.step_ms
+        rows = {
+            row.implementation: row for row in answer(ask({"model": USUAL_MODEL, "gpu": gpu, **flags})).rows
+        }
+        peft, ours, lora, tuned = (rows[name] for name in ("peft", AUTO, "lora", TUNED))
+        assert peft.step_ms and ours.step_ms and lora.step_ms and tuned.step_ms
         if peft.fits:
             yield {
                 "Estimated, not measured": f"{USUAL_MODEL}{title}, {gpu}",
                 "Over PEFT's DoRA": f"≈{peft.step_ms / ours.step_ms:.1f}×",
                 "Over PEFT's LoRA": f"≈{lora.step_ms / ours.step_ms:.1f}×",
-                "Peak GiB, ours / PEFT's": f"{ours.peak_mib / 1024:.1f} / {peft.peak_mib / 1024:.1f}",
+                "Over LoRA tuned by hand": f"≈{tuned.step_ms / ours.step_ms:.1f}×",
             }
 
 

@@ -47,7 +47,7 @@ def bitsandbytes(monkeypatch):
 @pytest.fixture
 def skipping_always_pays(monkeypatch):
     """The tests' models are so small that it would not."""
-    monkeypatch.setattr("perf.dora.passes.watch.MIN_SECONDS_SAVED", 0)
+    monkeypatch.setattr("perf.keeping.MIN_SECONDS_SAVED", 0)
 
 
 @pytest.fixture(scope="session")

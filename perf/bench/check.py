@@ -97,7 +97,7 @@ def _reference_forward(
     def in_wide_dtype(*tensors: Tensor | None) -> Tensor:
         x, *rest, dropped = (None if tensor is None else tensor.to(wide) for tensor in tensors)
         operands: list[Any] = [x, dense_weight(layer).to(wide), *rest, layer.scaling[ADAPTER], dropped]
-        operands.append(method.dropout)
+        operands.append(method.options.dropout)
         with torch.autocast(a.device.type, enabled=False):
             return reference.dora_linear(*operands).to(DTYPES[precision])
 

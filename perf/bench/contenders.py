@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -52,30 +52,20 @@ class Contender:
 
 
 def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager[Contender]:
-    match name:
-        case "peft":
-            return nullcontext(Contender(subject.model, lambda: "peft"))
-        case "peft_cached":
-            return _peft_cached(subject)
-        case "peft_compiled":
-            # Only eager random numbers drop the same inputs as the reference does.
-            options: Any = {"fallback_random": True} if subject.workload.dropout else None
-            return nullcontext(Contender(torch.compile(subject.model, options=options), lambda: "inductor"))
-        case "peft_paper":
-            return _papers_baseline(subject)
-        case "lora":
-            return _with_variant(subject, None, "peft")
-        case "factored":
-            return _with_variant(subject, FactoredVariant(), TORCH.name)
-        case _ if IMPLEMENTATIONS[name].tuned:
-            return _tuned(subject, IMPLEMENTATIONS[name])
-        case "axolotl" | "axolotl_blocks":
-            return _axolotl(subject, IMPLEMENTATIONS[name])
-        case _ if IMPLEMENTATIONS[name].fused and IMPLEMENTATIONS[name].own_backend:
-            return _fused(subject, backend, IMPLEMENTATIONS[name])
-        case "matmuls":
-            return _matmuls(subject, backend)
-    raise KeyError(name)
+    method = IMPLEMENTATIONS[name]
+    if method.own_backend:
+        return _fused(subject, backend, method) if method.fused else _matmuls(subject, backend)
+    if method.package:
+        return _axolotl(subject, method)
+    if method.compiled:
+        # Only eager random numbers drop the same inputs as the reference does.
+        options: Any = {"fallback_random": True} if subject.workload.dropout else None
+        return nullcontext(Contender(torch.compile(subject.model, options=options), lambda: "inductor"))
+    if method.norm == "factored":
+        return _with_variant(subject, FactoredVariant(), TORCH.name)
+    if method.norm == "wide identity":
+        return _papers_baseline(subject)
+    return _peft_cached(subject) if method.reuses_norms else _stock(subject, method)
 
 
 @contextmanager
@@ -117,7 +107,7 @@ def _with_variant(subject: Subject, variant: DoraLinearVariant | None, backend: 
 
 
 @contextmanager
-def _tuned(subject: Subject, method: Implementation) -> Iterator[Contender]:
+def _stock(subject: Subject, method: Implementation) -> Iterator[Contender]:
     way = subject.ways.get(method.name, tuning.Way())
     with nullcontext() if method.is_dora else _with_variant(subject, None, ""), tuning.applied(subject, way):
         yield Contender(subject.model, lambda: "peft")
@@ -125,7 +115,7 @@ def _tuned(subject: Subject, method: Implementation) -> Iterator[Contender]:
 
 @contextmanager
 def _axolotl(subject: Subject, method: Implementation) -> Iterator[Contender]:
-    with axolotl.blocks(subject) if method.blocks else axolotl.layers(subject):
+    with axolotl.blocks(subject) if method.options.blocks else axolotl.layers(subject):
         yield Contender(subject.model, lambda: "axolotl", partial(axolotl.one_norm_a_window, subject))
 
 
@@ -142,7 +132,7 @@ def _fused(subject: Subject, backend: Any, method: Implementation) -> Iterator[C
     try:
         if (key := (method.name, backend)) not in subject.fused:
             with nullcontext() if method.is_dora else _with_variant(subject, None, ""):
-                fuse(model, backend=backend, **method.options)
+                fuse(model, **asdict(replace(method.options, backend=backend)))
                 subject.fused[key] = Modules(model)
         # Fused anew, every sample would decide each layer's plan again, which a training does once.
         subject.fused[key].restore()

@@ -1,7 +1,7 @@
 """A run from plan to rows: build, check, warm up, then time in interleaved rounds."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
@@ -31,6 +31,7 @@ def run(
     progress: Progress,
     on_times: Callable[[pa.Table], object] = lambda _: None,
     trace: Trace | None = None,
+    tags: Mapping[str, str] | None = None,
 ) -> pa.Table:
     """`on_times` gets the rows before they are profiled, which may take minutes, or crash."""
     blueprint = find_blueprint(plan.workload)
@@ -73,10 +74,10 @@ def run(
         **asdict(plan.workload),
         **machine.environment(plan.device),
     }
-    tags = {"weights": blueprint.weights, **({"warning": busy} if busy else {})}
+    shared_tags = {**(tags or {}), "weights": blueprint.weights, **({"warning": busy} if busy else {})}
 
     def table() -> pa.Table:
-        return to_table(shared | trial.outcome() | {"tags": tags | trial.tags} for trial in trials)
+        return to_table(shared | trial.outcome() | {"tags": shared_tags | trial.tags} for trial in trials)
 
     on_times(table())
     memory.stop_growing_heap(device)

@@ -18,7 +18,7 @@ from perf.bench.progress import Progress
 from perf.bench.subject import Subject
 from perf.bench.trace import Trace
 from perf.store.schema import time_columns
-from perf.workload.implementations import IMPLEMENTATIONS
+from perf.workload.implementations import IMPLEMENTATIONS, LINEUPS
 from perf.workload.models import linear_features
 from perf.workload.settings import NF4
 
@@ -57,7 +57,8 @@ class Trial:
     def compare(self, subject: Subject, exact: check.Observation) -> None:
         self.errors = {}
         with self._installed(subject) as contender, contender.window():
-            if IMPLEMENTATIONS[self.implementation].skips_padding:
+            method = IMPLEMENTATIONS[self.implementation]
+            if method.own_backend and method.options.skip_padding:
                 check.let_it_watch(subject, contender.forward)
             self.errors = check.relative_errors(check.observe(subject, contender.forward), exact)
 
@@ -189,7 +190,7 @@ def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: b
             # Other masks need a reference of their own. On NF4, PEFT's DoRA may draw for another dtype.
             method, work = IMPLEMENTATIONS[trial.implementation], subject.workload
             apart = work.dropout and (
-                method.dropout != "peft" or (method.own_backend and work.quantization == NF4)
+                method.options.dropout != "peft" or (method.own_backend and work.quantization == NF4)
             )
             groups.setdefault(trial.implementation if apart else _yardstick_of(trial), []).append(trial)
 
@@ -210,7 +211,7 @@ def _compare(subject: Subject, trials: list[Trial], progress: Progress, first: b
 
 
 def _yardstick_of(trial: Trial) -> str:
-    return "peft" if IMPLEMENTATIONS[trial.implementation].is_dora else "lora"
+    return LINEUPS[IMPLEMENTATIONS[trial.implementation].method].stock
 
 
 def _leave_unchecked(trials: list[Trial], reference: Trial) -> None:

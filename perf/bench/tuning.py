@@ -38,7 +38,7 @@ class Way(NamedTuple):
 @contextmanager
 def applied(subject: Subject, way: Way) -> Iterator[None]:
     with ExitStack() as changes:
-        if subject.examples:
+        if subject.examples and way.arrange is not batches.padded:
             changes.enter_context(patch.object(subject, "batches", list(map(way.arrange, subject.examples))))
         for module in () if way.checkpointing else subject.model.modules():
             for switch in {"gradient_checkpointing", "checkpointing"} & vars(module).keys():

@@ -14,10 +14,10 @@ from perf.commands.options import ConfigOption, FormatOption, with_configs, with
 from perf.errors import InputError
 from perf.estimate import accuracy, pricing
 from perf.estimate.admission import as_stored
-from perf.estimate.job import find_gpus, usual_implementations
+from perf.estimate.job import find_gpus
 from perf.estimate.record import DryRun
 from perf.formats import Format, print_rows
-from perf.workload.implementations import BASELINES, IMPLEMENTATIONS
+from perf.workload.implementations import BASELINES, DORA, IMPLEMENTATIONS, LINEUPS, LORA, distinct
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.models import folder_of, own_config
 from perf.workload.request import SETTINGS, Request, gpu_device, plan_for
@@ -82,11 +82,14 @@ def _jobs(request: Request, gpu: catalog.Gpu) -> list[tuple[Workload, str]]:
     model, folder = plan.workload.model, folder_of(plan.workload.model)
     workload = as_stored(plan, own_config(model)).workload
     workload = replace(workload, model=str(folder.resolve()) if folder else catalog.find(model) or model)
-    usual = [*usual_implementations(workload), *(["peft_paper"] if request.get("preset") == "paper" else [])]
+    lineup, papers = LINEUPS[request.get("method", DORA)], ["peft_paper"] * (request.get("preset") == "paper")
+    usual = distinct(
+        [lineup.stock, lineup.bare, lineup.adapter_dropout, LINEUPS[LORA].stock, *papers], workload
+    )
     for name in (chosen := plan.implementations if "impl" in request else usual):
         if IMPLEMENTATIONS[name].compiled or IMPLEMENTATIONS[name].needs_gpu:
             raise InputError(f"{name} cannot be dry-run: its kernels are made on a real device.")
-        if not IMPLEMENTATIONS[name].estimated:
+        if IMPLEMENTATIONS[name].options.recompute == "auto":
             raise InputError(f"{name} cannot be dry-run: what it does depends on a real device's memory.")
     return [(workload, name) for name in chosen]
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from typer import BadParameter, Option
 
 from perf.errors import InputError
 from perf.formats import Format
-from perf.workload import configs, numbers
+from perf.workload import configs
 from perf.workload.setting import Setting
 
 FormatOption = Annotated[Format, Option("--format", help="How to print the rows.")]
@@ -50,12 +51,14 @@ def with_flags(settings: Mapping[str, Setting]) -> Callable[[Command], Command]:
 
 def _option(setting: Setting) -> Any:
     if setting.kind is float:
-        return Annotated[float | None, Option(help=setting.help, parser=_real, metavar="NUMBER")]
+        return Annotated[
+            float | None, Option(help=setting.help, parser=partial(_number, setting), metavar="NUMBER")
+        ]
     return Annotated[setting.kind | None, Option(help=setting.help)]
 
 
-def _real(text: str) -> float:
+def _number(setting: Setting, text: str) -> float:
     try:
-        return numbers.real(text)
+        return setting.number(text)
     except InputError as error:
         raise BadParameter(str(error)) from error

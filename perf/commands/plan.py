@@ -1,6 +1,7 @@
 """`dorabench plan`."""
 
 import json
+import math
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -8,9 +9,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from perf.commands.options import ConfigOption, FormatOption, with_flags
-from perf.estimate import question, wording
+from perf.estimate import question, search, wording
 from perf.estimate.answer import Answer
-from perf.estimate.search import Row, Way
+from perf.estimate.search import ESTIMATED, Row, Way
 from perf.formats import Format, print_rows, printable, warn_of_skipped
 from perf.workload import configs
 from perf.workload.settings import settings_labels
@@ -34,7 +35,11 @@ def plan(
     from perf.store.database import Store
 
     reading = configs.apply(configs.load(config), flags, for_plan=True) if config else None
-    asked = question.ask(reading.flags, tool=reading.tool) if reading else question.ask(flags)
+    asked = (
+        question.ask(reading.flags, getattr(reading, "model_config", None), tool=reading.tool)
+        if reading
+        else question.ask(flags)
+    )
     store = Store()
     warn_of_skipped(store.problems)
     found = measurements.planned(store.at(None), asked)
@@ -45,16 +50,18 @@ def plan(
     elif form is Format.csv:
         print_rows(list(fields := found.fields()), [fields], form)
     else:
-        _print_answer(found, asked.chooses, form)
+        _print_answer(found, form)
         if detail:
             known = {name: value for name, value in found.fields().items() if value is not None}
             rows = [{"name": name, "value": value} for name, value in known.items() if name not in LISTS]
             _print_table(f"It fits on {', '.join(known['fits_on']) or 'no GPU of the catalog'}.", rows, form)
 
 
-def _print_answer(found: Answer, chose: bool, form: Format) -> None:
-    work, own = found.question.job.workload, found.own
+def _print_answer(found: Answer, form: Format) -> None:
+    work, own, chose = found.question.job.workload, found.own, found.chose
     print(printable(found.verdict))
+    if found.choice:
+        print(found.choice)
     if found.taken:
         print(f"That is with these changes: {'; '.join(found.taken.lines)}.")
     settings = ", ".join(settings_labels(vars(work)))
@@ -65,9 +72,8 @@ def _print_answer(found: Answer, chose: bool, form: Format) -> None:
         print("", *found.summary, sep="\n")
 
     def is_better(row: Row) -> bool:
-        return not own.fits or bool(
-            row.step_ms and own.step_ms and row.step_ms < WORTH_CHANGING * own.step_ms
-        )
+        usual = search.row_of(found.timed, found.question).tokens_per_s_per_gpu or math.inf
+        return not own.fits or WORTH_CHANGING * (row.tokens_per_s_per_gpu or 0) > usual
 
     order = "cheapest" if found.question.prices else "fastest"
     ways = found.ways if chose else [way for way in found.ways if is_better(way.row)][:2]
@@ -93,6 +99,7 @@ def _print_table(title: str, rows: Sequence[dict[str, Any]], form: Format) -> No
 
 
 def _figures(row: Row) -> dict[str, str]:
+    is_estimate = row.time_source == ESTIMATED
     return {
         "peak GiB": f"{row.peak_mib / 1024:,.1f}",
         "needs GiB": f"{row.needed_mib / 1024:,.1f}",
@@ -100,5 +107,6 @@ def _figures(row: Row) -> dict[str, str]:
         "step": wording.step_time(row.step_ms, row.step_range_ms) if row.step_ms else "",
         "hours": "" if row.hours is None else f"{row.hours:,.1f}",
         "cost": "" if row.cost is None else f"{row.cost:,.2f}",
-        "time is": row.time_source if row.time_source and row.run_id else "",
+        "time is": "" if is_estimate else row.time_source or "",
+        "estimate": "" if is_estimate or not row.estimated_ms else wording.duration(row.estimated_ms / 1000),
     }

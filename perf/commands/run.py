@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,6 @@ from perf.bench import hardware, stack
 from perf.bench.progress import Progress
 from perf.commands.options import ConfigOption, FormatOption, with_configs, with_flags
 from perf.errors import InputError
-from perf.estimate import wording
 from perf.estimate.admission import admit
 from perf.formats import Format, print_rows
 from perf.jobs import queue
@@ -31,11 +31,17 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+OWN_TAGS = ("weights", "warning", "tuned", "from")
+
+
 @with_flags(SETTINGS)
 def run(
     config: ConfigOption = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
     trace: Annotated[Path | None, Option(help="Write the profile here, as a trace for Perfetto.")] = None,
+    tag: Annotated[
+        list[str] | None, Option(help="NAME=VALUE, such as a commit, to find the run by. Repeatable.")
+    ] = None,
     form: FormatOption = Format.table,
     job: Annotated[Path | None, Option(hidden=True)] = None,
     output: Annotated[Path | None, Option(hidden=True)] = None,  # for a sweep, which stores the file itself
@@ -56,6 +62,7 @@ def run(
                 (job / queue.STORED_RUN).write_text(table["run_id"][0].as_py(), encoding="utf-8")
 
     request = Request(**with_configs(flags, config))
+    tags = dict(map(_tag, tag or ()))
     require_writable(paths.results_dir())
     if trace and not (os.access(trace if trace.exists() else trace.parent, os.W_OK) and not trace.is_dir()):
         raise InputError(f"--trace {trace} is not a file that can be written.")
@@ -77,7 +84,7 @@ def run(
         plan, profiles = plan_for(request, machine.find_device(device)), Trace() if trace else None
         # Two runs on one device would spoil each other's times. A sweep holds the lock for its cell.
         with nullcontext() if output else locks.holding([plan.device.lock_name], progress.waiting):
-            table = runner.run(plan, progress, store_times, profiles)
+            table = runner.run(plan, progress, store_times, profiles, tags)
 
     rows = table.to_pylist(maps_as_pydicts="strict")
     try:
@@ -92,6 +99,15 @@ def run(
         print(f"Wrote {trace}, which https://ui.perfetto.dev opens", file=sys.stderr)
     if any(row["status"] != "ok" for row in rows):
         raise typer.Exit(1)
+
+
+def _tag(text: str) -> tuple[str, str]:
+    name, _, value = map(str.strip, text.partition("="))
+    if not (name and value) or name in OWN_TAGS:
+        raise InputError(
+            f"--tag takes NAME=VALUE, with a name other than {', '.join(OWN_TAGS)}: not {text!r}."
+        )
+    return name, value
 
 
 def _quieten_libraries() -> None:
@@ -147,7 +163,6 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     fused = [row for row in ours if row["status"] == "ok" and IMPLEMENTATIONS[row["implementation"]].fused]
     if fused:
         fastest = min(fused, key=lambda row: row["time_ms"])
-        method = IMPLEMENTATIONS[fastest["implementation"]]
-        callback = wording.callback(method.dropout == "adapter", method.blocks, method.recompute == "auto")
+        callback = replace(IMPLEMENTATIONS[fastest["implementation"]].options, skip_padding=True).callback
         lines.append(f"To turn it on: Trainer(..., callbacks=[perf.dora.{callback}])")
     return lines

@@ -25,7 +25,7 @@ def sweep(
     ] = None,
     wait: Annotated[float, Option(min=0, help="Seconds that a cell waits for a worker with its GPU.")] = 30,
     config: ConfigOption = None,
-    preview: Annotated[bool, Option("--preview", "--dry-run", help="List the cells, and run none.")] = False,
+    preview: Annotated[bool, Option("--preview", help="List the cells, and run none.")] = False,
     form: FormatOption = Format.table,
     job: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:

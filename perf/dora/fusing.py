@@ -12,10 +12,10 @@ from perf.dora.blocks.fused import FusedBlock, fuse_block, is_candidate, unfuse_
 from perf.dora.hooks import change_class
 from perf.dora.layers import fused_class
 from perf.dora.layers.base import Fused
-from perf.dora.ops.dropout import Formula
 from perf.dora.passes import owners
 from perf.dora.report import FuseReport, adapted_layers, foresee
-from perf.dora.state import BackendChoice, LayerState, Options, Recompute
+from perf.dora.state import LayerState
+from perf.options import BackendChoice, Formula, Options, Recompute
 
 NO_ADAPTER = "The model has no DoRA or LoRA layer to fuse. Build it with a LoraConfig."
 

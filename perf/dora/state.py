@@ -1,35 +1,16 @@
 """What a fused layer or block keeps beside its attributes: its options, what it ran on, and reused norms."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 from torch import Tensor
 
-from perf.dora.ops.dropout import Formula
 from perf.dora.ops.handles import Handles
 from perf.dora.passes.stack import Pass, Stack
 from perf.dora.window import Prepared, Window
+from perf.options import Options
 
-BackendChoice = Literal["auto", "torch"]
-Recompute = Literal["always", "auto"]
 PEFTS_FORWARD = "peft"
-
-
-@dataclass(frozen=True)
-class Options:
-    """The library's switches, as `fuse` describes them."""
-
-    backend: BackendChoice = "auto"
-    dropout: Formula = "peft"
-    blocks: bool = True
-    skip_padding: bool = False
-    recompute: Recompute = "always"
-
-    def __post_init__(self) -> None:
-        for name, kind in (("backend", BackendChoice), ("dropout", Formula), ("recompute", Recompute)):
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise ValueError(f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
 
 
 states: Handles["LayerState"] = Handles()

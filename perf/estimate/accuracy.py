@@ -68,9 +68,8 @@ def _against_fine_tunes() -> Iterator[Check]:
         job = "{source}, {model}, {gpu}, {0}, {seq_len} tokens".format(found.job.workload.quantization, **row)
         case = f"{job}, {row['impl']}"
         if row["step_ms"]:
-            mean = estimate(found.job.with_settings(seq_len=int(row["mean_seq_len"])), found.gpu)
             kind = FULL_TIME if row["impl"] == FULL_TRAINING else TIME
-            yield (time := Check(kind, case, float(row["step_ms"]), mean.step_ms or 0, Traits.of(mean)))
+            yield (time := Check(kind, case, float(row["step_ms"]), found.step_ms or 0, Traits.of(found)))
             if row["impl"] == "lora":
                 loras[job] = time
             elif row["impl"] == "peft" and (lora := loras.get(job)):

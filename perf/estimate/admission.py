@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from perf.errors import InputError
+from perf.estimate.estimator import peak_mib
 from perf.estimate.flops import flops_per_token
 from perf.estimate.job import Job
-from perf.estimate.memory import peak_mib
 from perf.estimate.search import largest
 from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.models import linear_features, own_quantization
@@ -130,10 +130,7 @@ def _cpu_notes(plan: Plan, shape: Shape) -> list[str]:
 
 def _peaks(plan: Plan, workload: Workload, shape: Shape) -> dict[str, float]:
     own_shape = known_shape(workload.model) if linear_features(workload.model) else None
-    return {
-        name: peak_mib(Job(own_shape or shape, workload.with_padding(), name))
-        for name in plan.implementations
-    }
+    return {name: peak_mib(Job(own_shape or shape, workload, name)) for name in plan.implementations}
 
 
 def _advice(plan: Plan, shape: Shape) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 from perf import catalog
 from perf.estimate import accuracy, search, wording
 from perf.estimate.estimator import Estimate, estimate, estimate_on
-from perf.estimate.job import BASELINE, DPO, LORA
+from perf.estimate.job import DPO
 from perf.estimate.question import Question
-from perf.estimate.search import BY_MFU, ESTIMATED, Measurement, Row, Timer, Way
-from perf.workload.implementations import IMPLEMENTATIONS
+from perf.estimate.search import BY_MFU, ESTIMATED, Measurement, Row, Way
+from perf.workload.implementations import IMPLEMENTATIONS, LINEUPS
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.settings import NF4, model_label
 
@@ -23,7 +23,10 @@ class Answer:
     rows: list[Row]
     ways: list[Way]
     changes: list[Way]
-    timed: Estimate  # at the mean length
+    timed: Estimate
+    estimated: list[Row]  # as `rows`, all from the arithmetic
+    chose: bool  # among several GPUs
+    unfit: list[str]  # those of them on which no way fits
     on_stored_results: list[str]
     kernels_have_run: bool  # ours, on any GPU
 
@@ -49,30 +52,44 @@ class Answer:
 
     @property
     def summary(self) -> list[str]:
-        """What the job costs today, and then what fusing saves."""
-        is_dora, tokens = self.question.job.method.is_dora, self.question.tokens
-        rows = [row for row in self.rows if IMPLEMENTATIONS[row.implementation].is_dora == is_dora]
-        stock = next((row for row in rows if row.implementation in (BASELINE, LORA)), self.own)
-        title, lines = IMPLEMENTATIONS[stock.implementation].title, []
-        what = f"{wording.count(tokens)} tokens take" if tokens else "a step takes"
-        if stock.step_ms and stock.fits:
-            lines.append(f"With {title}, {what} {_spent(stock)}.")
-        for row in rows:
-            method = IMPLEMENTATIONS[row.implementation]
-            if not (
-                method.own_backend and method.reuses_norms and row.fits and row.step_ms and stock.step_ms
-            ):
+        """What the job costs today, and what the expert and the callback save. Each is from one source."""
+        lineup, tokens = LINEUPS.get(self.question.job.contender.method), self.question.tokens
+        by_name = {
+            row.implementation: (row, twin) for row, twin in zip(self.rows, self.estimated, strict=True)
+        }
+        stocks = by_name.get(lineup.stock if lineup else "", (self.own, self.own))
+        what, lines = f"{wording.count(float(f'{tokens:.4g}'))} tokens take" if tokens else "a step takes", []
+        if stocks[0].step_ms and stocks[0].fits:
+            lines.append(
+                f"With {IMPLEMENTATIONS[stocks[0].implementation].title}, {what} {_spent(stocks[0])}."
+            )
+        for name in (name for name in lineup[1:] if name in by_name) if lineup else ():
+            contender, is_alike = IMPLEMENTATIONS[name], stocks[0].time_source == by_name[name][0].time_source
+            stock, row = (pair[0 if is_alike else 1] for pair in (stocks, by_name[name]))
+            if not (row.fits and row.step_ms and stock.step_ms):
                 continue
-            callback = wording.callback(method.dropout == "adapter")
+            how = "Tuning it by hand" if contender.tuned else contender.options.callback
             if not stock.fits:
-                lines.append(f"With {callback} it fits, and {what} {_spent(row)}.")
+                lines.append(f"{how} makes it fit, and {what} {_spent(row)}.")
             elif row.step_ms < stock.step_ms:
+                saves = "saves" if is_alike else "is estimated to save"
                 lines.append(
-                    f"{callback} saves {_spent(stock, row)}: {stock.step_ms / row.step_ms:.1f}× as fast."
+                    f"{how} {saves} {_spent(stock, row)}: {stock.step_ms / row.step_ms:.1f}× as fast."
                 )
             else:
-                lines.append(f"{callback} saves no time here.")
+                lines.append(f"{how} saves no time here.")
         return lines
+
+    @property
+    def choice(self) -> str:
+        """Where there were several GPUs."""
+        if not (self.chose and self.ways):
+            return ""
+        (row, _, lines), is_priced = self.ways[0], self.ways[0].row.cost is not None
+        spent = f": {_spent(row)}{'' if row.hours else ' a step'}" if row.step_ms else ""
+        settings = "; ".join(lines) or "your settings"
+        text = f"The {'cheapest' if is_priced else 'fastest'} is {row.gpu}{spent}, with {settings}."
+        return f"{text} It does not fit on {wording.listed(self.unfit)}." if 0 < len(self.unfit) < 6 else text
 
     @property
     def assumptions(self) -> list[str]:
@@ -90,14 +107,14 @@ class Answer:
                 f"{question.gpu.name} has neither bf16 nor flash attention. Train in fp16 "
                 "(fp16: true, bf16: false), as this plan does wherever bf16 was asked for."
             )
-        if work.upcast and work.quantization == NF4:
-            yield "This takes your script to call prepare_model_for_kbit_training. If not, give --no-upcast."
+        if work.quantization == NF4 and "upcast" not in question.given:
+            yield "If your script calls prepare_model_for_kbit_training, give --upcast: it needs more memory."
         if padding := work.lengths != FULL_LENGTH and work.examples.padding:
-            yield f"{padding:.0%} of a batch is padding, which the fused rows skip. Tokens are the real ones."
+            yield f"{padding:.0%} of a batch is padding. Tokens are the real ones."
         if job.objective == DPO:
             yield "DPO: a batch counts pairs, and the reference is the same model without its adapter."
         if work.rank and not job.can_fuse:
-            needs = ["--zero 0, 1 or 2"] if job.layout.zero == 3 else []
+            needs = ["--fsdp2, or --zero 0, 1 or 2"] if job.layout.zero == 3 and not job.layout.fsdp2 else []
             if job.layout.tp > 1:
                 needs.append("--tp 1")
             remedy = wording.listed(needs)
@@ -118,32 +135,32 @@ class Answer:
         if not self.own.step_ms:
             yield wording.why_no_time(self.timed)
             return
-        if self.own.step_range_ms is None:
-            yield f"The times are from {self.time_basis}."
-        elif any(wording.is_wide(row.step_range_ms) for row in self.rows):
+        if self.own.time_source == BY_MFU:
+            yield f"The time of {self.own.implementation} is from {self.time_basis}."
+        if any(wording.is_wide(row.step_range_ms) for row in self.rows):
             yield "Where a time is a range, the host's CPU may set the pace, and a larger batch is cheap."
-        scaled = [row for row in self.rows if row.time_source == BY_MFU and row != self.own]
-        if scaled or any(row.time_source == ESTIMATED for row in self.rows):
+        if any(row.time_source == ESTIMATED for row in self.rows):
             yield accuracy.error_of(self.timed, self.kernels_have_run)
 
     @property
     def time_basis(self) -> str | None:
         if self.own.time_source == BY_MFU and self.question.mfu:
-            return f"an MFU of {100 * self.question.mfu:g}%, as you set it. Estimates are scaled to it"
+            return f"an MFU of {100 * self.question.mfu:g}%, as you set it"
         if self.own.run_id:
-            return f"run {self.own.run_id}, a stored result of this job. Estimates are scaled to it"
+            return f"run {self.own.run_id}, a stored result of this job"
         return "arithmetic, priced by the data sheet" if self.own.step_ms else None
 
     def fields(self) -> dict[str, Any]:
         """Everything, for JSON."""
         question, own, job = self.question, self.own, self.question.job
         complete, fewest = bool(job.shape.blocks), search.fewest_gpus(question)
-        parts, checked = estimate(job, question.gpu).memory_mib, accuracy.memory_checks(job)
+        parts, checked = self.timed.memory_mib, accuracy.memory_checks(job)
         cards = sorted(catalog.gpus().values(), key=lambda gpu: (gpu.memory_mib, gpu.name))
         return {
             "kind": "estimate",
             **asdict(job.workload),
             "rank": job.workload.rank or None,
+            "method": job.contender.method,
             "objective": job.objective,
             **asdict(job.layout),
             "recipe": question.recipe and question.recipe["name"],
@@ -160,9 +177,9 @@ class Answer:
             "memory_checked": bool(checked),
             "memory_error": accuracy.spread(checked),
             "memory_checked_on": ", ".join(sorted({check.traits.gpu for check in checked})) or None,
-            "tflops_per_gpu": own.step_ms and self.timed.job.gflop / own.step_ms,
+            "tflops_per_gpu": own.step_ms and job.gflop / job.layout.sharers / own.step_ms,
             "tokens": question.tokens,
-            "mean_seq_len": question.mean_seq_len,
+            "mean_seq_len": job.mean_seq_len,
             "gpu_hours": own.hours and own.hours * job.layout.num_gpus,
             "time_basis": self.time_basis,
             "time_basis_run_id": own.run_id,
@@ -182,18 +199,36 @@ class Answer:
 def answer(
     question: Question, measurements: Sequence[Measurement] = (), kernels_have_run: bool = False
 ) -> Answer:
-    timer, taken = Timer(question, measurements), None
-    ways, gpu = search.ways(question, timer), max(question.gpus, key=lambda gpu: gpu.memory_mib)
-    if question.chooses and ways:
+    ways, chose, taken, notes = search.ways(question), question.chooses, None, set[str]()
+    unfit = [gpu.name for gpu in question.gpus if all(way.row.gpu != gpu.name for way in ways)]
+    gpu = max(question.gpus, key=lambda gpu: gpu.memory_mib)
+    if chose and ways:
         gpu = catalog.gpus()[ways[0].row.gpu]
         # Settings that are best for one implementation would be unfair to the others.
         if not estimate(question.job, gpu).fits:
             question, taken = question.changed(ways[0].changes), ways[0]
     question = replace(question, job=question.job.on(gpu), gpus=(gpu,))
-    rows = [row for each in question.job.side_by_side() for row in timer.rows(each, [gpu])]
-    (own,), timed = timer.rows(question.job, [gpu]), estimate(question.at_mean_length(question.job), gpu)
-    changes = search.changes(question, timer)
-    return Answer(question, taken, own, rows, ways, changes, timed, sorted(timer.notes), kernels_have_run)
+    timed, *sides = (estimate(job, gpu) for job in (question.job, *question.job.side_by_side()))
+    own, *rows = (
+        search.row_of(each, question, search.known_time(each, question, measurements, notes))
+        for each in (timed, *sides)
+    )
+    estimated, changes = [search.row_of(each, question) for each in sides], search.changes(question)
+    shown = ways[: search.WAYS_SHOWN]
+    return Answer(
+        question,
+        taken,
+        own,
+        rows,
+        shown,
+        changes,
+        timed,
+        estimated,
+        chose,
+        unfit,
+        sorted(notes),
+        kernels_have_run,
+    )
 
 
 def _spent(row: Row, less: Row | None = None) -> str:

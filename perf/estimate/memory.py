@@ -3,12 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from perf.estimate.job import Job
 from perf.estimate.sketch.model import dtype_of, stored_dtype
 from perf.estimate.sketch.tensors import FP32, NF4
-from perf.estimate.terms import BLOCK, LOGITS, Term, terms_of
+from perf.estimate.terms import BLOCK, LOGITS, Term
 from perf.workload import settings
 from perf.workload.implementations import FULL_TRAINING
 from perf.workload.shape import Block
@@ -23,11 +22,6 @@ FRAGMENTATION = 0.04
 def needed_mib(peak_mib: float) -> float:
     """Of the memory that the driver shows."""
     return (1 + FRAGMENTATION) * peak_mib + CONTEXT_MIB
-
-
-def peak_mib(job: Job, flash_attention: bool = True) -> float:
-    job = replace(job, workload=job.workload.with_padding(longest=True))
-    return sum(peak_parts(job, terms_of(job, flash_attention)).values())
 
 
 def peak_parts(job: Job, terms: Sequence[Term]) -> dict[str, float]:
@@ -83,7 +77,7 @@ def _resident(job: Job, terms: Sequence[Term], stage_share: float) -> dict[str, 
 
     parts = {"weights": held(3, NF4 if work.quantization == settings.NF4 else size, size)}
     parts["temporaries"] = stage_share * sum(t.count * t.cached for t in terms if t.name == BLOCK)
-    if "ZeRO-3" in layout.kinds() and blocks:  # one block gathered, and the next on its way
+    if layout.zero == 3 and layout.replicas > 1 and blocks:  # one block gathered, and the next on its way
         widest = max(own / layout.tp + experts / layout.expert_ways for own, experts in map(_weights, blocks))
         parts["temporaries"] += 2 * size * widest
     if job.implementation == FULL_TRAINING:

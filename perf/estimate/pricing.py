@@ -13,11 +13,13 @@ from perf.workload.implementations import REST
 # the fourth in elements.
 HALF_PRODUCTS, FP32_PRODUCTS, ATTENTION, STRIDED = "half products", "fp32 products", "attention", "strided"
 INSTRUCTIONS = "instructions"  # of our elementwise kernels, which draw masks and compute activations
+IN_FLOPS = (HALF_PRODUCTS, FP32_PRODUCTS, ATTENTION)
 STREAMING = "streaming"  # nothing else does
 
-# Of the dense peak. FlashAttention-2 (arXiv:2307.08691) reports 72% for a whole model on an A100.
-PRODUCT_EFFICIENCY = 0.72
-# That paper reaches 50 to 73% on an A100, and arXiv:2407.08608 finds the same kernels at 35% on an H100.
+# Of the dense peak, in a model's shapes. The fastest cards, from Hopper on, are held back by their power: at
+# best an H100 reaches 80% and an A100 87% (stas00/ml-engineering).
+PRODUCT_EFFICIENCY, FAST_PRODUCT_EFFICIENCY, FAST_TFLOPS = 0.8, 0.72, 400
+# FlashAttention-2 reaches 50 to 73% on an A100 (arXiv:2307.08691), and 35% on an H100 (arXiv:2407.08608).
 ATTENTION_EFFICIENCY = 0.5
 # Assumed: the share of the data sheet's bandwidth that a plain copy gets.
 BANDWIDTH_EFFICIENCY = 0.85
@@ -44,15 +46,9 @@ HOST_MS, OLD_HOST_MS = 0.02, 0.039
 HOST_SPREAD = 1.5
 # An operation that is launched from Python takes as long as this many of PyTorch's own.
 LAUNCHED_FROM_PYTHON = {"triton": 2, "bitsandbytes": 6}
-# Ours take this many times HOST_MS, over a whole iteration. Each is the share of LoRA's host time that
-# scripts/host_time.py measures, over the share of LoRA's operations that a dry run counts.
-OUR_HOST_FACTORS = {
-    "fused": 0.86,
-    "fused_reuse": 0.98,
-    "fused_layers": 1.16,
-    "fused_adapter_dropout": 1.09,
-    "fused_lora": 1.14,
-}
+# Ours take this many times HOST_MS: the share of LoRA's host time that scripts/host_time.py measures, over
+# the share of LoRA's operations that a dry run counts.
+OUR_HOST_FACTOR = 1.1
 # Calls are summed where their work for each byte is within this factor, which costs the price under 1%.
 INTENSITY_STEP = 1.25
 
@@ -84,6 +80,14 @@ def totals(counts: Iterable[tuple[Call, float]]) -> list[Operations]:
     return [Operations(*key[:3], round(calls), *rest) for key, (calls, *rest) in sums.items() if calls]
 
 
+def scaled(operations: Iterable[Operations], share: float) -> list[Operations]:
+    return [
+        Operations(part, operator, unit, round(share * calls), share * work, share * traffic)
+        for part, operator, unit, calls, work, traffic in operations
+        if share
+    ]
+
+
 def can_price(gpu: Gpu, precision: str = "fp32") -> bool:
     return bool(gpu.bandwidth_gb_s and {"fp32", gpu.half_precision, precision} <= gpu.peak_tflops.keys())
 
@@ -96,9 +100,10 @@ def device_ms(operations: Iterable[Operations], gpu: Gpu, precision: str) -> lis
     """Each takes the longer of its work and its memory traffic."""
     rates = {name: 1e9 * peak * gpu.sustained_clock for name, peak in gpu.peak_tflops.items()}
     half, fp32 = rates[gpu.half_precision], rates["fp32"]
+    efficiency = FAST_PRODUCT_EFFICIENCY if half > 1e9 * FAST_TFLOPS else PRODUCT_EFFICIENCY
     work_per_ms = {
-        HALF_PRODUCTS: PRODUCT_EFFICIENCY * max(half, rates[precision]),
-        FP32_PRODUCTS: PRODUCT_EFFICIENCY * fp32,
+        HALF_PRODUCTS: efficiency * max(half, rates[precision]),
+        FP32_PRODUCTS: efficiency * fp32,
         ATTENTION: ATTENTION_EFFICIENCY * half,
         STRIDED: fp32 / FLOPS_PER_STRIDED_ELEMENT,
         INSTRUCTIONS: fp32 / FLOPS_PER_INSTRUCTION,
@@ -111,8 +116,8 @@ def device_ms(operations: Iterable[Operations], gpu: Gpu, precision: str) -> lis
     ]
 
 
-def host_ms(operations: Iterable[Operations], gpu: Gpu, implementation: str) -> float:
-    own, launches = OUR_HOST_FACTORS.get(implementation, 1), 0.0
+def host_ms(operations: Iterable[Operations], gpu: Gpu, is_ours: bool) -> float:
+    own, launches = OUR_HOST_FACTOR if is_ours else 1, 0.0
     for part, operator, _, calls, _, _ in operations:
         library = operator.partition(":")[0]
         is_our_kernel = library == "triton" and part != REST  # which the measured factor includes

@@ -3,16 +3,25 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError, close_names, unknown_name
-from perf.estimate.job import DPO, OBJECTIVES, OURS, SFT, Job, Layout, find_gpu, find_gpus
+from perf.estimate.estimator import estimate
+from perf.estimate.job import DPO, OBJECTIVES, SFT, Job, Layout, find_gpu, find_gpus
 from perf.estimate.pricing import priced_gpus
 from perf.workload import models, numbers
-from perf.workload.implementations import FULL_TRAINING, PLANNABLE
+from perf.workload.implementations import (
+    DORA,
+    FULL_TRAINING,
+    IMPLEMENTATIONS,
+    LINEUPS,
+    METHODS,
+    PLANNABLE,
+    RUNNABLE,
+)
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.request import ANY_GPU, SETTINGS, Request, plan_for, with_loss_in_the_sequence
 from perf.workload.setting import Setting, declared_in, flag
@@ -28,8 +37,8 @@ from perf.workload.settings import (
 )
 from perf.workload.shape import known_shape, shape_of, target_names
 
-LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero")
-BUDGET_FLAGS = ("tokens", "examples", "epochs", "mean_seq_len", "price", "mfu")
+LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero", "fsdp2")
+BUDGET_FLAGS = ("tokens", "examples", "epochs", "price", "mfu")
 
 
 class PlanOptions:
@@ -60,13 +69,15 @@ class PlanOptions:
             prominent=True,
         ),
     ]
+    method: Annotated[
+        str, Setting("Method", "What you train: dora, lora, or full for every weight.", choices=METHODS)
+    ]
     impl: Annotated[
         str,
         Setting(
-            "Method",
-            f"full trains every weight, lora is LoRA, and the others are DoRA. By default {OURS}.",
+            "Implementation",
+            "The one that the search is for. By default the line that we recommend.",
             choices=PLANNABLE,
-            prominent=True,
         ),
     ]
     objective: Annotated[
@@ -82,12 +93,17 @@ class PlanOptions:
         ),
     ]
     tokens: Annotated[
-        float, Setting("Token budget", "All the tokens to process, such as 100M or 1e9.", prominent=True)
+        float, Setting("Token budget", "All the tokens to process, such as 100M or 1e9.", is_count=True)
     ]
-    examples: Annotated[float, Setting("Examples", "In the training set, in place of a token budget.")]
+    examples: Annotated[
+        float, Setting("Examples", "In the training set, in place of a token budget.", is_count=True)
+    ]
     epochs: Annotated[float, Setting("Epochs", "Passes over those examples. By default one.")]
     mean_seq_len: Annotated[
         int, Setting("Mean length", "An example's tokens. Time goes with it, and memory with --seq-len.")
+    ]
+    longest_is_seq_len: Annotated[
+        bool, Setting("Longest at the cap", "Some example is as long as --seq-len, whatever --lengths lists.")
     ]
     price: Annotated[
         str,
@@ -107,6 +123,7 @@ class PlanOptions:
     zero: Annotated[
         int, Setting("ZeRO stage", "1 shards optimizer state, 2 gradients too, and 3 weights too.")
     ]
+    fsdp2: Annotated[bool, Setting("FSDP2", "It shards as ZeRO-3 does, but fuses.")]
 
 
 _OWN = declared_in(PlanOptions)
@@ -119,13 +136,12 @@ class Question:
     job: Job
     gpus: tuple[catalog.Gpu, ...]
     given: Mapping[str, Any]  # the workload's flags. The job's other settings follow from them
-    fixed_layout: Mapping[str, int]  # what the user or the recipe chose
+    fixed_layout: Mapping[str, Any]  # what the user or the recipe chose
     recipe: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
     tool: str = ""  # whose config describes the job
     prices: Mapping[str, float] = field(default_factory=dict)  # of one GPU for an hour, by its name
     tokens: float | None = None
-    mean_seq_len: int | None = None
     mfu: float | None = None  # a fraction
 
     @property
@@ -136,12 +152,8 @@ class Question:
     def chooses(self) -> bool:
         return len(self.gpus) > 1
 
-    def at_mean_length(self, job: Job) -> Job:
-        """The time goes with the mean length, and memory with the longest."""
-        return job.with_settings(seq_len=self.mean_seq_len or job.workload.seq_len)
-
     def changed(self, flags: Mapping[str, Any]) -> "Question":
-        """As `ask` would give it with these flags too: a 4-bit base, say, brings its own defaults."""
+        """As `ask` would give it with these flags too."""
         job, given = self.job, with_loss_in_the_sequence({**self.given, **flags})
         workload = _workload(job.workload.model, job.implementation, given)
         return replace(self, job=_checked(replace(job, workload=workload)), given=given)
@@ -164,27 +176,49 @@ def ask(
 
     budget = {flag: given.pop(flag) for flag in BUDGET_FLAGS if flag in given}
     gpus, prices = _gpus_and_prices(given.pop("gpu", None), budget.pop("price", None))
-    implementation = _OWN["impl"].checked(given.pop("impl", OURS))
+    method, implementation = _method_and_implementation(given.pop("method", None), given.pop("impl", None))
+    lengths = given.pop("mean_seq_len", None), given.pop("longest_is_seq_len", False)
     objective = _OWN["objective"].checked(given.pop("objective", SFT))
     fixed = {flag: given.pop(flag) for flag in LAYOUT_FLAGS if flag in given}
     layout = _layout(fixed)
     layout.check(shape)
 
     stored_as = models.own_quantization(own)
-    if stored_as and implementation != FULL_TRAINING and "quantization" not in given:
+    if stored_as and method != FULL_TRAINING and "quantization" not in given:
         if stored_as != NF4:
             raise InputError(
                 f"The weights of {name} are stored in {stored_as}, which is neither counted nor fused. Set "
                 f"--quantization to {UNQUANTIZED} or {NF4} to plan for the model that they were made from."
             )
         given["quantization"] = NF4
-    job = _checked(Job(shape, _workload(name, implementation, given), implementation, layout, objective))
+    work = _workload(name, implementation or method, given)
+    if not implementation:  # the paper's protocol recomputes every layer
+        implementation = LINEUPS[method].ours(work, "peft" if given.get("preset") == "paper" else "adapter")
+    job = _checked(Job(shape, work, implementation, layout, objective, *lengths))
+    if layout.num_gpus > 1 and fixed.keys() <= {"num_gpus", "cp"}:
+        job = _sharded_if_need_be(job, gpus)
     notes = []
     if stored_as not in (None, job.workload.quantization):
         notes.append(f"The weights of {name} are stored in {stored_as}. This plan is for the original ones.")
+    if unused := sorted(prices.keys() - {gpu.name for gpu in gpus}):
+        notes.append(f"--gpu does not name {', '.join(unused)}, so that price is not used.")
     if len(gpus) == 1:
         job = job.on(gpus[0])
     return Question(job, gpus, given, fixed, recipe, tuple(notes), tool, prices, **_budget(budget, job))
+
+
+def _method_and_implementation(method: str | None, name: str | None) -> tuple[str, str | None]:
+    if name is None:
+        method = _OWN["method"].checked(method or DORA)
+        return str(method), FULL_TRAINING if method == FULL_TRAINING else None
+    return IMPLEMENTATIONS[_OWN["impl"].checked(name)].method, name
+
+
+def _sharded_if_need_be(job: Job, gpus: Sequence[catalog.Gpu]) -> Job:
+    """Plain DDP where that fits, and otherwise ZeRO-3."""
+    if any(estimate(job, gpu).fits for gpu in gpus):
+        return job
+    return replace(job, layout=replace(job.layout, zero=3))
 
 
 def _checked(job: Job) -> Job:
@@ -194,6 +228,10 @@ def _checked(job: Job) -> Job:
         raise InputError(
             f"--layers {work.layers} is more than the {len(shape.blocks)} known layers of {work.model}."
         )
+    if job.mean_seq_len is not None and work.lengths != FULL_LENGTH:
+        raise InputError(f"--mean-seq-len does not apply beside --lengths, which is {work.lengths}.")
+    if job.mean_seq_len is not None and _OWN["mean_seq_len"].checked(job.mean_seq_len) > work.seq_len:
+        raise InputError(f"--mean-seq-len {job.mean_seq_len} exceeds --seq-len {work.seq_len}, the longest.")
     trains_adapter = shape.hidden and work.rank and work.phase != "inference"
     if job.objective == DPO and not (trains_adapter and work.loss == PLAIN_LOSS):
         raise InputError("DPO is modelled only for training a language model's adapter, with the plain loss.")
@@ -247,24 +285,22 @@ def _budget(values: dict[str, Any], job: Job) -> dict[str, Any]:
             raise InputError(f"{flag(name)} must be a number above 0, not {value:g}.")
     if values.get("mfu", 0) > 1:
         raise InputError(f"--mfu is a fraction, such as 0.4, and cannot be {values['mfu']:g}.")
-    if "mean_seq_len" in values and job.workload.lengths != FULL_LENGTH:
-        raise InputError(f"--mean-seq-len does not apply beside --lengths, which is {job.workload.lengths}.")
-    if (mean := values.get("mean_seq_len", job.workload.without_padding().seq_len)) > job.workload.seq_len:
-        raise InputError(f"--mean-seq-len {mean} exceeds --seq-len {job.workload.seq_len}, the longest.")
     examples, epochs = values.pop("examples", None), values.pop("epochs", None)
     if (examples and "tokens" in values) or (epochs and not examples):
         raise InputError("The budget is either --tokens, or --examples with --epochs.")
     if examples:
-        values["tokens"] = examples * (epochs or 1) * mean * job.tokens / job.workload.tokens
+        values["tokens"] = (
+            examples * (epochs or 1) * job.tokens / (job.workload.batch * job.workload.grad_accum)
+        )
     return values
 
 
-def _layout(fixed: Mapping[str, int]) -> Layout:
-    """Several GPUs with no other sharding named mean ZeRO-3, which is FSDP."""
+def _layout(fixed: Mapping[str, Any]) -> Layout:
     ways = Layout(**fixed)
-    least = math.lcm(ways.tp * ways.pp * ways.cp, ways.pp * ways.ep)
-    zero = 3 if ways.num_gpus > 1 and not fixed.keys() & {"tp", "pp", "ep"} else 0
-    return replace(ways, num_gpus=fixed.get("num_gpus", max(1, least)), zero=fixed.get("zero", zero))
+    if ways.fsdp2 and fixed.get("zero", 3) != 3:
+        raise InputError(f"--fsdp2 shards the weights, which --zero {ways.zero} does not.")
+    least = math.lcm(ways.sharers, ways.pp * ways.ep)
+    return replace(ways, num_gpus=fixed.get("num_gpus", max(1, least)), zero=3 if ways.fsdp2 else ways.zero)
 
 
 def _workload(name: str, implementation: str, given: dict[str, Any]) -> Workload:
@@ -279,16 +315,13 @@ def _workload(name: str, implementation: str, given: dict[str, Any]) -> Workload
         "precision": "bf16" if "fp8" in precision else precision,
     }
     request = Request(**flags) | {"model": name}  # `run` knows fewer models
-    if implementation == "peft_cached":
-        request["impl"] = implementation  # to refuse it outside inference
+    if implementation in RUNNABLE:
+        request["impl"] = implementation  # to refuse it in a phase that it does not have
     work = plan_for(request, ANY_GPU).workload
     if work.loss_tokens and not given.keys() & {"loss_tokens", "preset"}:
         work = replace(work, loss_tokens=work.seq_len)
     if full:  # whatever a preset says
         work = replace(work, rank=0, dropout=0.0, quantization=UNQUANTIZED)
-    # Most scripts call prepare_model_for_kbit_training, and a verdict must hold for them.
-    if work.quantization == NF4 and "upcast" not in given:
-        work = replace(work, upcast=bool(work.loss_tokens) and work.autocast and precision != "fp32")
     return replace(work, precision=precision)
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from perf.catalog import Gpu
 from perf.errors import InputError
 from perf.estimate.estimator import Estimate, estimate, estimate_on
-from perf.estimate.job import BASELINE, LORA, MAX_GPUS, SFT, Job, Layout
+from perf.estimate.job import MAX_GPUS, SFT, Job, Layout
 from perf.estimate.question import Question
 from perf.workload.configs.lines import config_lines, loss_without_logits
 from perf.workload.implementations import ANY_DORA
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.setting import Row as StoredRow
 from perf.workload.settings import NF4, PLAIN_LOSS, UNQUANTIZED, WORKLOAD_SETTINGS
 
@@ -48,12 +48,9 @@ class Row:
     tokens_per_s_per_gpu: float | None
     hours: float | None
     cost: float | None
-    run_id: str | None  # that the time is from, or was scaled to
-
-    @property
-    def is_scaled(self) -> bool:
-        """Whether its time is an estimate on the scale of stored times."""
-        return bool(self.run_id) and self.time_source == ESTIMATED
+    run_id: str | None  # that the time is from
+    estimated_ms: float | None  # beside a time from another source too
+    layers_kept: int  # that go without their checkpoint
 
 
 class Way(NamedTuple):
@@ -70,145 +67,120 @@ class Known(NamedTuple):
     run_id: str | None = None
 
 
-def projected(estimate_ms: float, known: Mapping[str, float], estimated: Mapping[str, float]) -> float:
-    """An estimate on the scale of the `known` times, which are by implementation, as their estimates are.
-
-    From PEFT's DoRA and LoRA alone, only the gap between them is scaled, so that what they share, such as
-    loading data, stays. Otherwise it goes in proportion to the first.
-    """
-    has_a_gap = known.keys() == {BASELINE, LORA} and all(ms[BASELINE] > ms[LORA] for ms in (known, estimated))
-    if not has_a_gap:
-        first = next(iter(known))
-        return estimate_ms * known[first] / estimated[first]
-    stretch = (known[BASELINE] - known[LORA]) / (estimated[BASELINE] - estimated[LORA])
-    # Never a larger lead over LoRA than the estimate's own, however wide the known gap.
-    floor = known[LORA] * min(1, estimate_ms / estimated[LORA])
-    return max(floor, known[LORA] + stretch * (estimate_ms - estimated[LORA]))
-
-
-class Timer:
-    """Gives an answer's rows. Where the job's time on a GPU is known, its variants are scaled to that."""
-
-    def __init__(self, question: Question, measurements: Sequence[Measurement] = ()) -> None:
-        self.question, self._measurements = question, measurements
-        self.notes: set[str] = set()  # on the stored results
-        # By GPU: the first run that has a time, and by implementation the known and the estimated times.
-        self._anchors: dict[str, tuple[str | None, dict[str, float], dict[str, float]]] = {}
-        with_known_time = [
-            g for g in question.gpus if question.mfu or any(m.gpu == g.name for m in measurements)
-        ]
-        for job in [question.job, *question.job.side_by_side()]:
-            for timed in estimate_on(question.at_mean_length(job), with_known_time):
-                if timed.step_ms and (known := self._known(timed)):
-                    _, times, estimates = self._anchors.setdefault(timed.gpu.name, (known.run_id, {}, {}))
-                    times[job.implementation], estimates[job.implementation] = known.step_ms, timed.step_ms
-
-    def rows(self, job: Job, gpus: Sequence[Gpu]) -> list[Row]:
-        longest, mean = estimate_on(job, gpus), self.question.at_mean_length(job)
-        return list(map(self._row, longest, longest if mean == job else estimate_on(mean, gpus)))
-
-    def _row(self, longest: Estimate, timed: Estimate) -> Row:
-        question, gpu, step_ms, step_range = self.question, timed.gpu, timed.step_ms, timed.step_range_ms
-        source, run_id = ESTIMATED if step_ms else None, None
-        if known := self._known(timed):
-            (step_ms, source, run_id), step_range = known, None
-        elif step_ms and gpu.name in self._anchors:
-            run_id, times, estimates = self._anchors[gpu.name]
-            step_ms, step_range = projected(step_ms, times, estimates), None
-            source = BY_MFU if question.mfu else ESTIMATED
-        rate = step_ms and 1000 * timed.job.tokens / step_ms
-        gpu_hours = question.tokens / rate / 3600 if rate and question.tokens else None
-        price = question.prices.get(gpu.name)
-        return Row(
-            implementation=timed.job.implementation,
-            gpu=gpu.name,
-            precision=timed.job.workload.precision,
-            peak_mib=longest.peak_mib,
-            needed_mib=longest.needed_mib,
-            capacity_mib=gpu.memory_mib,
-            fits=longest.fits,
-            time_source=source,
-            step_ms=step_ms,
-            step_range_ms=step_range,
-            tokens_per_s_per_gpu=rate,
-            hours=gpu_hours and gpu_hours / timed.job.layout.num_gpus,
-            cost=None if gpu_hours is None or price is None else gpu_hours * price,
-            run_id=run_id,
-        )
-
-    def _known(self, timed: Estimate) -> Known | None:
-        job, gpu, mfu = timed.job, timed.gpu, self.question.mfu
-        peak = gpu.peak_tflops.get(job.workload.precision)
-        if mfu:
-            is_own = job == self.question.at_mean_length(self.question.job).on(gpu)
-            return Known(job.gflop / (mfu * peak), BY_MFU) if peak and is_own else None
-        for measured, name, row in self._measurements:
-            if name != gpu.name or _essence(measured) != _essence(job):
-                continue
-            step_ms, own = 1000 * job.tokens / row["tokens_per_s_per_gpu"], estimate(measured, gpu)
-            passed_over = f"Run {row['run_id']} is of this job, but was passed over: it is"
-            if peak and job.gflop / step_ms > peak:
-                self.notes.add(f"{passed_over} faster than the peak of {name}, as a whole cluster's rate is.")
-            elif own.step_range_ms and step_ms > IMPLAUSIBLE * own.step_range_ms[1]:
-                self.notes.add(f"{passed_over} over {IMPLAUSIBLE} times slower than {name} should be.")
-            else:
-                if row["implementation"] == ANY_DORA:
-                    self.notes.add("Your imported DoRA is taken to be PEFT's.")
-                added = (timed.step_ms or 0) - (own.step_ms or 0)
-                return Known(step_ms + added, row["source"], row["run_id"])
-        return None
-
-    def ways(self, question: Question, changes: Mapping[str, Any]) -> list[Way]:
-        """One for each of the question's GPUs."""
-        changes = {name: new for name, new in changes.items() if new != getattr(question.job.workload, name)}
-        rows = self.rows(question.changed(changes).job, question.gpus)
-        return [Way(row, changes, config_lines(question.tool, changes)) for row in rows]
+def row_of(found: Estimate, question: Question, known: Known | None = None) -> Row:
+    job, gpu = found.job, found.gpu
+    step_ms, source, run_id = known or (found.step_ms, ESTIMATED if found.step_ms else None, None)
+    rate = step_ms and 1000 * job.tokens / step_ms / job.layout.sharers
+    gpu_hours = question.tokens / rate / 3600 if rate and question.tokens else None
+    price = question.prices.get(gpu.name)
+    return Row(
+        implementation=job.contender.name,
+        gpu=gpu.name,
+        precision=job.workload.precision,
+        peak_mib=found.peak_mib,
+        needed_mib=found.needed_mib,
+        capacity_mib=gpu.memory_mib,
+        fits=found.fits,
+        time_source=source,
+        step_ms=step_ms,
+        step_range_ms=None if known else found.step_range_ms,
+        tokens_per_s_per_gpu=rate,
+        hours=gpu_hours and gpu_hours / job.layout.num_gpus,
+        cost=None if gpu_hours is None or price is None else gpu_hours * price,
+        run_id=run_id,
+        estimated_ms=found.step_ms,
+        layers_kept=found.kept.layers,
+    )
 
 
-def _essence(job: Job) -> Job:
-    """Without its name, and without what changes the time so little that the arithmetic can add it."""
-    phase = "gradient" if job.workload.phase == "step" else job.workload.phase
-    if job.layout.num_gpus == 1 and job.can_fuse:  # ZeRO's first stages then shard nothing
-        job = replace(job, layout=Layout())
-    return job.with_settings(model="", phase=phase, optimizer=None, upcast=False)
+def known_time(
+    found: Estimate, question: Question, measurements: Sequence[Measurement], notes: set[str]
+) -> Known | None:
+    """An MFU, or a stored result of this very job. `notes` hears what became of stored results."""
+    job, gpu = found.job, found.gpu
+    peak, gflop = gpu.peak_tflops.get(job.workload.precision), job.gflop / job.layout.sharers
+    if question.mfu:
+        is_own = job.contender == question.job.contender
+        return Known(gflop / (question.mfu * peak), BY_MFU) if peak and is_own else None
+    for measured, name, row in measurements:
+        if name != gpu.name or _essence(measured) != _essence(job):
+            continue
+        step_ms = 1000 * job.tokens / row["tokens_per_s_per_gpu"] / job.layout.sharers
+        passed_over = f"Run {row['run_id']} is of this job, but was passed over: it is"
+        if peak and gflop / step_ms > peak:
+            notes.add(f"{passed_over} faster than the peak of {name}, as a whole cluster's rate is.")
+        elif found.step_range_ms and step_ms > IMPLAUSIBLE * found.step_range_ms[1]:
+            notes.add(f"{passed_over} over {IMPLAUSIBLE} times slower than {name} should be.")
+        else:
+            if row["implementation"] == ANY_DORA:
+                notes.add("Your imported DoRA is taken to be PEFT's.")
+            lacks_step = measured.workload.phase != job.workload.phase == "step"
+            notes.add(f"Run {row['run_id']} is of this job{', without the optimizer' * lacks_step}.")
+            return Known(step_ms, row["source"], row["run_id"])
+    return None
 
 
-def ways(question: Question, timer: Timer) -> list[Way]:
-    """Those that fit at the same tokens a step, the cheapest first. Of several GPUs, each has its best."""
+def _essence(job: Job) -> tuple[Any, ...]:
+    """Without its names, and without an adapter's optimizer, which takes next to no time."""
+    contender, work = job.contender.on(job.workload), job.workload
+    batches = work.examples.micro_batches if work.lengths != FULL_LENGTH else None
+    work = replace(job.timed(False).workload, model="")
+    if work.rank and work.phase == "step":
+        work = replace(work, phase="gradient", optimizer=None)
+    is_whole = job.layout.num_gpus == 1 and job.can_fuse  # ZeRO's first stages then shard nothing
+    return job.shape, work, batches, contender, Layout() if is_whole else job.layout, job.objective
+
+
+def _ways(question: Question, changes: Mapping[str, Any]) -> list[Way]:
+    """One for each of the question's GPUs. They are all estimates, so that they compare."""
+    changes = {name: new for name, new in changes.items() if new != getattr(question.job.workload, name)}
+    found = []
+    for each in estimate_on(question.changed(changes).job, question.gpus):
+        # A card without bf16 is planned in fp16, which the config must then say.
+        precision = each.job.workload.precision
+        needed = {"precision": precision} if precision != question.job.workload.precision else {}
+        found.append(Way(row_of(each, question), changes, config_lines(question.tool, changes | needed)))
+    return found
+
+
+def ways(question: Question) -> list[Way]:
+    """Those that fit at the same examples a step, the cheapest first. Of several GPUs, each has its best."""
     work, found = question.job.workload, []
     sequences = work.batch * work.grad_accum
     batches = {work.batch} | {n for n in range(1, LARGEST_BATCH + 1) if sequences % n == 0}
-    for batch, checkpointing in product(
-        sorted(batches), (False,) if work.phase == "inference" else (True, False)
-    ):
+    # Where checkpoints are left out as memory allows, turning them off gains nothing more.
+    choices = (True,) if question.job.options.recompute == "auto" and work.checkpointing else (True, False)
+    for batch, checkpointing in product(sorted(batches), (False,) if work.phase == "inference" else choices):
         changes = {"batch": batch, "grad_accum": sequences // batch, "checkpointing": checkpointing}
         with suppress(InputError):  # more micro-batches than a job may have
-            found += [way for way in timer.ways(question, changes) if way.row.fits]
+            found += [way for way in _ways(question, changes) if way.row.fits]
     found.sort(key=lambda way: _rank(way, question))
     if question.chooses:
         best = {way.row.gpu: way for way in reversed(found)}
         found = [way for way in found if way is best[way.row.gpu]]
-    return found[:WAYS_SHOWN]
+    return found
 
 
 def _rank(way: Way, question: Question) -> tuple[float, ...]:
-    """By the cost of a token, then by time. Of equals, the smaller change and the smaller GPU come first."""
-    step_ms, price = way.row.step_ms or math.inf, question.prices.get(way.row.gpu)
-    cost = math.inf if price is None else price * step_ms
-    return cost, step_ms, len(way.changes), way.row.capacity_mib
+    """By the cost of a token, then by its time. Of equals, the smaller change and the smaller GPU come first."""
+    rate, price = way.row.tokens_per_s_per_gpu, question.prices.get(way.row.gpu)
+    seconds = 1 / rate if rate else math.inf
+    return math.inf if price is None else price * seconds, seconds, len(way.changes), way.row.capacity_mib
 
 
-def changes(question: Question, timer: Timer) -> list[Way]:
-    """What saves memory, but makes it another job."""
+def changes(question: Question) -> list[Way]:
+    """What saves memory, but makes it another job: each change alone, and then all of them."""
     work, offers = question.job.workload, list[dict[str, Any]]()
+    if work.upcast:
+        offers.append({"upcast": False})
     has_logits = work.loss == PLAIN_LOSS and work.loss_tokens and work.phase != "inference"
     if has_logits and question.job.objective == SFT and (loss := loss_without_logits(question.tool)):
         offers.append({"loss": loss})
     if work.quantization == UNQUANTIZED and work.rank:
         offers.append({"quantization": NF4})
-    if len(offers) == 2:
-        offers.append(offers[0] | offers[1])
-    return [way for offer in offers for way in timer.ways(question, offer)]
+    if len(offers) > 1:
+        offers.append({name: value for offer in offers for name, value in offer.items()})
+    return [way for offer in offers for way in _ways(question, offer)]
 
 
 def fewest_gpus(question: Question) -> Layout | None:

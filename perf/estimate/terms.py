@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from perf.estimate.job import DPO, Job
@@ -35,6 +35,10 @@ class Term:
     cached: float = 0  # bytes, for the whole iteration
     trained: float = 0  # weights
     trained_tensors: int = 0
+    # Beside `calls`, those that its checkpoint repeats, and those that it repeats unless `down` is kept.
+    repeated: Counter[Call] = field(default_factory=Counter)
+    down: Counter[Call] = field(default_factory=Counter)
+    down_bytes: float = 0
 
 
 def terms_of(job: Job, flash_attention: bool) -> list[Term]:
@@ -119,6 +123,8 @@ class _Sketcher:
         if name == BLOCK:
             self.dtype = y.dtype
         input_bytes, repeated = x.nbytes, tape.calls[: tape.recomputed] if checkpointed else []
+        last, down_bytes = tape.down if checkpointed and tape.recomputed <= tape.down[0].start else ((), 0)
+        down = [tape.calls[index] for index in last]
         if not checkpointed:
             del x
         saved, output = tape.live - y.held, y.slot
@@ -129,11 +135,15 @@ class _Sketcher:
                 tape.peak += output.numel * output.dtype
             output.gradient = Tensor(tape, *size)
             tape.backward()
-        calls = Counter({call: work.grad_accum * n for call, n in Counter(tape.calls + repeated).items()})
+        calls, again, downs = (
+            Counter({call: work.grad_accum * n for call, n in Counter(each).items()})
+            for each in (tape.calls, repeated, down)
+        )
         calls.update(tape.rarer_calls)
         kept = (input_bytes + tape.beside_checkpoint if checkpointed else saved) if self.training else 0
         trained = sum(tensor.numel for tensor in model.trained)
-        return Term(name, count, calls, kept, saved, tape.peak, tape.cached, trained, len(model.trained))
+        memory = kept, saved, tape.peak, tape.cached
+        return Term(name, count, calls, *memory, trained, len(model.trained), again, downs, down_bytes)
 
 
 def _plain_loss(model: Model, hidden: Tensor) -> Tensor:
@@ -157,7 +167,7 @@ def _fused_loss(model: Model, hidden: Tensor) -> Tensor:
 
 def _step(job: Job, terms: list[Term]) -> Term:
     """What is not a layer's: the embedding and the positions, the look at the adapters, and the optimizer."""
-    work, method, calls = job.workload, job.method, Counter[Call]()
+    work, method, calls = job.workload, job.contender, Counter[Call]()
     size = dtype_of(work.adapter_precision) if work.rank else stored_dtype(work)
     trained = size * sum(term.count * term.trained for term in terms)
     if job.shape.hidden:

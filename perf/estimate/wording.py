@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from perf.estimate.estimator import Estimate
+from perf.options import Options
 
 NOTABLE_RANGE = 1.1
 HOST_BOUND = "Launching its operations takes the host longer than the GPU needs, so a larger batch is cheap."
@@ -47,23 +48,13 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def callback(adapter_dropout: bool, blocks: bool = True, auto: bool = False) -> str:
-    arguments = ['dropout="adapter"'] if adapter_dropout else []
-    if auto:
-        arguments.append('recompute="auto"')
-    if not blocks:
-        arguments.append("blocks=False")
-    return f"FuseCallback({', '.join(arguments)})"
-
-
-def switch_line(adapter_dropout: bool) -> str:
-    line = callback(adapter_dropout, auto=True)
-    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{line}])"
+def switch_line(options: Options) -> str:
+    return f"from perf.dora import FuseCallback\nSFTTrainer(..., callbacks=[{options.callback}])"
 
 
 def why_no_time(found: Estimate) -> str:
     job, gpu = found.job, found.gpu
     if job.workload.precision not in gpu.peak_tflops:
         return f"No dense {job.workload.precision} peak is known for {gpu.name}, so it has no time."
-    what = job.method.title if job.shape.blocks else "a model of unknown shape"
+    what = job.contender.title if job.shape.blocks else "a model of unknown shape"
     return f"The time of {what} is not modelled. Give --mfu, or measure it."

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from perf.store.database import Snapshot
-from perf.workload.implementations import BASELINES
+from perf.workload.implementations import BASELINES, LINEUPS, LORA
 
 PAIRS = Path(__file__).with_name("pairs.sql").read_text(encoding="utf-8")
 FIRST_OF_EACH_RUN = (
@@ -44,4 +44,5 @@ def pairs(store: Snapshot, selection: Selection, most: int) -> pa.Table:
         first_of_each_run=FIRST_OF_EACH_RUN if len(selection.baselines) > 1 else "",
     )
     names = {"implementations": list(selection.implementations), "baselines": list(selection.baselines)}
-    return store.query(sql, where | names | {"most": most})
+    against_lora = list(LINEUPS[LORA][1:]) if len(selection.baselines) > 1 else [""]
+    return store.query(sql, where | names | {"most": most, "against_lora": against_lora})

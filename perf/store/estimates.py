@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 from perf import __version__, catalog, paths
 from perf.estimate import accuracy
 from perf.estimate.estimator import Estimate, estimate_on
-from perf.estimate.job import OURS, Job
+from perf.estimate.job import Job
 from perf.estimate.pricing import Operations, can_price, priced_gpus
 from perf.estimate.record import DryRun
 from perf.store.files import replacing
 from perf.store.schema import ARROW_TYPES, WORKLOAD, to_table
+from perf.workload.implementations import DORA, LINEUPS
 from perf.workload.presets import PRESETS
 from perf.workload.request import ANY_GPU, Request, plan_for
 from perf.workload.settings import Workload
@@ -115,7 +116,11 @@ def _usual_jobs() -> pa.Table:
     rows = []
     for model, preset in product(catalog.models(), PRESETS):
         workload = plan_for(Request(model=model, preset=preset), ANY_GPU).workload
-        job = Job(shape_of(catalog.configs()[model]), workload, "peft_paper" if preset == "paper" else OURS)
+        job = Job(
+            shape_of(catalog.configs()[model]),
+            workload,
+            "peft_paper" if preset == "paper" else LINEUPS[DORA].bare,
+        )
         gpus = [gpu for gpu in priced_gpus() if preset != "paper" or can_price(gpu, "bf16")]
         for each in job.side_by_side():
             rows += [listed(found, preset=preset, **origin) for found in estimate_on(each, gpus)]

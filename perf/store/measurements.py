@@ -4,7 +4,7 @@ from perf import catalog
 from perf.estimate.answer import Answer, answer
 from perf.estimate.job import job_of
 from perf.estimate.question import Question
-from perf.estimate.search import Measurement, Timer
+from perf.estimate.search import Measurement
 from perf.store import runs
 from perf.store.database import Snapshot
 from perf.workload.shape import known_shape
@@ -13,7 +13,8 @@ NAMES = "SELECT DISTINCT model, coalesce(shape, '') AS shape FROM results"
 # A fused run on another back end than Triton is not what a GPU would take.
 RESULTS = """
     SELECT * EXCLUDE (operators, samples_ms) FROM results
-    WHERE list_contains($names, model || coalesce(shape, '')) AND seq_len = $seq_len
+    WHERE list_contains($names, model || coalesce(shape, ''))
+        AND (seq_len = $seq_len OR lengths != 'full')
         AND status = 'ok' AND tokens_per_s_per_gpu > 0
         AND (starts_with(gpu, 'CPU') OR NOT starts_with(implementation, 'fused')
             OR coalesce(backend, 'triton') = 'triton')
@@ -24,19 +25,14 @@ def planned(store: Snapshot, question: Question) -> Answer:
     return answer(question, _candidates(store, question), runs.has_fused_on_a_gpu(store))
 
 
-def timer(store: Snapshot, question: Question) -> Timer:
-    """Gives the times of `planned`, without the rest of its answer."""
-    return Timer(question, _candidates(store, question))
-
-
 def _candidates(store: Snapshot, question: Question) -> list[Measurement]:
     """Of the question's model, length and GPUs. Our own measurements first, and the newest first."""
-    job, gpus = question.at_mean_length(question.job), {gpu.name for gpu in question.gpus}
+    job, gpus = question.job, {gpu.name for gpu in question.gpus}
     names = [
         row["model"] + row["shape"] for row in store.rows(NAMES) if known_shape(*row.values()) == job.shape
     ]
     return [
         Measurement(measured, gpu, row)
-        for row in store.rows(RESULTS, names=sorted(names), seq_len=job.workload.seq_len)
+        for row in store.rows(RESULTS, names=sorted(names), seq_len=job.mean_seq_len or job.workload.seq_len)
         if (gpu := catalog.gpu_name(row["gpu"] or "")) in gpus and (measured := job_of(row))
     ]

@@ -7,8 +7,15 @@ WITH matching AS MATERIALIZED (
     FROM visible
     WHERE (implementation IN $implementations OR implementation IN $baselines) AND {conditions}
 ),
-own_rows AS (FROM matching WHERE implementation IN $implementations),
-base_rows AS (FROM matching WHERE implementation IN $baselines {first_of_each_run}),
+-- Fused LoRA goes against LoRA, whatever else its run has, and so those two pair under a key of their own.
+own_rows AS (
+    SELECT * REPLACE (xor(pair_key, list_contains($against_lora, implementation)::UBIGINT) AS pair_key)
+    FROM matching WHERE implementation IN $implementations
+),
+base_rows AS (
+    (FROM matching WHERE implementation IN $baselines {first_of_each_run}) UNION ALL
+    SELECT * REPLACE (xor(pair_key, 1) AS pair_key) FROM matching WHERE implementation = 'lora'
+),
 ranked AS (
     -- Any run with the baseline outranks those without.
     SELECT *, created_us + if(base_key IS NULL, 0, 1::BIGINT << 60) AS recency FROM paired('own_rows', 'base_rows')
@@ -37,12 +44,15 @@ kept AS MATERIALIZED (
 )
 SELECT
     own.* EXCLUDE (row_key, pair_key, kind_key, profile_ms, operators),
-    coalesce(base.implementation, if('peft' IN $baselines, 'peft', $baselines[1])) AS baseline,
+    coalesce(base.implementation, CASE
+        WHEN list_contains($against_lora, own.implementation) THEN 'lora'
+        WHEN 'peft' IN $baselines THEN 'peft' ELSE $baselines[1] END) AS baseline,
     base.status AS baseline_status,
     base.time_ms AS baseline_time_ms,
     base.peak_mib AS baseline_peak_mib,
     base.message AS baseline_message,
     valid_ms(lora.status, lora.time_ms) AS lora_time_ms,
+    valid_ms(tuned.status, tuned.time_ms) AS tuned_time_ms,
     speedup,
     speedup_ends(speedup, own, base)[1] AS speedup_low,
     speedup_ends(speedup, own, base)[2] AS speedup_high,
@@ -50,5 +60,6 @@ SELECT
 FROM visible AS own JOIN kept ON own.row_key = own_key
 LEFT JOIN visible AS base ON base.row_key = base_key
 LEFT JOIN (FROM visible WHERE implementation = 'lora') AS lora ON lora.pair_key = own.pair_key
+LEFT JOIN (FROM visible WHERE implementation = 'lora_tuned') AS tuned ON tuned.pair_key = own.pair_key
 ORDER BY speedup IS NULL, own.backend IS NOT DISTINCT FROM 'torch_widened', speedup DESC,
     own.model, own.gpu, own.workload_id, own.implementation

@@ -111,11 +111,6 @@ def with_rates(store: Snapshot, run: str) -> list[dict[str, Any]]:
     return store.rows("FROM throughput WHERE run_id = $run ORDER BY model, workload_id, gpu", run=run)
 
 
-def speedups(store: Snapshot, run: str, workload: str, gpu: str | None) -> list[dict[str, Any]]:
-    sql = "FROM speedups WHERE run_id = $run AND workload_id = $workload AND gpu IS NOT DISTINCT FROM $gpu"
-    return store.rows(sql, run=run, workload=workload, gpu=gpu)
-
-
 def own_estimates(store: Snapshot, filters: Filters, most: int) -> list[dict[str, Any]]:
     """A row of each job that the user has estimated, the newest first."""
     sql = f"""SELECT DISTINCT ON (workload_id, gpu) * FROM stored_estimates WHERE {MATCH}

@@ -6,7 +6,7 @@ Every estimate on every page is made here, from the flags that its link carries,
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import streamlit as st
@@ -14,15 +14,24 @@ import streamlit as st
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate import pricing
-from perf.estimate.estimator import Estimate, estimate_on
-from perf.estimate.job import BASELINE, LORA, Job
+from perf.estimate.estimator import Estimate, estimate
+from perf.estimate.job import Job
 from perf.estimate.question import BUDGET_FLAGS, PLAN_SETTINGS, Question, ask
-from perf.store import measurements, runs
+from perf.store import runs
 from perf.ui import comparisons, result
 from perf.ui.kit import access, config_upload, fields, filters, link
-from perf.ui.kit.data import snapshot, store
+from perf.ui.kit.data import store
 from perf.ui.kit.text import refusal, title_of
-from perf.workload.implementations import BASELINES, FULL_TRAINING, IMPLEMENTATIONS, implementation
+from perf.workload.configs.tools import TOOLS
+from perf.workload.implementations import (
+    BASELINES,
+    DORA,
+    FULL_TRAINING,
+    IMPLEMENTATIONS,
+    LINEUPS,
+    LORA,
+    implementation,
+)
 from perf.workload.request import inapplicable
 from perf.workload.setting import Row, flags_of
 from perf.workload.settings import IMPLIED, ONLY_FOR_ADAPTERS, WORKLOAD_SETTINGS, model_label, settings_labels
@@ -34,9 +43,9 @@ POPULAR_MODELS = ("Qwen2.5-1.5B", "Llama-3.2-3B", "Qwen2.5-7B", "Llama-3.1-8B", 
 POPULAR_GPUS = ("T4", "L4", "RTX 3090", "RTX 4090", "L40S", "A100 80GB", "H100")
 # A stored result's hardware need not be in the catalog.
 FORM = fields.Form("plan_", PLAN_SETTINGS | {"gpu": replace(PLAN_SETTINGS["gpu"], choices=(), several=True)})
-PASTED = "plan_config"
+PASTED, TOOL = "plan_config", "plan_tool"
 BUDGET = [FORM.prefix + name for name in BUDGET_FLAGS]
-SETTINGS = [PASTED, *(name for name in FORM.parameters() if name not in BUDGET)]
+SETTINGS = [PASTED, TOOL, *(name for name in FORM.parameters() if name not in BUDGET)]
 PAIR = ("implementation", "baseline")  # what a job's figure compares
 PARAMETERS = (*SETTINGS, *BUDGET, "estimate")
 
@@ -53,6 +62,13 @@ class LinkedJob:
     def hardware(self) -> str:
         return catalog.gpu_name(self.flags.get("gpu", self.question.gpu.name).partition(",")[0])
 
+    @cached_property
+    def contenders(self) -> list[str]:
+        """The baseline, LoRA as it is and tuned by hand, and ours."""
+        job = self.question.job
+        rivals = [each.implementation for each in job.side_by_side() if not each.contender.is_dora]
+        return list(dict.fromkeys([self.baseline, *(n for n in rivals if n in LINEUPS[LORA][:2]), self.ours]))
+
     def why_no_estimate(self) -> str | None:
         if not self.ours:
             return "Nothing in this job can be fused, so there is no speedup to estimate."
@@ -65,65 +81,58 @@ class LinkedJob:
     def query(self, **changes: Any) -> dict[str, Any]:
         """Of a link to this job, with some flags changed."""
         pair = {"implementation": self.ours, "baseline": self.baseline}
-        return {**FORM.as_parameters({**self.flags, **changes}), PASTED: self.pasted, **pair}
+        method = self.question.job.contender.method
+        own = {PASTED: self.pasted, TOOL: self.question.tool, link.METHOD: LORA if method == LORA else None}
+        return {**FORM.as_parameters({**self.flags, **changes}), **own, **pair}
 
-    def comparisons(self, names: Sequence[str] = (), gpus: Sequence[str] = (), **settings: Any) -> list[Row]:
+    def comparisons(
+        self, names: Sequence[str] = (), gpus: Sequence[str | catalog.Gpu] = (), **settings: Any
+    ) -> list[Row]:
         """Of these implementations on these GPUs, by default its own, with some settings changed."""
         if self.why_no_estimate():
             return []
         try:
-            question, cards = self.question.changed(settings), tuple(gpus or [self.hardware])
+            question = self.question.changed(settings)
         except InputError:  # more tokens than an iteration may have
             return []
-        wanted = (self.baseline, *(names or [self.ours]))
-        jobs = {name: replace(question.job, implementation=name) for name in wanted}
-        estimates = {name: _estimates(job, cards, job.shape.family) for name, job in jobs.items()}
-        loras: Sequence[Estimate | None] = estimates.get(LORA) or [None] * len(cards)
+        cards = [catalog.gpus()[gpu] if isinstance(gpu, str) else gpu for gpu in gpus or [self.hardware]]
+
+        def of(name: str, gpu: catalog.Gpu) -> Estimate:
+            return estimate(replace(question.job, implementation=name), gpu)
+
+        rivals = {"lora_time_ms": LINEUPS[LORA].stock, "tuned_time_ms": LINEUPS[LORA].tuned}
         return [
-            self._compared(*sides, question.given)
+            self._compared(of(name, gpu), of(self.baseline, gpu), question.given)
+            | {
+                key: _time(of(rival, gpu)) if rival in self.contenders else None
+                for key, rival in rivals.items()
+            }
             for name in names or [self.ours]
-            for sides in zip(estimates[name], estimates[self.baseline], loras, strict=True)
+            for gpu in cards
         ]
 
-    def as_planned(self) -> str:
-        """Plan's speedup, where a mean length or stored times make it differ from the plain estimate."""
-        if self.why_no_estimate():
-            return ""
-        question = replace(self.question, gpus=(catalog.gpus()[self.hardware],))
-        timer, mean = measurements.timer(snapshot(), question), question.mean_seq_len
-        jobs = (replace(question.job, implementation=name) for name in (self.ours, self.baseline))
-        (ours,), (baseline,) = (timer.rows(job, question.gpus) for job in jobs)
-        bases = ["scaled to stored times of this job"] if ours.is_scaled or baseline.is_scaled else []
-        bases += [f"at the mean length of {mean}"] if mean else []
-        if not (bases and ours.fits and baseline.fits and ours.step_ms and baseline.step_ms):
-            return ""
-        figure = comparisons.number(
-            {"source": comparisons.ESTIMATED, "speedup": baseline.step_ms / ours.step_ms}
-        )
-        return f"{' and '.join(bases).capitalize()}, which Plan uses: {figure}."
-
-    def _compared(self, own: Estimate, baseline: Estimate, lora: Estimate | None, given: Row) -> Row:
+    def _compared(self, own: Estimate, baseline: Estimate, given: Row) -> dict[str, Any]:
         work, name = own.job.workload, own.job.implementation
-        # Without the budget: a price is for one GPU, and a mean length for one size.
+        # Without the budget: a price is for one GPU.
         flags = {**self.flags, **given, **dict.fromkeys(BUDGET_FLAGS), "gpu": own.gpu.name}
         asked = flags | {"impl": name}
         if self.pasted:
             asked["model"] = "config.json"
         row = dict.fromkeys(("run_id", "workload_id", "speedup_low", "speedup_high", "interval")) | vars(work)
-        for side, estimate in (("", own), ("baseline_", baseline)):
-            row |= {f"{side}status": "ok" if estimate.fits else "oom", f"{side}message": None}
-            row |= {f"{side}time_ms": _time(estimate), f"{side}peak_mib": estimate.peak_mib}
+        for side, each in (("", own), ("baseline_", baseline)):
+            row |= {f"{side}status": "ok" if each.fits else "oom", f"{side}message": None}
+            row |= {f"{side}time_ms": _time(each), f"{side}peak_mib": each.peak_mib}
         ours_ms, baseline_ms = _time(own), _time(baseline)
         return row | {
             **dict.fromkeys(("source", "origin"), comparisons.ESTIMATED),
             **{"name": model_label(row), "facts": settings_labels(row), "gpu": own.gpu.name},
             **{"implementation": name, "baseline": self.baseline, "estimate": own, "widened": False},
             "speedup": baseline_ms / ours_ms if ours_ms and baseline_ms else None,
-            "lora_time_ms": lora and _time(lora),
+            "needed_mib": own.needed_mib,
             "command": shlex.join(["dorabench", "plan", *flags_of(asked)]),
             "target": (
                 "why",
-                self.query(**flags) | {"implementation": self.ours if own is baseline else name},
+                self.query(**flags) | {"implementation": name if own.job.contender.fused else self.ours},
             ),
         }
 
@@ -139,12 +148,6 @@ def _time(estimate: Estimate) -> float | None:
     return estimate.step_ms if estimate.fits else None
 
 
-@lru_cache(maxsize=512)
-def _estimates(job: Job, gpus: tuple[str, ...], _family: str) -> list[Estimate]:
-    """Most of a click's estimates are those of the click before. Equal shapes may be of two families."""
-    return estimate_on(job, [catalog.gpus()[name] for name in gpus])
-
-
 def resolve(
     flags: Row, pasted: str | None = None, ours: str = "", baseline: str = "", may_read: bool = False
 ) -> LinkedJob:
@@ -153,16 +156,18 @@ def resolve(
     if "gpu" in flags:
         known = [name for name in flags["gpu"].split(",") if catalog.gpu_name(name) in catalog.gpus()]
         asked["gpu"] = ",".join(known) or OPENING["gpu"]
-    question = ask(asked, pasted, may_read, config_upload.tool())
+    question = ask(asked, pasted, may_read, link.choice(TOOL, [tool.title for tool in TOOLS]) or "")
     job = question.job.with_settings(model=flags["model"]) if pasted and "model" in flags else question.job
-    rivals = [each.method for each in job.side_by_side() if each.method.is_dora == job.method.is_dora]
-    fused = [method.name for method in rivals if method.fused]
-    if not fused or not _is_timed(ours, job):
-        ours = min(fused, key=comparisons.preference, default="")
-    if ours and job.method.fused:
+    lineup = LINEUPS.get(job.contender.method)
+    if not (lineup and job.can_fuse and job.shape.blocks):
+        ours = ""
+    elif not _is_timed(ours, job):
+        is_papers = flags.get("preset") == "paper"
+        ours = lineup.ours(job.workload, "peft" if is_papers else comparisons.formula())
+    if ours and job.contender.fused:
         job = replace(job, implementation=ours)
-    if not baseline:
-        baseline = next(name for name in BASELINES if _is_timed(name, job)) if job.method.is_dora else LORA
+    own = [name for name in BASELINES if IMPLEMENTATIONS[name].is_dora == job.contender.is_dora]
+    baseline = baseline or next(name for name in own if _is_timed(name, job))
     return LinkedJob(flags, pasted, replace(question, job=job), ours, baseline)
 
 
@@ -173,11 +178,9 @@ def of_row(row: Row) -> tuple[dict[str, Any], str | None]:
     unused = list(inapplicable(flags))
     if flags.get("loss_tokens") == flags.get("seq_len"):
         unused.append("loss_tokens")
-    if row["implementation"] == FULL_TRAINING:
-        flags["impl"] = FULL_TRAINING
+    flags["method"] = implementation(row["implementation"]).method
+    if flags["method"] == FULL_TRAINING:
         unused += ONLY_FOR_ADAPTERS
-    elif not implementation(row["implementation"]).is_dora:
-        flags["impl"] = "fused_lora"
     shape = row.get("shape")
     pasted = shape if shape and known_shape(row["model"], shape) != known_shape(row["model"]) else None
     flags = {name: value for name, value in flags.items() if name not in unused}
@@ -205,7 +208,8 @@ class Reading:
             return dict(self.flags)
         job = self.job.question.job
         values = job.workload.flags() | vars(job.layout) | {"objective": job.objective}
-        return {"gpu": self.job.hardware, "price": None, **self.flags, **values, "impl": job.implementation}
+        names = {"method": job.contender.method, "impl": job.implementation}
+        return {"gpu": self.job.hardware, "price": None, **self.flags, **values, **names}
 
 
 def read(row: Row | None = None, **defaults: Any) -> Reading:
@@ -217,23 +221,28 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
             {**dict.fromkeys(filters.DEPENDENT), **FORM.as_parameters(flags | defaults), PASTED: pasted}
         )
         ran = {each["implementation"] for each in result.named_rows()}
-        baseline = baseline or next((name for name in BASELINES if name in ran), None)
-        if row.get("source") == "published" and baseline in (None, BASELINE):
+        fair = BASELINES if flags["method"] == DORA else [LINEUPS[LORA].stock]
+        baseline = baseline or next((name for name in fair if name in ran), None)
+        if row.get("source") == "published" and baseline in (None, LINEUPS[DORA].stock):
             baseline = "peft_paper"
+    elif not (defaults or any(map(link.values, SETTINGS))):
+        link.open_on({**dict.fromkeys(SETTINGS), "plan_preset": "sft"})
     given, pasted = FORM.read(), link.one(PASTED, str)
     known: Row = {"model": catalog.configs(), "gpu": catalog.gpus(), "precision": catalog.PEAK_COLUMNS}
     filtered = {name: v for name, values in filters.chosen().items() for v in values if v in known[name]}
-    opening = {} if "recipe" in given else OPENING | filtered | defaults
-    flags = {name: value for name, value in opening.items() if not (pasted and name == "model")} | given
-    # Plan's own choice of method counts until the formula is chosen.
-    method = (
-        [flags["impl"]]
-        if flags.get("impl") in comparisons.FUSED["peft"] and not link.values(link.FORMULA)
-        else []
+    is_lora = comparisons.method() == LORA and "impl" not in given
+    opening = (
+        {} if "recipe" in given else OPENING | filtered | defaults | ({"method": LORA} if is_lora else {})
     )
-    ours = min(link.values("implementation") or method, key=comparisons.preference, default="")
-    baseline = baseline or ("peft_paper" if flags.get("preset") == "paper" else "")
+    flags = {name: value for name, value in opening.items() if not (pasted and name == "model")} | given
+    # Plan's own choice of implementation counts until the formula is chosen.
+    planned = (
+        [flags["impl"]] if flags.get("impl") in comparisons.FUSED and not link.values(link.FORMULA) else []
+    )
+    ours = min(link.values("implementation") or planned, key=comparisons.preference, default="")
+    baseline = baseline or ("peft_paper" if flags.get("preset") == "paper" and not is_lora else "")
     try:
+        FORM.require_numbers()
         job = resolve(flags, pasted, ours, baseline, access.can_change())
     except InputError as error:
         link.about({**FORM.as_parameters(flags), PASTED: pasted})
@@ -266,11 +275,11 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
             FORM.draw_one(
                 name, given, settled, help=None, **({"label": "Length"} if name == "seq_len" else {})
             )
-    more = [name for name in FORM.settings if name not in ("model", "gpu", "recipe", *first, *elsewhere)]
+    more = [
+        name for name in FORM.settings if name not in ("model", "gpu", "recipe", "method", *first, *elsewhere)
+    ]
     with st.container(horizontal=True, vertical_alignment="center"):
-        is_exact = reading.job and reading.job.ours == "fused_reuse" and settled["dropout"]
-        usual = "peft" if is_exact else "adapter"
-        link.tabs(link.FORMULA, "Dropout formula", comparisons.FORMULAS, usual, ["implementation"])
+        draw_switches(reading)
         replaced = [*(name for name in SETTINGS if name != "plan_gpu"), *PAIR]
         config_upload.ask(FORM, replaced, for_plan=True)
         is_open = st.toggle("More settings", key="_more_settings")
@@ -278,12 +287,22 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
     if is_open:
         with st.container(border=True):
             FORM.draw(more, given, settled, PAIR)
-            usual = reading.job.baseline if reading.job else BASELINE
+            usual = reading.job.baseline if reading.job else LINEUPS[DORA].stock
             link.select("baseline", "Baseline", {name: title_of(name) for name in IMPLEMENTATIONS}, usual)
             pasting = link.bound(PASTED, link.one(PASTED, str) or "", ["plan_model"])
             st.text_area("A model's config.json, in place of the model", **pasting)
     if reading.problem:
         refusal("This job cannot be estimated.", reading.problem)
+
+
+def draw_switches(reading: Reading | None = None) -> None:
+    """The method and the dropout formula, which hold on every page."""
+    job = reading and reading.job
+    ours = implementation(job.ours) if job and job.ours else None
+    method, resets = ours.method if ours else comparisons.method(), ["plan_method", "plan_impl", *PAIR]
+    link.tabs(link.METHOD, "Method", comparisons.METHODS, method, resets, shown=method)
+    formula = ours.options.dropout if ours else "adapter"
+    link.tabs(link.FORMULA, "Dropout formula", comparisons.FORMULAS, formula, ["implementation"])
 
 
 def draw_links(query: Mapping[str, Any]) -> None:

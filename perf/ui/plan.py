@@ -22,6 +22,8 @@ def card(row: Row) -> report.Figure:
     if row.fits and row.step_ms:
         value = wording.duration(3600 * row.hours if row.hours else row.step_ms / 1000)
         facts.append(f"A step takes {wording.step_time(row.step_ms, row.step_range_ms)}, {row.time_source}.")
+        if row.estimated_ms and row.time_source != "estimated":
+            facts.append(f"The estimate is {wording.duration(row.estimated_ms / 1000)}.")
         if row.cost is not None:
             facts.append(f"It costs {row.cost:,.2f}.")
     return report.Figure(

@@ -13,7 +13,7 @@ from perf.ui.kit import charts, filters, link
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.plot import Plot, design
 from perf.ui.kit.text import described
-from perf.workload.implementations import BASELINES
+from perf.workload.implementations import BASELINES, implementation
 from perf.workload.setting import Row
 
 PARAMETERS = ("run", "workload", "hardware")
@@ -64,7 +64,11 @@ def choose(options: dict[str, str]) -> Result:
     rows = [row for row in rows if row["gpu"] == gpus[name]]
 
     names = sorted((row["implementation"] for row in rows), key=comparisons.preference)
-    baseline = next(name for name in (*link.values("baseline"), *BASELINES, names[-1]) if name in names)
+    own = implementation(names[0])
+    fair = [name for name in BASELINES if implementation(name).method == own.method and own.fused]
+    baseline = next(
+        name for name in (*link.values("baseline"), *fair, *BASELINES, names[-1]) if name in names
+    )
     where = {"run_id": [run], "workload_id": [workload], "gpu": [gpus[name]]}
     compared = comparisons.stored(Selection([name for name in names if name != baseline], [baseline], where))
     result = Result(rows, compared, next(iter(comparisons.of_ours(compared)), None))

@@ -1,35 +1,108 @@
 """Why one implementation is faster than another: the frames and charts of that page."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import altair as alt
 import polars as pl
 
-from perf.ui import comparisons
+from perf.estimate.estimator import Estimate, estimate
 from perf.ui.kit import charts
-from perf.ui.kit.charts import SERIES_COLORS, row_label
+from perf.ui.kit.charts import INK, row_label
 from perf.ui.kit.plot import Plot, design
-from perf.ui.kit.text import interval, title_of
-from perf.workload.implementations import ELEMENTWISE, IMPLEMENTATIONS, NORM, PARTS, REST, implementation
+from perf.ui.kit.text import title_of
+from perf.workload.implementations import IMPLEMENTATIONS, LINEUPS, PARTS, REST, implementation
 from perf.workload.setting import Row
 
 MAX_OPERATORS = 10
-AS_LORA, BEYOND_LORA, WHOLE = "as long as LoRA takes", "what DoRA adds", "one iteration"
-PART_COLORS = dict(zip(PARTS, SERIES_COLORS, strict=False)) | {BEYOND_LORA: SERIES_COLORS[2]}
-PART_WORDS = {REST: REST, ELEMENTWISE: "the elementwise work"}
-STEPS = {name: entry.idea for name, entry in IMPLEMENTATIONS.items() if entry.idea}
-# PEFT's own, then ours step by step, then the prices to beat.
-ORDER = sorted(
-    IMPLEMENTATIONS,
-    key=lambda name: (not (entry := IMPLEMENTATIONS[name]).is_dora, entry.fused, entry.norm == "factored"),
-)
+KINDS = WHOLE, STOCK, OURS, RIVAL = "A step's time", "Stock flags give this too", "Only fusing", "To compare"
+COLORS = dict(zip(KINDS, ("#5f6b7a", "#d9902f", "#14958c", "#a3b83c"), strict=True))
+
+
+class Step(NamedTuple):
+    title: str
+    kind: str
+    time_ms: float  # once it has been taken
+    idea: str = ""
+
+
+def measured_steps(rows: dict[str, Row], baseline: str, ours: str) -> list[Step]:
+    """Through each idea that ran, up to ours."""
+    order, method = list(IMPLEMENTATIONS), implementation(ours).method
+    ideas = [IMPLEMENTATIONS[name] for name in order[: [*order, ours].index(ours)] if name in rows]
+    steps, before = [], implementation(baseline)
+    for each in [*(one for one in ideas if one.idea and one.method == method), implementation(ours)]:
+        if each.name != baseline:
+            is_stock = (
+                before.fused and replace(before.options, recompute="auto") == each.options != before.options
+            )
+            steps.append(Step(each.label, STOCK if is_stock else OURS, rows[each.name]["time_ms"], each.idea))
+            before = each
+    return steps
+
+
+def estimated_steps(ours: Estimate) -> list[Step]:
+    """One for each idea that changes this job."""
+    job, wanted = ours.job, ours.job.contender.on(ours.job.workload).options
+    lineup, is_dora = LINEUPS[job.contender.method], job.contender.is_dora
+    options, steps = replace(wanted, dropout="peft", blocks=False, skip_padding=False, recompute="always"), []
+    norm = "DoRA's norm needs no identity matrix, and each layer is one function."
+    for title, name, option, idea in (
+        ("No padding", lineup.tuned, "skip_padding", "Only real tokens are computed."),
+        (
+            "No recomputing",
+            lineup.tuned,
+            "recompute",
+            "Only as many layers are checkpointed as memory needs.",
+        ),
+        ("The norm" if is_dora else "Fused layers", job.implementation, "", norm if is_dora else ""),
+        ("Dropout", job.implementation, "dropout", IMPLEMENTATIONS[lineup.adapter_dropout].idea),
+        ("Fused blocks", job.implementation, "blocks", "Each MLP runs as one unit, as do q, k and v."),
+    ):
+        if option and getattr(options, option) == getattr(wanted, option):
+            continue
+        options = replace(options, **{option: getattr(wanted, option)}) if option else options
+        time_ms = estimate(replace(job, implementation=name, other_options=options), ours.gpu).step_ms
+        steps.append(Step(title, STOCK if name == lineup.tuned else OURS, time_ms or 0, idea))
+    return steps
+
+
+def falling_frame(first: Step, steps: Sequence[Step], last: str, rivals: Sequence[Step]) -> pl.DataFrame:
+    def whole(step: Step) -> tuple[Step, float, str]:
+        return step, 0.0, f"{step.time_ms:,.0f} ms, {first.time_ms / step.time_ms:.2f}×"
+
+    bars = [whole(first)]
+    for before, step in pairwise([first, *steps]):
+        bars.append((step, before.time_ms, f"{step.time_ms / before.time_ms - 1:+.0%}".replace("-", "−")))
+    bars += map(whole, [Step(last, WHOLE, steps[-1].time_ms), *rivals])
+    return pl.DataFrame(
+        {"label": row_label(index, step.title), **step._asdict(), "from_ms": start, "text": text}
+        for index, (step, start, text) in enumerate(bars)
+    )
+
+
+def falling_chart(frame: pl.DataFrame) -> Plot:
+    return charts.rows_plot(_falling_design(), frame, **charts.palette(frame["kind"], COLORS))
+
+
+@design
+def _falling_design() -> alt.TopLevelMixin:
+    rows = charts.by_row().transform_calculate(end="max(datum.time_ms, datum.from_ms)")
+    scale = alt.Scale(nice=False, range=[0, alt.ExprRef("width - 110")])
+    x = alt.X("time_ms:Q", title="Time of one step (ms)", scale=scale, axis=alt.Axis(tickCount=4))
+    tooltips = charts.tooltips(title="Step", idea="What changes")
+    return alt.layer(
+        rows.mark_bar(size=18).encode(x, x2="from_ms:Q", color=charts.colored("kind"), tooltip=tooltips),
+        rows.mark_text(align="left", dx=6, color=INK).encode(x="end:Q", text="text:N"),
+    )
 
 
 def timed(rows: Sequence[Row]) -> dict[str, Row]:
-    """By implementation, in the order of the story."""
-    ordered = sorted(rows, key=lambda row: [*ORDER, row["implementation"]].index(row["implementation"]))
-    return {row["implementation"]: row for row in ordered if row["status"] == "ok" and row["time_ms"]}
+    """By implementation, the slowest first."""
+    fine = [row for row in rows if row["status"] == "ok" and row["time_ms"]]
+    return {row["implementation"]: row for row in sorted(fine, key=lambda row: -row["time_ms"])}
 
 
 def parts(row: Row) -> dict[str, float]:
@@ -38,66 +111,6 @@ def parts(row: Row) -> dict[str, float]:
     inside = sum(profile.values())
     scaled = {part: ms * row["time_ms"] / max(inside, row["time_ms"]) for part, ms in profile.items()}
     return scaled | {REST: scaled[REST] + max(0, row["time_ms"] - inside)}
-
-
-def cause(rows: dict[str, Row], compared: Row) -> str:
-    """What the two sides of a comparison differ in."""
-    if not compared["speedup"]:
-        return ""
-    fast, slow = rows[compared["implementation"]], rows[compared["baseline"]]
-    if slow["profile_ms"] and fast["profile_ms"]:
-        before, after = parts(slow), parts(fast)
-        saving = max(PARTS, key=lambda part: before[part] - after[part])
-        own_share, their_share = after[NORM] / fast["time_ms"], before[NORM] / slow["time_ms"]
-        text = f"The norm takes {own_share:.0%} of its time, against {their_share:.0%}."
-        if saving != NORM and compared["speedup"] > 1:
-            text += f" The largest saving is in {PART_WORDS.get(saving, f'the {saving}')}."
-        return text
-    if (lora := compared["lora_time_ms"]) and "lora" not in (fast["implementation"], slow["implementation"]):
-        own_share, their_share = fast["time_ms"] / lora, slow["time_ms"] / lora
-        return f"It takes {own_share:.2f} times as long as plain LoRA, against {their_share:.2f}."
-    return ""
-
-
-def frame_of(rows: dict[str, Row]) -> pl.DataFrame:
-    kept = ("run_id", "workload_id", "gpu", "implementation", "backend", "status", "time_ms")
-    lines = []
-    for row in rows.values():
-        useful, best = row["tflops_per_gpu"], row["matmul_tflops"]
-        lines.append(
-            {name: row[name] for name in (*kept, "utilization_percent", "tflops_per_gpu", "matmul_tflops")}
-            | {"percent_of_matmul_rate": 100 * useful / best if useful and best else None}
-            | (parts(row) if row["profile_ms"] else dict.fromkeys(PARTS))
-        )
-    return pl.DataFrame(lines)
-
-
-def steps(rows: dict[str, Row], compared: Row, between: Callable[[str, str], Row]) -> pl.DataFrame:
-    """From the baseline through each of our ideas that ran, up to the one compared.
-
-    `between` compares two implementations, the baseline first.
-    """
-    names, baseline = list(STEPS), compared["baseline"]
-    if compared["implementation"] not in names or baseline in names or not compared["speedup"]:
-        return pl.DataFrame()
-    ladder = [
-        baseline,
-        *(name for name in names[: names.index(compared["implementation"]) + 1] if name in rows),
-    ]
-    lines = []
-    for before, after in pairwise(ladder):
-        step, first = between(before, after), names.index(before) + 1 if before in names else 0
-        lines.append(
-            {
-                "Step": f"{title_of(before)} → {title_of(after)}",
-                "Speedup": comparisons.number(step),
-                "95% interval": interval(step["speedup_low"], step["speedup_high"]),
-                "So far": comparisons.number(between(baseline, after)),
-                "What changes": " ".join(STEPS[name] for name in names[first : names.index(after) + 1]),
-            }
-        )
-    frame = pl.DataFrame(lines)
-    return frame if frame["95% interval"].count() else frame.drop("95% interval")
 
 
 def operators(pair: Sequence[Row]) -> pl.DataFrame:
@@ -119,35 +132,25 @@ def operators(pair: Sequence[Row]) -> pl.DataFrame:
     return pl.DataFrame(columns, strict=False)
 
 
-def parts_chart(rows: dict[str, Row]) -> Plot:
-    """By the profiles. Without any, by how far each is from LoRA in the same run."""
-    lora = rows["lora"]["time_ms"] if "lora" in rows else None
-
-    def divided(row: Row) -> dict[str, float]:
-        time_ms = row["time_ms"]
-        if any(other["profile_ms"] for other in rows.values()):
-            return parts(row) if row["profile_ms"] else {"not profiled": time_ms}
-        if lora and implementation(row["implementation"]).is_dora:
-            return {AS_LORA: min(lora, time_ms), BEYOND_LORA: max(0.0, time_ms - lora)}
-        return {AS_LORA if lora else WHOLE: time_ms}
-
+def stacked_chart(amounts: dict[str, dict[str, float]], title: str) -> Plot:
+    """A bar for each implementation, by its parts."""
     lines = [
-        (row_label(index, title_of(name)), name, part, ms)
-        for index, (name, row) in enumerate(rows.items())
-        for part, ms in divided(row).items()
+        (row_label(index, title_of(name)), title_of(name), part, amount)
+        for index, (name, own) in enumerate(amounts.items())
+        for part, amount in own.items()
     ]
-    frame = pl.DataFrame(lines, ["label", "implementation", "part", "ms"], orient="row")
+    frame = pl.DataFrame(lines, ["label", "implementation", "part", "amount"], orient="row")
     return charts.rows_plot(
-        _parts_design(), frame.with_row_index("place"), **charts.palette(frame["part"], PART_COLORS)
+        _stacked_design(title), frame.with_row_index("place"), **charts.palette(frame["part"])
     )
 
 
 @design
-def _parts_design() -> alt.TopLevelMixin:
-    bars, time = charts.by_row().mark_bar(size=16), charts.number_tooltips(",.3~r", ms="Time (ms)")
+def _stacked_design(title: str) -> alt.TopLevelMixin:
+    bars, amount = charts.by_row().mark_bar(size=16), charts.number_tooltips(",.3~r", amount=title)
     return bars.encode(
-        x=alt.X("ms:Q", title="Time of one iteration (ms)", axis=alt.Axis(tickCount=4)),
+        x=alt.X("amount:Q", title=title, axis=alt.Axis(tickCount=4)),
         color=charts.colored("part", entry_pixels=125),
         order="place:Q",
-        tooltip=[*charts.tooltips(implementation="Implementation", part="Part"), *time],
+        tooltip=[*charts.tooltips(implementation="Implementation", part="Part"), *amount],
     )

@@ -1,10 +1,12 @@
 """The implementations that results name. `bench/contenders.py` installs those that can run."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from perf.errors import InputError, unknown_name
-from perf.workload.settings import PHASES
+from perf.options import ADAPTER_DROPOUT, BARE, LINE, Options
+from perf.workload.settings import PHASES, Workload
 
 # What a profile divides an implementation's time into.
 PARTS = BASE_PRODUCTS, ADAPTER_PRODUCTS, NORM, ELEMENTWISE, REST = (
@@ -16,8 +18,15 @@ PARTS = BASE_PRODUCTS, ADAPTER_PRODUCTS, NORM, ELEMENTWISE, REST = (
 )
 
 
+METHODS = DORA, LORA, FULL_TRAINING = "dora", "lora", "full"
+LAYER_BY_LAYER = Options(blocks=False)
+BY_HAND = Options(blocks=False, skip_padding=True, recompute="auto")
+
+
 @dataclass(frozen=True)
 class Implementation:
+    """A method, as stock or with the library's options. Its name is a label for `--impl` and stored rows."""
+
     name: str
     title: str  # as a sentence names it
     meaning: str = ""
@@ -26,17 +35,16 @@ class Implementation:
     color: str = "#8a94a0"
     phases: tuple[str, ...] = PHASES  # in which `run` can time it
     by_default: bool = False
-    idea: str | None = None  # what it adds to the previous one that has an idea; PEFT's DoRA adds nothing
+    idea: str = ""  # what it adds to the previous one of its method that has an idea
 
-    norm: Literal["identity", "dense", "factored"] | None = "factored"  # None is not DoRA
+    # None is not DoRA. The paper's identity matrix is multiplied outside autocast.
+    norm: Literal["identity", "wide identity", "dense", "factored"] | None = "factored"
     fused: bool = False
     own_backend: bool = False  # it runs on a back end of perf.dora, and not on PEFT's forward
-    blocks: bool = False  # an MLP runs as one unit, and so do layers that read one input
+    options: Options = LAYER_BY_LAYER  # the library's, or those that come nearest to what other code does
     reuses_norms: bool = False
-    recompute: Literal["always", "auto"] = "always"
     tuned: bool = False  # without padding, and without checkpointing where that fits
     compiled: bool = False
-    dropout: Literal["peft", "adapter"] = "peft"  # the formula, as `fuse` names it
     package: str | None = None  # an optional one that it is imported from
     needs_gpu: bool = False
     # What the arithmetic can say of it. For memory alone, the most similar code stands in.
@@ -51,14 +59,19 @@ class Implementation:
         return self.norm is not None
 
     @property
-    def options(self) -> dict[str, Any]:
-        """Of `fuse`. Those that reuse norms are what the callback gives, and so skip padding."""
-        own = {name: getattr(self, name) for name in ("dropout", "blocks", "recompute")}
-        return own | {"skip_padding": self.skips_padding}
+    def method(self) -> str:
+        return DORA if self.is_dora else FULL_TRAINING if self.name == FULL_TRAINING else LORA
 
-    @property
-    def skips_padding(self) -> bool:
-        return self.own_backend and self.reuses_norms
+    def on(self, work: Workload) -> "Implementation":
+        """Without its names, and without the options that change nothing in this job."""
+        options = replace(
+            self.options,
+            dropout=self.options.dropout if work.dropout else "peft",
+            skip_padding=self.options.skip_padding and bool(work.examples.padding),
+            recompute=self.options.recompute if work.checkpointing else "always",
+        )
+        code = {name: getattr(self, name) for name in ("norm", "fused", "own_backend", "compiled", "package")}
+        return Implementation(self.method, "", options=options, reuses_norms=self.reuses_norms, **code)
 
     @property
     def runs_as_units(self) -> bool:
@@ -67,15 +80,21 @@ class Implementation:
 
 
 TRAINING = ("gradient", "step")
-FULL_TRAINING = "full"
 ANY_DORA = "dora"  # Plan and Throughput take it for PEFT's, and say so
+
+
+def _ours(name: str, title: str, meaning: str, options: Options, **more: Any) -> Implementation:
+    own: dict[str, Any] = {"fused": True, "own_backend": True, "reuses_norms": True}
+    phases = TRAINING if options.recompute == "auto" else PHASES
+    return Implementation(name, title, meaning, options=options, phases=phases, **own | more)
+
+
 _DECLARED = (
     Implementation(
         "peft",
         "PEFT's DoRA",
         "the installed PEFT's DoRA, untouched",
         by_default=True,
-        idea="",
         norm="identity",
     ),
     Implementation(
@@ -105,7 +124,7 @@ _DECLARED = (
         "PEFT 0.18's identity-matrix norm outside autocast, as the paper times it",
         short_title="The paper's baseline",
         color="#9c8a78",
-        norm="identity",
+        norm="wide identity",
     ),
     Implementation(
         "axolotl",
@@ -114,7 +133,7 @@ _DECLARED = (
         color="#b0776a",
         norm="dense",
         reuses_norms=True,
-        dropout="adapter",
+        options=Options(dropout="adapter", blocks=False),
         package="axolotl",
         estimated="memory",
     ),
@@ -125,9 +144,8 @@ _DECLARED = (
         short_title="axolotl's blocks",
         color="#8c564b",
         norm="dense",
-        blocks=True,
         reuses_norms=True,
-        dropout="adapter",
+        options=Options(dropout="adapter"),
         package="axolotl",
         needs_gpu=True,
         estimated="memory",
@@ -150,7 +168,7 @@ _DECLARED = (
         phases=TRAINING,
         norm="identity",
         tuned=True,
-        estimated=None,
+        options=BY_HAND,
     ),
     Implementation(
         "lora_tuned",
@@ -161,7 +179,7 @@ _DECLARED = (
         phases=TRAINING,
         norm=None,
         tuned=True,
-        estimated=None,
+        options=BY_HAND,
     ),
     Implementation(
         "factored",
@@ -173,112 +191,82 @@ _DECLARED = (
         idea="The norm comes from thin products, with no identity matrix and no weight-sized temporary.",
         estimated="memory",
     ),
-    Implementation(
+    _ours(
         "fused",
         "fused DoRA",
         "dorabench's fused DoRA",
+        Options(),
         short_title="Fused",
         color="#3f8fdc",
         by_default=True,
         idea="Each MLP runs as one unit, as do q, k and v, with one elementwise pass each way.",
-        fused=True,
-        own_backend=True,
-        blocks=True,
+        reuses_norms=False,
     ),
-    Implementation(
+    _ours(
         "fused_reuse",
         "fused DoRA with reused norms",
         "what FuseCallback() gives: fused, with norms reused and padding skipped",
-        short_title="Fused, norms reused",
+        BARE,
+        short_title="Fused, PEFT's dropout",
         color="#14958c",
         by_default=True,
         idea="The norm and the casts are computed once for all micro-batches, and any padding is skipped.",
-        fused=True,
-        own_backend=True,
-        blocks=True,
-        reuses_norms=True,
     ),
-    Implementation(
+    _ours(
         "fused_layers",
         "fused DoRA, layer by layer",
         "fused_adapter_dropout with blocks=False",
+        replace(ADAPTER_DROPOUT, blocks=False),
         short_title="Fused, layer by layer",
         color="#e39aa8",
-        fused=True,
-        own_backend=True,
-        reuses_norms=True,
-        dropout="adapter",
     ),
-    Implementation(
+    _ours(
         "fused_adapter_dropout",
         "fused DoRA with adapter-only dropout",
         "fused_reuse with dropout on the adapter's inputs only: PEFT's formula in expectation",
+        ADAPTER_DROPOUT,
         short_title="Fused, adapter-only dropout",
         color="#d4577f",
         idea="Dropout acts on the adapter's inputs only, which halves the base products.",
-        fused=True,
-        own_backend=True,
-        blocks=True,
-        reuses_norms=True,
-        dropout="adapter",
     ),
-    Implementation(
+    _ours(
         "fused_auto",
         "fused DoRA that recomputes as needed",
         'fused_adapter_dropout with recompute="auto": the line that we recommend',
-        short_title="Fused, recomputing as needed",
+        LINE,
+        short_title="Fused DoRA, our line",
         color="#e0803a",
-        phases=TRAINING,
         idea="Only as many layers are checkpointed as memory needs.",
-        fused=True,
-        own_backend=True,
-        blocks=True,
-        reuses_norms=True,
-        recompute="auto",
-        dropout="adapter",
-        estimated=None,
     ),
-    Implementation(
+    _ours(
+        "fused_lora_peft_dropout",
+        "fused LoRA with PEFT's dropout",
+        "what FuseCallback() gives plain LoRA",
+        BARE,
+        short_title="Fused LoRA, PEFT's dropout",
+        color="#8fbf7f",
+        idea="Each MLP runs as one unit, as do q, k and v, and any padding is skipped.",
+        norm=None,
+    ),
+    _ours(
+        "fused_lora",
+        "fused LoRA",
+        "plain LoRA, fused as fused_adapter_dropout is",
+        ADAPTER_DROPOUT,
+        short_title="Fused LoRA",
+        color="#3d7a2c",
+        idea="Layers that read one input share one mask, which is cheaper to draw.",
+        norm=None,
+    ),
+    _ours(
         "fused_lora_auto",
         "fused LoRA that recomputes as needed",
         'fused_lora with recompute="auto": the line that we recommend',
-        short_title="Fused LoRA, recomputing as needed",
+        LINE,
+        short_title="Fused LoRA, our line",
         color="#2f8f5b",
-        phases=TRAINING,
+        idea="Only as many layers are checkpointed as memory needs.",
         norm=None,
-        fused=True,
-        own_backend=True,
-        blocks=True,
-        reuses_norms=True,
-        recompute="auto",
-        dropout="adapter",
-        estimated=None,
-    ),
-    Implementation(
-        "fused_lora",
-        "fused LoRA",
-        "plain LoRA, fused as fused_adapter_dropout is: what DoRA's own work is measured against",
-        short_title="Fused LoRA",
-        color="#3d7a2c",
-        norm=None,
-        fused=True,
-        own_backend=True,
-        blocks=True,
-        reuses_norms=True,
-        dropout="adapter",
-    ),
-    Implementation(
-        "fused_lora_peft_dropout",
-        "fused LoRA with PEFT's dropout",
-        "fused_lora with PEFT's own masks, as `measure` times it",
-        short_title="Fused LoRA, PEFT's dropout",
-        color="#8fbf7f",
-        phases=(),
-        norm=None,
-        fused=True,
-        own_backend=True,
-        blocks=True,
-        estimated=None,
     ),
     Implementation(
         "matmuls",
@@ -294,6 +282,7 @@ _DECLARED = (
         "paper_fused",
         "the paper's kernels",
         "the paper's Triton kernels",
+        idea="Fused kernels apply the gains in one pass each way.",
         short_title="The paper's kernels",
         phases=(),
         fused=True,
@@ -336,6 +325,36 @@ WIDENED_NOTE = (
     "This CPU only emulates half precision, and the torch_widened back end runs those products in fp32 "
     "instead. That gain is real, but not from fusing DoRA."
 )
+
+
+class Lineup(NamedTuple):
+    """A method's contenders."""
+
+    stock: str
+    tuned: str
+    bare: str
+    adapter_dropout: str
+    line: str
+
+    def ours(self, work: Workload, formula: str = "adapter") -> str:
+        """What stands for the library under this dropout formula."""
+        return self.line if formula == "adapter" and work.phase in TRAINING else self.bare
+
+
+LINEUPS = {
+    DORA: Lineup("peft", "peft_tuned", "fused_reuse", "fused_adapter_dropout", "fused_auto"),
+    LORA: Lineup("lora", "lora_tuned", "fused_lora_peft_dropout", "fused_lora", "fused_lora_auto"),
+}
+
+
+def distinct(names: Iterable[str], work: Workload, kept: Container[str] = ()) -> list[str]:
+    """Of those that run the same code in this job, the first, or else those that must be `kept`."""
+    usable = [
+        name for name in dict.fromkeys(names) if name in kept or work.phase in IMPLEMENTATIONS[name].phases
+    ]
+    by_precedence = [*usable[::-1], *filter(kept.__contains__, usable)]
+    taken = {IMPLEMENTATIONS[name].on(work): name for name in by_precedence}
+    return [name for name in usable if name in kept or name in taken.values()]
 
 
 def implementation(name: str) -> Implementation:

@@ -32,6 +32,11 @@ def real(text: str) -> float:
     return float(f"{value * multiple:.15g}") if multiple else value
 
 
+def count(text: str) -> float:
+    """Of things, where 50,000 cannot be a fraction."""
+    return whole(text) if re.fullmatch(GROUPED, text.strip()) else real(text)
+
+
 def _one_word(text: str) -> str:
     if re.search(r"\d[,;]?\s+[\d.]", text):
         raise InputError(f"{text!r} is more than one number.")

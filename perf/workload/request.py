@@ -2,14 +2,14 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from perf import catalog
 from perf.errors import InputError
 from perf.workload import numbers
-from perf.workload.implementations import IMPLEMENTATIONS, RUNNABLE, runnable_list
+from perf.workload.implementations import DORA, IMPLEMENTATIONS, LINEUPS, RUNNABLE, distinct, runnable_list
 from perf.workload.models import linear_features
 from perf.workload.presets import PRESETS, preset_settings
 from perf.workload.setting import Setting, declared_in, flag, flags_of
@@ -47,6 +47,15 @@ class RunOptions:
             "Preset",
             " ".join(f"{name}: {preset.meaning}." for name, preset in PRESETS.items()),
             choices=tuple(PRESETS),
+            prominent=True,
+        ),
+    ]
+    method: Annotated[
+        str,
+        Setting(
+            "Method",
+            "dora or lora: what you train. It picks the contenders and the baseline.",
+            choices=tuple(LINEUPS),
             prominent=True,
         ),
     ]
@@ -201,8 +210,8 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
 
     workload = Workload(**{setting.column: values[name] for name, setting in WORKLOAD_SETTINGS.items()})
     implementations = tuple(values["impl"].split(","))
-    if "impl" not in given and not workload.dropout:  # then both formulas are the same code
-        implementations = tuple(name for name in implementations if name != "fused_adapter_dropout")
+    if "impl" not in given:
+        implementations = _usual_implementations(implementations, given.get("method", DORA), workload)
     require_runnable(implementations, workload)
     return Plan(
         workload,
@@ -213,6 +222,14 @@ def plan_for(given: Mapping[str, Any], device: Device) -> Plan:
         frozenset(given),
         until=values["until"],
     )
+
+
+def _usual_implementations(for_dora: Sequence[str], method: str, workload: Workload) -> tuple[str, ...]:
+    """Another method has its own in their places. Of ours, those that run the same code here run once."""
+    places = dict(zip(LINEUPS[DORA], LINEUPS[method], strict=True))
+    names = [places.get(name, name) for name in for_dora]
+    names = [name for name in names if method in (DORA, IMPLEMENTATIONS[name].method)]
+    return tuple(distinct(names, workload, [name for name in names if not IMPLEMENTATIONS[name].own_backend]))
 
 
 def inapplicable(flags: Mapping[str, Any]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from types import UnionType
 from typing import Any, get_args, get_type_hints
 
 from perf.errors import InputError, unknown_name
+from perf.workload import numbers
 
 Row = Mapping[str, Any]
 KIND_IN_WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
@@ -21,6 +22,7 @@ class Setting:
     suggestions: Sequence[Any] = ()  # what a form offers, where other values are allowed too
     several: bool = False  # the value is a comma-separated list
     maximum: int | None = None
+    is_count: bool = False  # a large number, such as 1B or 50,000
     parse: Callable[[Any], Any] | None = None  # gives the one spelling of a value, or raises InputError
     not_for: Sequence[str] = ()  # the kinds of workload in which it has no meaning
     prominent: bool = False  # a form shows it without being asked for more
@@ -45,6 +47,9 @@ class Setting:
         if self.maximum and value > self.maximum:
             raise InputError(f"{flag(self.name)} must be at most {self.maximum:,}, not {value:,}.")
         return value
+
+    def number(self, text: str) -> float:
+        return (numbers.count if self.is_count else numbers.READERS[self.kind])(text)
 
     def unused_value(self) -> Any:
         """What a workload holds where this setting has no meaning."""

@@ -324,18 +324,18 @@ class Workload:
 
     def without_padding(self) -> "Workload":
         """Every example at the mean length, for arithmetic that knows only one."""
-        return self if self.lengths == FULL_LENGTH else self._all_at(self.examples.mean())
+        return self if self.lengths == FULL_LENGTH else self.all_at(self.examples.mean())
 
     def with_padding(self, longest: bool = False) -> "Workload":
         """Every example as long as it is padded to: on average, or in the `longest` batch of a training."""
         if self.lengths == FULL_LENGTH:
             return self
         examples = self.examples
-        return self._all_at(
+        return self.all_at(
             examples.longest if longest else examples.positions / (self.batch * self.grad_accum)
         )
 
-    def _all_at(self, length: float) -> "Workload":
+    def all_at(self, length: float) -> "Workload":
         scored = round(self.examples.mean(self.loss_tokens))  # padding has no loss
         return replace(self, lengths=FULL_LENGTH, seq_len=round(length), loss_tokens=scored)
 
@@ -350,7 +350,7 @@ IMPLIED = {setting.column: setting.default for setting in WORKLOAD_SETTINGS.valu
 # `run` has one GPU, but stored rows and plans may have more.
 NUM_GPUS = Setting(
     "GPUs",
-    "With no other sharding named, they use ZeRO-3.",
+    "With no sharding named, they use plain DDP where that fits, and otherwise ZeRO-3.",
     prominent=True,
     label=lambda row: "num_gpus" in row and _reads("num_gpus", "{} GPUs", unless=1)(row),
     label_order=4,

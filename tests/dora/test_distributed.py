@@ -12,8 +12,9 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from perf import keeping
 from perf.dora import fuse, reuse_norms, what_ran
-from perf.dora.passes import recompute, watch
+from perf.dora.passes import recompute
 from perf.dora.report import adapted_layers
 from tests.dora.helpers import ALL_RAN, count_norms, dora_llama, padded_batch
 
@@ -58,7 +59,7 @@ def padded_ranks(rank):
         trained = [p.grad for p in model.parameters() if p.requires_grad]
         return [getattr(each, "full_tensor", each.clone)() for each in trained], what_ran(model)
 
-    watch.MIN_SECONDS_SAVED = 0
+    keeping.MIN_SECONDS_SAVED = 0
     for wrap, talks in ((DistributedDataParallel, False), (sharded, False), (DistributedDataParallel, True)):
         ours, report = gradients(wrap, talks, skip_padding=True, recompute="auto")
         torch.testing.assert_close(ours, gradients(wrap, talks)[0])

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from perf import keeping
 from perf.dora import fuse, reuse_norms, unfuse, what_ran
 from perf.dora.passes import attention, row_wise, watch
 from tests.dora.helpers import BF16, dora_llama, llama, padded_batch, perturb
@@ -262,7 +263,7 @@ def test_passes_without_a_gradient_or_in_eval_mode_give_every_position():
 def test_it_is_off_by_default_and_where_it_would_not_pay(monkeypatch):
     monkeypatch.undo()
     assert same_as_stock(dora_llama(), three()).computed_in_full == {watch.TOO_SMALL: 3}
-    monkeypatch.setattr(watch, "MIN_SECONDS_SAVED", 0)
+    monkeypatch.setattr(keeping, "MIN_SECONDS_SAVED", 0)
     assert same_as_stock(dora_llama(), [padded_batch((20, 19))]).computed_in_full == {watch.TOO_SMALL: 1}
     fuse(model := dora_llama().train())
     assert [results(model, batch) for batch in three()] and not what_ran(model).work_left_out()

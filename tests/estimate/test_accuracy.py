@@ -4,8 +4,7 @@ import pytest
 
 from perf import catalog
 from perf.estimate import accuracy
-from perf.estimate.estimator import estimate
-from perf.estimate.memory import peak_mib
+from perf.estimate.estimator import estimate, peak_mib
 from perf.estimate.question import ask
 from perf.store.published import published_results
 from tests.bench.helpers import measure

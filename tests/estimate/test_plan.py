@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -12,6 +13,9 @@ from perf.estimate.estimator import estimate
 from perf.estimate.question import ask
 from perf.store import measurements
 from perf.store.database import Store
+from perf.workload.implementations import LINEUPS
+from perf.workload.presets import PRESETS
+from perf.workload.request import ANY_GPU, Request, plan_for
 from perf.workload.shape import shape_text
 from tests.helpers import dorabench, invoke, printed_json, store_run
 
@@ -45,23 +49,24 @@ def store_usual(run, times_ms, **columns):
 def test_the_usual_job_gets_one_screen_with_hours_and_a_saving():
     flags = shlex.split('--model Llama-3.1-8B --gpu "RTX 4090" --preset qlora --tokens 1B --price 2,50')
     result, text = printed_json("plan", *flags), invoke("plan", *flags).stdout
-    peft, exact, adapter, _lora = result["side_by_side"]
+    peft, tuned, exact, _, adapter, _lora, _tuned_lora = result["side_by_side"]
     assert set(RELEASED_KEYS.split()) <= result.keys()
     assert (result["tokens"], result["time_source"], result["fits"]) == (1e9, "estimated", True)
-    assert peft["hours"] > exact["hours"] == result["hours"] > adapter["hours"] and "L4" in result["fits_on"]
+    assert peft["hours"] > tuned["hours"] > exact["hours"] > adapter["hours"] == result["hours"]
+    assert "L4" in result["fits_on"]
     assert adapter["hours"] == pytest.approx(1e9 / 8192 * adapter["step_ms"] / 3.6e6)
     assert adapter["cost"] == pytest.approx(2.5 * adapter["hours"])
     assert f"saves {peft['hours'] - adapter['hours']:.0f} hours" in text and "off by" in text
-    assert len(text.splitlines()) <= 24 and "largest_rank" in invoke("plan", *flags, "--detail").stdout
+    assert len(text.splitlines()) <= 28 and "largest_rank" in invoke("plan", *flags, "--detail").stdout
 
 
-def test_an_mfu_moves_every_time_of_the_answer():
-    plain, slow, fast = (answer(ask(USUAL | {"gpu": "L40S,H100", "mfu": mfu})) for mfu in (None, 0.1, 0.2))
-    for one, other in zip(
-        *([*a.rows, *(way.row for way in a.ways + a.changes)] for a in (slow, fast)), strict=True
-    ):
-        assert one.hours == pytest.approx(2 * other.hours) and one.time_source == "mfu"
-    assert [way.row.gpu for way in plain.ways] == [way.row.gpu for way in slow.ways]
+def test_an_mfu_sets_its_own_row_and_no_other():
+    plain, given = (answer(ask(USUAL | {"mfu": mfu})) for mfu in (None, 0.4))
+    assert [row for row in given.rows if row not in plain.rows] == [given.own]
+    assert (given.own.time_source, given.own.estimated_ms) == ("mfu", plain.own.step_ms)
+    assert given.ways == plain.ways and given.summary[-1] == plain.summary[-1].replace(
+        "saves", "is estimated to save"
+    )
     one, eight = (plan(gpu="MI300X", tokens=1e9, mfu=0.4, num_gpus=n, price=2.0) for n in (1, 8))
     assert one.fields()["tflops_per_gpu"] == pytest.approx(0.4 * 1307)
     assert (eight.own.hours, eight.own.cost) == pytest.approx((one.own.hours / 8, one.own.cost))
@@ -80,8 +85,8 @@ def test_it_chooses_by_cost_and_else_by_time_at_the_same_tokens_a_step():
     assert cheap.question.job == ask(job).job and cheap.ways[0].lines == [
         "per_device_train_batch_size: 4",
         "gradient_accumulation_steps: 1",
-        "gradient_checkpointing: false",
     ]
+    assert cheap.choice.startswith("The cheapest is RTX 4090: ") and "batch_size: 4" in cheap.choice
     times = [way.row.step_ms for way in fast.ways]
     assert len(times) == search.WAYS_SHOWN and times == sorted(times) and all(w.row.fits for w in fast.ways)
 
@@ -106,7 +111,7 @@ def test_what_does_not_fit_is_offered_changes_to_the_job_apart():
 def test_a_way_has_the_figures_of_the_plan_that_takes_it(flags):
     found = answer(ask(USUAL | flags))
     taken = dict(found.taken.changes) if found.taken else {}
-    assert len(found.changes) == 3
+    assert len(found.changes) == 3 + flags.get("upcast", 0)
     for way, earlier in [*((way, {}) for way in found.ways), *((way, taken) for way in found.changes)]:
         assert way.row == answer(ask(USUAL | flags | earlier | way.changes | {"gpu": way.row.gpu})).own
 
@@ -126,10 +131,11 @@ def test_fits_leaves_room_for_the_context_on_the_drivers_capacity():
     assert edge.gpu.memory_mib == 15 * 1024 and edge.fits and edge.peak_mib < 14 * 1024
 
 
-def test_a_four_bit_base_is_taken_to_be_prepared_for_training():
-    prepared, plain = (
-        estimated(model="Llama-3.1-8B", preset="qlora", upcast=given) for given in (None, False)
-    )
+def test_a_preset_is_the_job_that_run_measures_and_an_upcast_is_counted_when_asked_for():
+    for preset in PRESETS:
+        flags = {"model": "Llama-3.1-8B", "preset": preset, "phase": "gradient"}
+        assert ask(flags).job.workload == plan_for(Request(**flags), ANY_GPU).workload
+    prepared, plain = (estimated(model="Llama-3.1-8B", preset="qlora", upcast=on) for on in (True, None))
     tables_mib = 2 * 128256 * 4096 * 2 / 2**20
     assert prepared.memory_mib["weights"] - plain.memory_mib["weights"] == pytest.approx(tables_mib)
 
@@ -148,7 +154,10 @@ def test_a_card_without_bf16_gets_a_time_in_fp16_and_stores_its_attention_scores
 
 
 def test_dpo_has_pairs_and_a_reference_pass():
-    dpo, doubled = (estimated(preset="typical", **more) for more in ({"objective": "dpo"}, {"batch": 2}))
+    dpo, doubled = (
+        estimated(preset="typical", impl="fused_reuse", **more)
+        for more in ({"objective": "dpo"}, {"batch": 2})
+    )
     assert doubled.peak_mib < dpo.peak_mib < 1.15 * doubled.peak_mib
     assert 1.1 * doubled.device_ms < dpo.device_ms < 1.4 * doubled.device_ms
 
@@ -156,17 +165,54 @@ def test_dpo_has_pairs_and_a_reference_pass():
 @pytest.mark.parametrize(
     ("layout", "remedy"),
     [
-        ({"num_gpus": 4}, "--zero 0, 1 or 2"),
+        ({"num_gpus": 4, "zero": 3}, "--fsdp2, or --zero 0, 1 or 2"),
         ({"tp": 2}, "--tp 1"),
-        ({"tp": 2, "zero": 3}, "--zero 0, 1 or 2 and --tp 1"),
+        ({"tp": 2, "zero": 3}, "--fsdp2, or --zero 0, 1 or 2 and --tp 1"),
     ],
 )
 def test_no_saving_is_promised_where_nothing_fuses(layout, remedy):
     found = answer(ask(USUAL | layout))
-    assert [row.implementation for row in found.rows] == ["peft", "lora"] and len(found.summary) == 1
-    assert found.own.step_ms == found.rows[0].step_ms and "Nothing fuses" in " ".join(found.assumptions)
+    assert [row.implementation for row in found.rows] == ["peft", "peft_tuned", "lora", "lora_tuned"]
+    assert "FuseCallback" not in " ".join(found.summary)
+    assert found.own == found.rows[0] and "Nothing fuses" in " ".join(found.assumptions)
     assert f"needs {remedy}." in " ".join(found.assumptions)
-    assert len(answer(ask(USUAL | {"num_gpus": 4, "zero": 2})).summary) == 3
+
+
+def test_several_gpus_mean_ddp_where_that_fits_and_fsdp2_fuses():
+    ddp, zero, fsdp2 = (
+        answer(ask(USUAL | {"num_gpus": 2} | more))
+        for more in ({}, {"gpu": "RTX 4060 Ti"}, {"gpu": "RTX 4060 Ti", "fsdp2": True})
+    )
+    assert [each.question.job.layout.label() for each in (ddp, zero, fsdp2)] == [
+        "2 GPUs",
+        "2 GPUs, ZeRO-3",
+        "2 GPUs, FSDP2",
+    ]
+    assert [each.own.implementation for each in (ddp, zero, fsdp2)] == ["fused_auto", "peft", "fused_auto"]
+    assert fsdp2.timed.memory_mib["weights"] == ddp.timed.memory_mib["weights"] / 2
+    assert ddp.own.layers_kept > 0 == fsdp2.own.layers_kept
+
+
+@pytest.mark.parametrize("layout", [{"tp": 4}, {"pp": 2, "num_gpus": 4}, {"cp": 2}, {"num_gpus": 2}])
+@pytest.mark.parametrize("mfu", [None, 0.4])
+def test_the_hours_are_the_steps_times_a_step(layout, mfu):
+    found = answer(ask(USUAL | layout | {"mfu": mfu, "method": "full", "gpu": "H200"}))
+    job = found.question.job
+    steps = 1e8 / (job.tokens * job.layout.num_gpus / job.layout.sharers)
+    assert found.own.hours == pytest.approx(steps * found.own.step_ms / 3.6e6)
+    assert 0.1 < found.fields()["tflops_per_gpu"] / 989 < 0.7
+
+
+def test_lora_is_planned_and_run_against_lora():
+    found = answer(ask(USUAL | {"method": "lora"}))
+    assert [row.implementation for row in found.rows] == list(LINEUPS["lora"])
+    assert found.summary[0].startswith("With plain LoRA") and found.own.implementation == "fused_lora_auto"
+    request = Request(model="Llama-3.1-8B", preset="sft", method="lora")
+    assert plan_for(request, ANY_GPU).implementations == LINEUPS["lora"]
+    assert (
+        plan_for(request | {"dropout": 0.0, "checkpointing": False}, ANY_GPU).implementations
+        == (LINEUPS["lora"][:3])
+    )
 
 
 def test_a_model_known_only_by_its_size_gets_a_lower_bound():
@@ -220,35 +266,30 @@ def test_a_published_time_of_the_very_job_takes_the_estimates_place():
         {"model": "./model", "shape": shape_text(catalog.configs()["Llama-3.1-8B"])},
     ],
 )
-def test_a_measurement_is_found_by_its_content_and_the_other_rows_follow_it(name):
+def test_a_measurement_is_found_by_its_content_and_sets_its_own_row_only(name):
     before = with_the_store()
     store_usual("mine", {"peft": 1.3 * before.rows[0].step_ms}, **name)
     after = with_the_store()
-    assert [(row.time_source, row.run_id) for row in after.rows[:2]] == [
-        ("measured", "mine"),
-        ("estimated", "mine"),
-    ]
-    assert [row.step_ms for row in after.rows] == pytest.approx(
-        [1.3 * r.step_ms for r in before.rows], rel=0.001
-    )
-    assert "run mine" in " ".join(after.assumptions)
+    (stored, *others), estimated = after.rows, before.rows[0].step_ms
+    assert (stored.time_source, stored.run_id, stored.estimated_ms) == ("measured", "mine", estimated)
+    assert stored.step_ms == pytest.approx(1.3 * estimated) and others == before.rows[1:]
+    assert "Run mine is of this job, without the optimizer." in after.assumptions
     assert with_the_store(zero=2).rows == after.rows
     assert with_the_store(rank=32).rows == answer(ask(USUAL | {"rank": 32})).rows
 
 
-def test_an_estimate_scales_only_the_gap_between_a_users_lora_and_dora():
-    estimated = {"peft": 30.0, "lora": 10.0}
-    assert [search.projected(ms, {"peft": 140, "lora": 100}, estimated) for ms in (15, 8)] == [110, 96]
-    assert search.projected(8, {"peft": 900, "lora": 100}, estimated) == 80
-    assert [search.projected(ms, {"lora": 100}, estimated) for ms in (30, 8)] == [300, 80]
-    assert search.projected(15, {"peft": 90, "lora": 100}, estimated) == 45
+def test_a_saving_is_stated_between_rows_of_one_source():
+    before = with_the_store()
+    store_usual("stock", {"peft": 9000.0})
+    assert with_the_store().summary[-1] == before.summary[-1].replace("saves", "is estimated to save")
+    store_usual("both", {"peft": 9000.0, "fused_auto": 3000.0})
+    assert re.search(r"\) saves .*: 3.0× as fast", with_the_store().summary[-1])
 
 
-def test_what_a_users_lora_and_dora_both_spend_is_not_saved_by_fusing():
-    before = {row.implementation: row.step_ms for row in with_the_store().rows}
-    store_usual("loading", {name: before[name] + 2000 for name in ("peft", "lora")})
-    after = [row.step_ms for row in with_the_store().rows]
-    assert after == pytest.approx([ms + 2000 for ms in before.values()], rel=0.001)
+def test_a_padded_measurement_is_found_by_its_lengths():
+    store_usual("padded", {"peft": 3000.0}, **vars(ask(USUAL | {"preset": "sft"}).job.workload))
+    assert with_the_store(preset="sft").rows[0].step_ms == pytest.approx(3000)
+    assert with_the_store(preset="sft", lengths="gsm8k").rows[0].run_id is None
 
 
 def test_an_import_counts_unless_it_leaves_open_what_decides_the_time():
@@ -263,8 +304,8 @@ def test_an_import_counts_unless_it_leaves_open_what_decides_the_time():
     assert "Your imported DoRA is taken to be PEFT's." in found.assumptions
 
 
-def test_scaled_rows_keep_their_error_and_say_whether_our_kernels_have_run():
-    peft, exact, *_ = with_the_store().rows
+def test_estimates_keep_their_error_and_say_whether_our_kernels_have_run():
+    peft, _, exact, *_ = with_the_store().rows
     assert NEVER_RUN in with_the_store(mfu=0.3).assumptions[-1]
     store_usual("stock", {"peft": peft.step_ms})
     assert "off by" in with_the_store().assumptions[-1] and NEVER_RUN in with_the_store().assumptions[-1]
@@ -282,7 +323,7 @@ def test_a_folder_of_the_same_name_and_another_shape_is_another_job(tmp_path):
 @pytest.mark.parametrize(("factor", "why"), [(0.1, "faster than the peak"), (20, "times slower")])
 def test_an_implausible_measurement_is_passed_over_and_named(factor, why):
     before = with_the_store()
-    store_usual("odd", {"fused_reuse": factor * before.own.step_ms})
+    store_usual("odd", {"fused_auto": factor * before.own.step_ms})
     after = with_the_store()
     assert after.rows == before.rows and any("Run odd" in note and why in note for note in after.assumptions)
 

@@ -11,11 +11,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from perf import keeping
 from perf.dora import fuse, reuse_norms, what_ran
 from perf.dora.ops import backends
 from perf.dora.ops.torch_backend import TorchBackend
 from perf.dora.ops.triton_backend import TritonBackend
-from perf.dora.passes import attention, watch
+from perf.dora.passes import attention
 from tests.dora.helpers import padded_batch
 from tests.mock_gpu import card as mock
 from tests.mock_gpu import ptx
@@ -23,7 +24,7 @@ from tests.mock_gpu import ptx
 capability = int(sys.argv[1])
 card, kernels = mock.install(capability), backends.SelfChecking.of(TritonBackend)
 half = torch.bfloat16 if capability >= 80 else torch.float16
-watch.MIN_SECONDS_SAVED, attention.BY_EXAMPLE_ON = 0, ()
+keeping.MIN_SECONDS_SAVED, attention.BY_EXAMPLE_ON = 0, ()
 checked, used = set(), set()
 
 

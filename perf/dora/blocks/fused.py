@@ -23,7 +23,8 @@ from perf.dora.layers.adapter import Unsupported
 from perf.dora.layers.linear import FusedProduct
 from perf.dora.passes.attention import knowing_mask
 from perf.dora.passes.stack import MASK, Pass
-from perf.dora.state import LayerState, Options
+from perf.dora.state import LayerState
+from perf.options import Options
 
 PLAIN_VALUES = (bool, int, float, str, type(None))
 

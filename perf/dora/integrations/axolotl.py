@@ -14,9 +14,8 @@ from torch import nn
 
 from perf.dora.fusing import unfuse
 from perf.dora.integrations.trainer import FuseCallback, logger
-from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport
-from perf.dora.state import Recompute
+from perf.options import Formula, Recompute
 
 KERNELS = ("axolotl.kernels.lora", "axolotl.monkeypatch.lora_kernels")
 # axolotl rewrites attention to call these two, and has plain versions of them. Its other patches can just go.

@@ -14,10 +14,9 @@ from transformers import TrainerCallback
 
 from perf.dora.fusing import NO_ADAPTER, fuse
 from perf.dora.measuring.training_record import TrainingRecord
-from perf.dora.ops.dropout import Formula
 from perf.dora.report import FuseReport, adapted_layers, what_ran
 from perf.dora.reuse import is_fused, reuse_norms_while
-from perf.dora.state import BackendChoice, Options, Recompute
+from perf.options import BackendChoice, Formula, Options, Recompute
 
 logger = logging.getLogger("perf.dora")
 

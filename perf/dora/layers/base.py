@@ -18,7 +18,8 @@ from perf.dora.ops.modes import is_plain, transforms_active
 from perf.dora.ops.norm import layer_gains
 from perf.dora.ops.projections import Dtypes, Frozen
 from perf.dora.ops.selective import hidden_from_policy, is_selective
-from perf.dora.state import LayerState, Options
+from perf.dora.state import LayerState
+from perf.options import Options
 
 # PEFT gets the inputs that are wrong, so that it raises its usual errors.
 UNUSUAL_INPUT = "the input's type, dtype, shape or device is not the usual one"

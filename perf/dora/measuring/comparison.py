@@ -2,24 +2,25 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
 from perf import intervals
+from perf.options import BARE, Formula, Recompute
 
 
 @dataclass
 class Timing:
     """Stock PEFT, or fused with these options."""
 
-    dropout: str | None  # None is stock PEFT
+    dropout: Formula | None  # None is stock PEFT
     status: str = "ok"  # or "oom"
     samples_ms: list[float] = field(default_factory=list)
     peak_mib: float | None = None
     backend: str = "peft"
     skip_padding: bool = False
-    recompute: str = "always"
+    recompute: Recompute = "always"
 
     @property
     def time_ms(self) -> float:
@@ -27,9 +28,7 @@ class Timing:
 
     @property
     def line(self) -> str:
-        """Its options, where they differ from the callback's defaults."""
-        words = {'dropout="adapter"': self.dropout == "adapter", 'recompute="auto"': self.recompute == "auto"}
-        return f"FuseCallback({', '.join(word for word, is_needed in words.items() if is_needed)})"
+        return replace(BARE, dropout=self.dropout or "peft", recompute=self.recompute).callback
 
 
 @dataclass

@@ -24,7 +24,7 @@ from perf.dora.measuring.rehearsal import Modules, refuse_what_is_unsafe, rehear
 from perf.dora.passes.stack import MASK
 from perf.dora.report import adapted_layers, what_ran
 from perf.dora.reuse import reuse_norms
-from perf.dora.state import Options
+from perf.options import BARE, Options
 
 # Of these first micro-batches, or of a longer step's, those are timed whose sizes are spread evenly.
 BATCHES_SEEN = 32
@@ -96,7 +96,7 @@ def measure(trainer: Any, *, seconds: float = 60.0) -> Comparison:
 
 def _lines(job: dict[str, Any]) -> list[Options]:
     """From a bare callback to the line that we recommend, without the options that change nothing here."""
-    lines = [Options(skip_padding=True)]
+    lines = [BARE]
     if job["dropout"]:
         lines.append(replace(lines[-1], dropout="adapter"))
     if job["checkpointing"]:

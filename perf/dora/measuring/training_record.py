@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from perf.dora.measuring import record
 from perf.dora.measuring.batch_sizes import BatchSizes
 from perf.dora.report import FuseReport
-from perf.dora.state import Options
+from perf.options import Options
 
 MAX_SAMPLES = 1000
 SECONDS_BETWEEN_WRITES = 1.0

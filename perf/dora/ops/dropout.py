@@ -1,14 +1,11 @@
 """Which inputs a call drops. Masks only zero: their scale, 1 / (1 − p), rides on a matrix product."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from perf.dora.ops.torch_backend import MASK_LEVELS, TorchBackend
-
-# "peft" drops inputs of the base weight's rescaled share too; "adapter" drops only the adapter's.
-Formula = Literal["peft", "adapter"]
 
 
 class Dropout(NamedTuple):

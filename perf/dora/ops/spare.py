@@ -17,12 +17,8 @@ import torch
 from torch import Tensor
 
 from perf.host import host_bytes
-from perf.keeping import Sizes, what_to_keep
+from perf.keeping import COPIES_TO_COME, UNTOUCHED_SHARE, Sizes, what_to_keep
 
-# Of a device's memory, for what a micro-batch may need beyond an earlier one of its size.
-UNTOUCHED_SHARE = 0.1
-# Of the trained parameters. Gradients and optimizer state may not exist yet when we look.
-COPIES_TO_COME = 4
 # Passes whose sizes are within this factor count as alike.
 SIZE_STEP = 1.2
 

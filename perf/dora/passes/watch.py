@@ -15,14 +15,12 @@ from torch import Tensor
 
 from perf.dora.ops import modes
 from perf.dora.passes.padding import Padding
+from perf.keeping import skipping_pays
 
 NO_LABEL = -100
-# Taking and spreading rows costs some launches for each layer, and a few passes over every position.
-MIN_SECONDS_SAVED, MIN_SHARE = 1e-3, 0.1
 # Assumed rates of matrix products: a CPU's, and a GPU multiprocessor's by its major compute capability.
 CPU_FLOPS = 1e11
 MULTIPROCESSOR_FLOPS = {7: 0.6e12, 8: 1.5e12, 9: 5e12, 10: 10e12, 12: 1.5e12}
-FLOPS_PER_WEIGHT = 6  # forward, again under checkpointing, and backward
 
 TOO_SMALL = "because skipping would save less time than it takes"
 LABELLED = "because the labels put a loss on the padding"
@@ -47,7 +45,7 @@ class Watch:
     """One stack's."""
 
     def __init__(self, layer_weights: float) -> None:
-        self._layer_flops = FLOPS_PER_WEIGHT * layer_weights
+        self._layer_weights = layer_weights
         self._sites: dict[Layout, Set[Hashable]] = {}  # that may skip
         self._matters: set[Layout] = set()
         self.in_full: Counter[str] = Counter()  # passes, by the reason
@@ -84,9 +82,7 @@ class Watch:
         return None
 
     def _pays(self, skipped: int, mask: Tensor) -> bool:
-        """By sizes and not by a clock, so that a run can be repeated."""
-        saved = skipped * self._layer_flops / _flops(mask.device)
-        return saved >= MIN_SECONDS_SAVED and skipped >= max(1, MIN_SHARE * mask.numel())
+        return skipping_pays(skipped, mask.numel(), self._layer_weights, _flops(mask.device))
 
     def _conclude(self, layout: Layout, padding: Padding, is_reached: bool) -> None:
         if is_reached:

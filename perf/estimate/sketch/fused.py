@@ -1,65 +1,53 @@
-"""Our units, after perf/dora/ops: layers that read one input, and a whole gated MLP."""
+"""What our units cost: layers that read one input, and a whole gated MLP. They are in perf/dora/ops."""
 
 from collections.abc import Sequence
 
 from perf.estimate.pricing import FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, INSTRUCTIONS_PER_ELEMENT
 from perf.estimate.sketch.stock import Layer
-from perf.estimate.sketch.tensors import BOOL, FP32, HALF, NF4, Tensor, pointwise, product
+from perf.estimate.sketch.tensors import BOOL, HALF, NF4, Tensor, product
 from perf.workload.implementations import ELEMENTWISE, NORM, REST, Implementation
 
 Tensors = Sequence[Tensor]
-# Up to so many tokens bitsandbytes multiplies by itself, and its product is then added to ours.
-MAX_TOKENS_OF_BITSANDBYTES = 1536
+# Operations on gains and gradients, too small to count but for their launches.
+SMALL_FOR_NORMS, SMALL_FOR_GAINS, SMALL_FOR_PEFTS_FORMULA = 4, 2, 7
 
 
 def shared_input(x: Tensor, layers: Sequence[Layer], method: Implementation, drops: bool) -> Tensors:
-    tape = x.tape
-    tape.part = ELEMENTWISE
+    x.tape.part = ELEMENTWISE
     group = _Group(x, layers, method, drops)
     x, needs_dx = x.to(group.base), x.slot is not None
     ys = [x.like(group.output, width) for width in group.widths]
-    group.forward(x, group.drop(x, group.masks), ys)
-    tape.saves()
-    tape.record(ys, [x, group.adapters[0].a], lambda *dys: [group.backward(x, dys, needs_dx)])
-    tape.part = REST
+    group.forward(x)
+    x.tape.saves()
+    x.tape.record(ys, [x, group.adapters[0].a], lambda *dys: [group.backward(x, needs_dx)])
+    x.tape.part = REST
     return ys
 
 
 def gated_mlp(x: Tensor, layers: Sequence[Layer], method: Implementation, drops: bool) -> Tensor:
+    """The activation's kernel also drops h, and applies the gains of gate and up where it can."""
     tape, width = x.tape, layers[-1].weight.columns
     tape.part = ELEMENTWISE
-    inward = _Group(x, layers[:-1], method, drops)
-    down = _Group(x.like(inward.output, width), layers[-1:], method, drops)
+    inward = _Group(x, layers[:-1], method, drops, feeds_activation=True)
+    down = _Group(x.like(inward.output, width), layers[-1:], method, drops, is_fed=True)
     x, needs_dx = x.to(inward.base), x.slot is not None
     y = x.like(down.output)
-    # The activation's pass applies the gains, unless PEFT's dropout formula adds further terms.
-    folded = method.is_dora and not inward.drops_from_base
-    ys = [] if folded else [x.like(columns=own) for own in inward.widths]
-    inward.forward(x, inward.drop(x, inward.masks), ys)
+    ys = [] if method.is_dora and not inward.composes else [x.like(columns=own) for own in inward.widths]
+    inward.forward(x)
     tape.saves()  # a checkpoint's second pass never reaches down
-    h = x.like(columns=width)
-    dropped = h.like() if drops else h
-    _kernel("activate_kernel", h, *(ys or inward.zs), *down.masks, *([dropped] if drops else []))
-    down.forward(h, [dropped.to(down.products)], [y])
+    first = len(tape.calls)
+    h, *dropped = (x.like(columns=width) for _ in range(1 + drops))
+    _kernel("activate_kernel", h, *(ys or inward.zs), *down.masks, *dropped)
+    down.forward(h)
+    if method.is_dora:
+        tape.down = range(first, len(tape.calls)), sum(z.nbytes for z in down.zs)
 
     def backward(dy: Tensor) -> Sequence[Tensor | None]:
-        (dz,), (weight,) = down.upstream([dy]), down.unpacked()
-        dhs = [down.through_dropped(0, dz, weight)]
-        factors = (dy if down.drops_from_base else dz).to(down.base), weight.to(down.base)
-        if drops:
-            dhs.append(product(*factors, dy.columns))
-        else:
-            _add_product(dhs[0], *factors)
-        del factors, weight
-        dys, h = [x.like(columns=own) for own in inward.widths], x.like(columns=width)
-        _kernel("activate_backward_kernel", h, *(ys or inward.zs), *down.masks, *dhs, *dys)
-        del dhs
-        if folded:
-            inward.on_gains("aten::sum")
-        product(down.hidden, h.to(down.products), h.rows, thin=True)
-        del h
-        down.hand_over_gradients()
-        return [inward.backward(x, dys, needs_dx, through_gains=not folded)]
+        dhs = [down.backward(x.view(width), needs_dx=True), *([x.like(columns=width)] if drops else [])]
+        dys = [x.like(columns=own) for own in (*inward.widths, width)]
+        _kernel("activate_backward_kernel", dys[-1], *(ys or inward.zs), *filter(None, dhs), *dys[:-1])
+        del dhs, dys[-1]
+        return [inward.backward(x, needs_dx)]
 
     tape.record([y], [x, inward.adapters[0].a], backward)
     tape.part = REST
@@ -71,185 +59,110 @@ def _kernel(name: str, first: Tensor, *others: Tensor) -> None:
     first.tape.launch(f"triton::{name}", first, *others, unit=INSTRUCTIONS, work=work)
 
 
-def _add_product(onto: Tensor, left: Tensor, right: Tensor, thin: bool = False) -> None:
-    if onto.dtype == left.dtype:
-        product(left, right, left.columns, thin, onto, adds=True)
-    else:
-        pointwise("aten::add_", onto, product(left, right, left.columns, thin))
-
-
 class _Group:
     """Layers that read one input, with all that they save but that input."""
 
-    def __init__(self, x: Tensor, layers: Sequence[Layer], method: Implementation, drops: bool) -> None:
+    def __init__(
+        self,
+        x: Tensor,
+        layers: Sequence[Layer],
+        method: Implementation,
+        drops: bool,
+        feeds_activation: bool = False,
+        is_fed: bool = False,
+    ) -> None:
         self.tape = tape = x.tape
         self.weights = [layer.weight for layer in layers]
         self.adapters = [layer.adapter for layer in layers if layer.adapter]
         self.widths = [weight.rows for weight in self.weights]
-        self.is_dora, self.drops = method.is_dora, drops
-        self.drops_from_base = drops and method.is_dora and method.dropout == "peft"
-        self.base, stored, quantized = layers[0].compute, self.adapters[0].a, self.weights[0].dtype == NF4
+        own_masks, stored = drops and method.options.dropout == "peft", self.adapters[0].a
+        self.drops, self.doubles = drops and not is_fed, own_masks and method.is_dora
+        self.composes = method.is_dora and (self.doubles or not feeds_activation)
+        self.base, self.rank, quantized = layers[0].compute, stored.rows, self.weights[0].dtype == NF4
         self.products = HALF if tape.autocasts else max(self.base, stored.dtype)
         self.output = x.dtype if quantized else self.base
 
-        rank, since = stored.rows, len(tape.calls)
-        counted = self.products != stored.dtype
-        self.a = [Tensor(tape, rank, x.columns, self.products, counted=counted) for _ in layers]
-        self.b = [Tensor(tape, width, rank, self.products, counted=counted) for width in self.widths]
-        if counted:
-            parameters = [each for own in self.adapters for each in (own.a, own.b)]
-            tape.launch("aten::_foreach_copy_", *self.a, *self.b, *parameters)
+        since, sides = len(tape.calls), len(layers) * x.columns + sum(self.widths)
+        self.casts = Tensor(tape, self.rank, sides, self.products, counted=self.products != stored.dtype)
+        tape.launch("aten::_foreach_copy_", self.casts, self.casts, self.casts)
         if method.is_dora:
             self._norms()
-        if method.is_dora and method.reuses_norms:
-            tape.only_once(since)
-            for cast in (*self.a, *self.b):
-                cast.keep_for_the_iteration()
-        tape.beside_checkpoint += sum(cast.held for cast in (*self.a, *self.b))
-        # What was dequantized for the norms serves the forward pass too.
-        norms_each_time = method.is_dora and not method.reuses_norms
-        self.dense = [weight.to(self.base) for weight in self.weights] if norms_each_time else self.weights
+            tape.not_recomputed(since, once=method.reuses_norms)
+            if method.reuses_norms:
+                self.casts.keep_for_the_iteration()
+        tape.beside_checkpoint += self.casts.held
 
-        self.masks: list[Tensor] = []  # PEFT's own, one for each layer. Ours is only a seed
-        if drops and method.dropout == "adapter":
-            tape.launch("aten::randint")
-        elif drops:
-            drawn_as = x.dtype if quantized and tape.autocasts else stored.dtype
-            self.masks = [x.like(BOOL) for _ in layers]
-            for mask in self.masks:
-                tape.launch("aten::native_dropout", x.like(drawn_as), x.like(drawn_as), mask)
-        self.hidden = x.like(self.products, rank * len(layers))
+        self.masks = [x.like(BOOL) for _ in layers] if own_masks else []
+        for mask in self.masks:
+            drawn = x.like(x.dtype if quantized and tape.autocasts else stored.dtype)
+            tape.launch("aten::native_dropout", drawn, drawn, mask)
+        self._small(drops and not own_masks)
         self.zs = [x.like(self.products, width) for width in self.widths] if method.is_dora else []
+        self.hidden = x.like(self.products, self.rank * len(layers))
 
     def _norms(self) -> None:
         self.tape.part = NORM
         unit = HALF_PRODUCTS if self.products == HALF else FP32_PRODUCTS
-        for weight, a, b in zip(self.weights, self.a, self.b, strict=True):
-            dense = Tensor(self.tape, weight.rows, weight.columns, self.base, counted=False)
-            self.tape.launch("triton::norm_kernel", dense, a, b, unit=unit, work=2 * a.rows * dense.numel)
-            self.on_gains("aten::sum")
-        self.on_gains("aten::sqrt_", "aten::threshold_", "aten::div")
-        if len(self.weights) > 1:
-            self.on_gains("aten::cat", "aten::cat")
-        if self.adapters[0].a.dtype != FP32:
-            self.on_gains("aten::_to_copy", "aten::_to_copy", "aten::_to_copy")
+        for weight in self.weights:
+            dense = weight.to(self.base) if weight.dtype == NF4 else weight
+            self.tape.launch("triton::norm_kernel", dense, unit=unit, work=2 * self.rank * dense.numel)
+        self._small(SMALL_FOR_NORMS + len(self.weights))
         self.tape.part = ELEMENTWISE
-        if self.drops_from_base:
-            self.on_gains("aten::sub")
 
-    def on_gains(self, *operators: str) -> None:
-        """Their tensors are too small to count."""
-        for operator in operators:
-            self.tape.launch(operator)
+    def _small(self, count: int) -> None:
+        for _ in range(count):
+            self.tape.launch("small operations")
 
-    def drop(self, x: Tensor, masks: Sequence[Tensor | None], dx: Tensor | None = None) -> Tensors:
-        """The adapter's input under each mask. `dx` is masked in the same pass."""
-        if not self.drops:
-            return [x.view().to(self.products)]
-        dropped = []
-        for mask in masks or [None]:
-            dropped.append(x.like())
-            _kernel("drop_kernel", x, dropped[-1], *filter(None, (mask, dx)))
+    def _thin(self, wide: Tensor, count: int = 1) -> None:
+        """Products with a side of the rank, which read or write `wide` once."""
+        for _ in range(count):
+            factor = Tensor(self.tape, self.rank, wide.columns, self.products, counted=False)
+            product(wide.view(dtype=self.products), factor, wide.columns, thin=True)
+
+    def _inputs(self, x: Tensor, *gradient: Tensor) -> Tensors:
+        """The adapter's, under each mask."""
+        dropped = [x.like() for _ in range(len(self.masks) or 1)] if self.drops else [x.view()]
+        for each in dropped if self.drops else ():
+            _kernel("drop_kernel", x, each, *gradient, *gradient)
         return [each.to(self.products) for each in dropped]
 
-    def _joined_a(self) -> Tensor:
-        """Casts are made as rows of one tensor. Parameters have to be joined."""
-        a, count = self.a[0], len(self.a)
-        joined = Tensor(self.tape, count * a.rows, a.columns, a.dtype, counted=False)
-        if count > 1 and a.dtype == self.adapters[0].a.dtype:
-            self.tape.launch("aten::cat", joined, joined)
-        return joined
+    def _base_products(self, narrow: Tensor, weight: Tensor, onto: Tensor) -> None:
+        """PEFT's dropout formula has a second one, in the dtype of the adapter's products."""
+        dense = weight.to(self.base)
+        product(narrow, dense, narrow.columns, into=onto, adds=True)
+        if self.doubles:
+            product(narrow.view(dtype=self.products), dense.to(self.products), narrow.columns, into=onto)
+        if self.products != self.base:  # it cannot accumulate across dtypes
+            self.tape.launch("aten::add_", *[onto.like(self.products)] * 3)
 
-    def forward(self, x: Tensor, dropped: Tensors, ys: Tensors) -> None:
-        for own, a in zip(dropped, self.a if len(dropped) > 1 else [self._joined_a()], strict=True):
-            product(own, a, x.columns, thin=True)
-        hidden = self.hidden.view(self.a[0].rows)
-        weights, self.dense = self.dense, []
-        for index, (weight, b) in enumerate(zip(weights, self.b, strict=True)):
-            y = ys[index] if ys else None
-            z = self.zs[index] if self.zs else y  # plain LoRA computes in its output
-            if z is None or z.dtype != self.products:
-                z = x.like(self.products, b.rows)
-            if self.drops_from_base and y:
-                dense = weight.to(self.base)
-                product(dropped[index], dense.to(self.products), x.columns, into=z)
-                _kernel("compose_kernel", z, y)
-                _add_product(y, hidden, pointwise("aten::mul", b, strided=True), thin=True)
-                _add_product(y, x, dense)
-                del dense
-                continue
-            product(hidden, b, b.columns, thin=True, into=z)
-            if weight.dtype == NF4 and x.rows <= MAX_TOKENS_OF_BITSANDBYTES:
-                self.tape.launch("aten::add_", z, z, product(x, weight.to(self.base), x.columns))
-                # In its first pass, DoRA has the weight at hand from the norm.
-                self.tape.rarer_calls[self.tape.calls[-1]] -= self.is_dora and self.tape.training
-            else:
-                _add_product(z, x, weight.to(self.base))
-            if y and self.is_dora:
-                _kernel("compose_kernel", z, y)
-            elif y and y is not z:
-                self.tape.launch("aten::copy_", z, y)
+    def forward(self, x: Tensor) -> None:
+        for dropped in (inputs := self._inputs(x)):
+            self._thin(dropped)
+        for weight in self.weights:
+            self._thin(y := x.view(weight.rows))
+            self._base_products(x, weight, y)
+            self._small(self.doubles)
+            if self.composes:
+                _kernel("compose_kernel", y.view(dtype=self.products), y)
+        del inputs
 
-    def upstream(self, dys: Tensors, through_gains: bool = True) -> Tensors:
-        """The gradient of each z, and with it those of B and the hidden state."""
-        if self.is_dora and through_gains:
-            dzs = [z.like() for z in self.zs]
-            for tensors in zip(dys, self.zs, dzs, strict=True):
-                _kernel("compose_backward_kernel", *tensors)
-            self.on_gains("aten::sum")
-        else:
-            dzs = [dy.to(self.products) for dy in dys]
-        hidden = self.hidden.view(self.a[0].rows)
-        for dy, dz, b in zip(dys, dzs, self.b, strict=True):
-            if self.drops_from_base:
-                dz, b = dy.to(self.products), pointwise("aten::mul", b, strided=True)
-            product(dz, hidden, dz.rows, thin=True)
-            product(dz, b, dz.columns, thin=True)
-        if self.drops_from_base:
-            db = Tensor(self.tape, sum(self.widths), hidden.columns, self.products)
-            if len(dys) > 1:
-                pointwise("aten::cat", db)
-            pointwise("aten::mul_", pointwise("aten::mul", db.to(FP32), db), strided=True)
-            self.on_gains("aten::sum", "aten::add_")
-        return dzs
-
-    def unpacked(self) -> Tensors:
-        """PEFT's formula multiplies by each weight twice, and dequantizes it once."""
-        return [weight.to(self.base) for weight in self.weights] if self.drops_from_base else self.weights
-
-    def through_dropped(self, index: int | None, dz: Tensor, weight: Tensor) -> Tensor:
-        """The share of dx that dropout masks: of one layer, or of all."""
-        a = self._joined_a() if index is None else self.a[index]
-        ddropped = product(self.hidden.view(a.rows), a, a.rows, thin=True)
-        if self.drops_from_base:
-            _add_product(ddropped, dz, weight.to(self.products))
-        return ddropped
-
-    def backward(self, x: Tensor, dys: Tensors, needs_dx: bool, through_gains: bool = True) -> Tensor | None:
-        dzs, dx = self.upstream(dys, through_gains), None
-        weights = self.unpacked() if needs_dx else self.weights
-        for index in range(len(self.masks) or 1):
-            lane = index if self.masks else None
-            ddropped = self.through_dropped(lane, dzs[index], weights[index]) if needs_dx else None
-            hidden = self.hidden.view(self.a[0].rows) if self.masks else self.hidden
-            product(hidden, self.drop(x, self.masks[index : index + 1], ddropped)[0], x.rows, thin=True)
-            if dx and ddropped:
-                self.tape.launch("aten::add_", dx, dx, ddropped)
-            dx = dx or ddropped
-        for gradient, weight in zip(dys if self.drops_from_base else dzs, weights, strict=True):
-            if dx:
-                _add_product(dx, gradient.to(self.base), weight.to(self.base))
-        self.hand_over_gradients()
-        return dx
-
-    def hand_over_gradients(self) -> None:
-        """They are cast while they are still joined."""
-        a = self.adapters[0].a
-        Tensor(self.tape, len(self.a) * a.rows, a.columns, self.products).to(a.dtype)
-        dtype_of_db = FP32 if self.drops_from_base else self.products
-        Tensor(self.tape, sum(self.widths), a.rows, dtype_of_db).to(a.dtype)
-        if self.is_dora:
-            self.on_gains("aten::div_", *(["aten::_to_copy"] if a.dtype != FP32 else []))
+    def backward(self, x: Tensor, needs_dx: bool) -> Tensor | None:
+        dzs = [z.like() for z in self.zs] if self.composes else []
+        for dz in dzs:
+            _kernel("compose_backward_kernel", dz, dz, dz.view(dtype=self.base))
+        for width in self.widths:
+            self._thin(x.view(width), 2)
+        self._small(1 + SMALL_FOR_GAINS * bool(self.zs) + SMALL_FOR_PEFTS_FORMULA * self.doubles)
+        dx = [x.like(self.products)] if needs_dx else []
+        weights = [each.to(self.base) for each in self.weights] if self.doubles and dx else self.weights
+        for index, dropped in enumerate(self._inputs(x, *dx)):
+            self._thin(dropped, 1 + needs_dx)
+            if index and dx:
+                self.tape.launch("aten::add_", *dx * 3)
+        del dropped
+        for weight in weights if dx else ():
+            self._base_products(x.view(weight.rows), weight, dx[0])
         for parameter in (each for adapter in self.adapters for each in adapter):
             if parameter and parameter.slot:
                 self.tape.add_to_parameter(parameter.slot)
+        return dx[0] if dx else None

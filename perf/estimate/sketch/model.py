@@ -26,9 +26,10 @@ class Model:
     """Each method runs one piece on `tape`. Without `adapted` it is the base model, as DPO's reference is."""
 
     def __init__(self, job: Job, tape: Tape, flash_attention: bool, adapted: bool = True) -> None:
-        self.shape, self.work, self.layout, self.method = job.shape, job.workload, job.layout, job.method
+        self.shape, self.work, self.layout, self.method = job.shape, job.workload, job.layout, job.contender
         self.tape, self.flash_attention, self.adapted = tape, flash_attention, adapted
         self.full = job.implementation == FULL_TRAINING
+        self.live, self.is_padded = job.live, job.is_padded
         self.compute = dtype_of(self.work.precision)
         self.stored = stored_dtype(self.work)
         self.trained: list[Tensor] = []
@@ -67,7 +68,7 @@ class Model:
         """Layers that read one input."""
         method, drops = self.method, bool(self.work.dropout)
         ours = [layer for layer, _ in layers if layer.adapter and method.runs_as_units]
-        together = list(fused.shared_input(x, ours, method, drops)) if ours and method.blocks else []
+        together = list(fused.shared_input(x, ours, method, drops)) if ours and method.options.blocks else []
         outputs = []
         for layer, widths in layers:
             if layer not in ours:
@@ -81,13 +82,20 @@ class Model:
     def block(self, x: Tensor, block: Block) -> Tensor:
         normed_outputs = self.shape.family in families.NORMED_OUTPUTS
         for half in (self.attention, self.feed_forward):
-            y = half(self.norm(x), block)
+            y = self.spread(half(self.norm(self.taken(x)), block))
             x = x + (self.norm(y) if normed_outputs else y)
             del y
         if block.after_ffn:
             gate, projection = ([layer] for layer in self.layers(block.linears[-block.after_ffn :]))
             return x + self.norm(self.project(_activation(self.project(x, gate)[0]).scaled(), projection)[0])
         return x
+
+    def taken(self, x: Tensor) -> Tensor:
+        """The rows that are not padding, where that is skipped."""
+        return x if self.live == 1 else _gathered(x, x.rows * self.live)
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x if self.live == 1 else _gathered(x, x.rows / self.live)
 
     def norm(self, x: Tensor) -> Tensor:
         tape, weight = self.tape, self.parameter(1, x.columns, self.stored, self.full)
@@ -113,7 +121,7 @@ class Model:
         *inward, outward = block.linears[: block.before_attention + 1]
         if len(inward) != 3 or inward[0].outputs != outward.inputs or inward[2].inputs != x.columns:
             return self.project(self._other_mixer(x, block), self.layers([outward]))[0]
-        query, key, value = self.project(x, self.layers(inward))
+        query, key, value = map(self.spread, self.project(x, self.layers(inward)))
         if self.work.upcast and self.shape.family.startswith(families.BIASED_ATTENTION):
             for _ in () if self.method.runs_as_units else inward:  # autocast narrows each bias
                 self.tape.launch("aten::_to_copy")
@@ -131,7 +139,7 @@ class Model:
             output = _copied(self._attend(_copied(query, 4), _copied(key, 4), value, block), 0)
         else:
             output = self._attend(query, key, value, block)
-        return self.project(output, self.layers([outward]))[0]
+        return self.project(self.taken(output), self.layers([outward]))[0]
 
     def _other_mixer(self, x: Tensor, block: Block) -> Tensor:
         """Gated, latent or linear attention, roughly: its layers, and a few passes over each one's output."""
@@ -169,9 +177,9 @@ class Model:
         return result
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, block: Block) -> Tensor:
-        """A window takes a mask, and keys and values for every head. Without one, half is skipped."""
+        """A window or padding takes a mask, and keys and values for every head. Without, half is skipped."""
         tape, seq_len = self.tape, self.work.seq_len
-        masked, grouped = 0 < block.window <= seq_len, key.columns < query.columns
+        masked, grouped = 0 < block.window <= seq_len or self.is_padded, key.columns < query.columns
         if masked and grouped:
             key, value = (_reshaped(each, query.rows, query.columns) for each in (key, value))
         query, key, value = query.autocast(), key.autocast(), value.autocast()
@@ -221,7 +229,7 @@ class Model:
     def _mlp(self, x: Tensor, matrices: Sequence[Linear]) -> Tensor:
         *inward, down = layers = self.layers(matrices)
         method, gated = self.method, self.shape.gated
-        if gated and method.blocks and all(layer.adapter for layer, _ in layers):
+        if gated and method.options.blocks and all(layer.adapter for layer, _ in layers):
             return fused.gated_mlp(x, [layer for layer, _ in layers], method, bool(self.work.dropout))
         hidden = self.project(x, inward)
         for _ in range(families.ACTIVATIONS_IN_PYTHON.get(self.shape.family, 0)):
@@ -288,6 +296,24 @@ def _copied(x: Tensor, passes_back: int) -> Tensor:
         return [dy]
 
     y = pointwise("aten::clone", x)
+    x.tape.record([y], [x], backward)
+    return y
+
+
+def _gathered(x: Tensor, rows: float) -> Tensor:
+    """Fewer rows take one pass. More take zeros and a copy, and their gradient is looked at as it returns."""
+
+    def moved(given: Tensor, count: float) -> Tensor:
+        if count > given.rows:
+            given.tape.launch("aten::new_zeros", Tensor(given.tape, count, given.columns, given.dtype))
+        return given.pass_to("aten::index_select", count, given.columns)
+
+    def backward(dy: Tensor) -> Sequence[Tensor]:
+        if rows > own_rows:
+            dy.tape.launch("aten::linalg_vector_norm", dy)
+        return [moved(dy, own_rows)]
+
+    y, own_rows = moved(x, rows), x.rows
     x.tape.record([y], [x], backward)
     return y
 

@@ -70,7 +70,7 @@ def _dora(x: Tensor, layer: Layer, method: Implementation, base_result: Tensor |
         )
         del summed
         if method.reuses_norms:  # PEFT's cache
-            tape.only_once(since)
+            tape.not_recomputed(since)
             low_rank.keep_for_the_iteration()
     tape.part = ELEMENTWISE
     gain, adapted = magnitude * norm, linear(linear(x, a, True), b, True)
@@ -85,7 +85,7 @@ def _low_rank_weight(adapter: Adapter, method: Implementation) -> Tensor:
         return product(b, a, a.rows)
     identity = Tensor(tape, a.columns, a.columns, a.dtype)
     tape.launch("aten::eye", identity)
-    if method.name == "peft_paper":  # outside autocast and autograd
+    if method.norm == "wide identity":  # outside autocast and autograd
         return product(product(identity, a, a.columns), b, a.rows)
     cast = identity.autocast()
     low_rank = product(product(cast, a.autocast(), a.columns), b.autocast(), a.rows)

@@ -35,6 +35,7 @@ class Tape:
         self.calls: list[Call] = []
         self.rarer_calls: dict[Call, int] = defaultdict(int)  # with their number in a whole iteration
         self.recomputed = 0  # how many calls a checkpoint repeats: it stops once the last tensor is saved
+        self.down = range(0), 0.0  # the calls that repeat a last `down` unless it is kept, and its bytes
         self.live = self.peak = 0.0
         self.cached = 0.0  # bytes that stay from the first micro-batch to the last
         self.beside_checkpoint = (
@@ -48,13 +49,13 @@ class Tape:
         """One kernel, which reads or writes each tensor once."""
         self.calls.append(Call(part or self.part, operator, unit, work, sum(t.nbytes for t in tensors)))
 
-    def only_once(self, since: int) -> None:
-        """The calls from that index on are made in an iteration's first micro-batch alone.
+    def not_recomputed(self, since: int, once: bool = True) -> None:
+        """The calls from that index on are made in forward passes alone, or `once` in an iteration.
 
-        In inference the weights never change, so they were made before it.
+        In inference the weights never change, so those were made before it.
         """
         while len(self.calls) > since:
-            self.rarer_calls[self.calls.pop()] += self.training
+            self.rarer_calls[self.calls.pop()] += self.training if once else self.micro_batches
 
     def saves(self) -> None:
         self.recomputed = len(self.calls)
@@ -122,9 +123,9 @@ class Tensor:
     def like(self, dtype: float = 0, columns: float = 0) -> "Tensor":
         return Tensor(self.tape, self.rows, columns or self.columns, dtype or self.dtype, self.copies)
 
-    def view(self, columns: float = 0) -> "Tensor":
+    def view(self, columns: float = 0, dtype: float = 0) -> "Tensor":
         """Detached, and perhaps of only some columns."""
-        view = Tensor(self.tape, self.rows, columns or self.columns, self.dtype, self.copies, counted=False)
+        view = Tensor(self.tape, self.rows, columns or self.columns, dtype or self.dtype, self.copies, False)
         view.base = self
         return view
 
@@ -157,7 +158,7 @@ class Tensor:
             return self.to(HALF)
         if self.base is None:
             since, self.base = len(tape.calls), self.to(HALF)
-            tape.only_once(since)
+            tape.not_recomputed(since)
             self.base.keep_for_the_iteration()
         return self.base
 

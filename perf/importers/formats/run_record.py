@@ -1,6 +1,7 @@
 """dorabench.json, which `measure` and `FuseCallback` leave in an output folder."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -10,17 +11,14 @@ from perf import catalog
 from perf.errors import InputError
 from perf.importers.formats import model_configs, own
 from perf.importers.parsed import ParsedFile, assumed
+from perf.options import BARE
 from perf.record_format import VERSION, VERSION_KEY
 from perf.store.schema import ENVIRONMENT, WORKLOAD, time_columns, to_table
+from perf.workload.implementations import DORA, IMPLEMENTATIONS, LINEUPS, LORA
 from perf.workload.shape import layers_if_cut
 
 KIND = "dorabench's record of measure and FuseCallback"
-# By whether it is DoRA, and then by the dropout formula of a fused run.
-IMPLEMENTATIONS = {
-    True: {None: "peft", "peft": "fused_reuse", "adapter": "fused_adapter_dropout"},
-    False: {None: "lora", "peft": "fused_lora_peft_dropout", "adapter": "fused_lora"},
-}
-RECOMPUTING_AS_NEEDED = {True: "fused_auto", False: "fused_lora_auto"}
+TAGGED = ("blocks", "skip_padding", "recompute")
 
 
 def read(document: Mapping[str, Any]) -> ParsedFile:
@@ -57,28 +55,36 @@ def _rows(run: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         "padding": job.get("padding"),
     }
     for result in run["results"]:
-        samples, formula = result["samples_ms"], result["dropout"] if result["fused"] else None
-        if result["status"] == "ok" and not samples:  # every step so far has compiled
+        if result["status"] == "ok" and not result["samples_ms"]:  # every step so far has compiled
             continue
-        is_auto = (
-            bool(formula)
-            and result.get("recompute") == "auto"
-            and (formula == "adapter" or not job["dropout"])
-        )
-        if formula and not job["dropout"]:  # both formulas are then the same code
-            formula = "peft" if job["is_dora"] else "adapter"
+        name, options = _implementation(job, result)
         # The options that its name does not tell.
-        usual = {"blocks": True, "skip_padding": bool(formula), "recompute": "auto" if is_auto else "always"}
-        tags = {"from": run["kind"]} | {
-            name: str(result[name]).lower() for name in usual if result.get(name, usual[name]) != usual[name]
+        usual = asdict(IMPLEMENTATIONS[name].options) if options else {}
+        other = {key: str(options[key]).lower() for key in TAGGED if usual and options[key] != usual[key]}
+        facts = {
+            "ran": options and (result.get("ran") or run.get("ran")),
+            "micro_batches": job.get("steps", 0) * job.get("accumulation", job["grad_accum"]),
         }
         yield shared | {
-            "implementation": RECOMPUTING_AS_NEEDED[job["is_dora"]]
-            if is_auto
-            else IMPLEMENTATIONS[job["is_dora"]][formula],
+            "implementation": name,
             "backend": result["backend"] or "peft",
             "status": result["status"],
-            **time_columns(samples),
+            **time_columns(result["samples_ms"]),
             "peak_mib": result["peak_mib"],
-            "tags": tags,
+            "tags": {"from": run["kind"], **other, **{key: str(fact) for key, fact in facts.items() if fact}},
+            "output_error": run.get("loss_difference") if options else None,
+            "gradient_error": run.get("gradient_difference") if options else None,
         }
+
+
+def _implementation(job: Mapping[str, Any], result: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Its name, and if it ran fused its options. Without dropout both formulas are the same code."""
+    lineup = LINEUPS[DORA if job["is_dora"] else LORA]
+    if not result["fused"]:
+        return lineup.stock, {}
+    options = {key: result.get(key, usual) for key, usual in asdict(BARE).items()}
+    if options["dropout"] == "peft" and job["dropout"]:
+        return lineup.bare, options
+    if options["recompute"] == "auto":
+        return lineup.line, options
+    return lineup.bare if job["is_dora"] and not job["dropout"] else lineup.adapter_dropout, options

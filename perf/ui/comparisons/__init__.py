@@ -16,25 +16,22 @@ from perf.store.comparisons import Selection, pairs
 from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import PHASE_TITLES, TOO_NOISY, interval, title_of
-from perf.workload.implementations import implementation
+from perf.workload.implementations import DORA, IMPLEMENTATIONS, LINEUPS, LORA, implementation
 from perf.workload.setting import Row
 from perf.workload.settings import model_label, settings_labels
 
 ESTIMATED, MAX_ROWS = "estimated", 200
 FORMULAS = {"adapter": "Adapter-only dropout", "peft": "PEFT's own dropout"}
-# What stands for fusing under each formula, the first choice first.
-_EXACT = ("fused_reuse", "fused", "paper_fused")
-FUSED = {
-    "adapter": ("fused_adapter_dropout", "fused_auto", *_EXACT, "fused_lora", "fused_lora_auto"),
-    "peft": (*_EXACT, "fused_lora_peft_dropout", "fused_lora"),
-}
-FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "did not run"}
+METHODS = {DORA: "DoRA", LORA: "LoRA"}
+FUSED = [name for name, entry in IMPLEMENTATIONS.items() if entry.fused]
+FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not part of this run"}
 # No column is called as a result's time is, so that an import cannot take an estimate for a measurement.
 RENAMED = {"time_ms": "implementation_ms", "baseline_time_ms": "baseline_ms", "lora_time_ms": "lora_ms"}
+RENAMED["tuned_time_ms"] = "tuned_lora_ms"
 DOWNLOADED = (
     *("source", "model", "layers", "gpu", "precision", "phase", "rank", "seq_len", "implementation"),
     *("baseline", "speedup", "speedup_low", "speedup_high", *RENAMED, "peak_mib", "baseline_peak_mib"),
-    *("status", "run_id", "workload_id", "command"),
+    *("needed_mib", "status", "run_id", "workload_id", "command"),
 )
 AMOUNTS = {"time_ms": "Time (ms)", "baseline_time_ms": "Baseline (ms)"}
 AMOUNTS |= {"peak_mib": "Peak (MiB)", "baseline_peak_mib": "Baseline (MiB)"}
@@ -44,11 +41,24 @@ def formula() -> str:
     return str(link.choice(link.FORMULA, FORMULAS) or "adapter")
 
 
+def method() -> str:
+    return str(link.choice(link.METHOD, METHODS) or DORA)
+
+
 def preference(name: str, dropout_formula: str | None = None) -> tuple[int, ...]:
     """A sorting key. What the link names comes first, then what stands for fusing, then other DoRAs."""
-    order, method = FUSED[dropout_formula or formula()], implementation(name)
-    is_named = not dropout_formula and name in link.values("implementation")
-    return not is_named, [*order, name].index(name), not method.fused, not method.is_dora
+    entry, is_named = implementation(name), not dropout_formula and name in link.values("implementation")
+    is_other_formula = entry.options.dropout == "adapter" != (dropout_formula or formula())
+    lineup = LINEUPS.get(entry.method, ())
+    step = lineup.index(name) if entry.fused and name in lineup else 0
+    return (
+        not is_named,
+        not entry.fused,
+        entry.method != method(),
+        is_other_formula,
+        -step,
+        not entry.own_backend,
+    )
 
 
 def of_ours(rows: Sequence[Row]) -> list[Row]:
@@ -159,14 +169,6 @@ def why_none(row: Row) -> str:
     return " ".join(dict.fromkeys(notes))
 
 
-def unscaled(row: Row) -> str:
-    """For a page that scales this estimate to stored times."""
-    return (
-        "The estimates above are scaled to stored times of this job. At my size shows the plain estimate, "
-        f"which is {figure(row)} for {titles(row)[0]}."
-    )
-
-
 def error_of(row: Row) -> str:
     """Of estimates like this one."""
     return accuracy.error_of(row["estimate"], runs.has_fused_on_a_gpu(snapshot()))
@@ -179,7 +181,9 @@ def shared_facts(rows: Sequence[Row]) -> list[str]:
 
 def record(rows: Sequence[Row]) -> None:
     """As the page's download. A shared link notices when a result goes or an estimate is revised."""
-    lines = [{name: row[name] for name in DOWNLOADED} | {"settings": ", ".join(row["facts"])} for row in rows]
+    lines = [
+        {name: row.get(name) for name in DOWNLOADED} | {"settings": ", ".join(row["facts"])} for row in rows
+    ]
     frame = pl.DataFrame(lines, [*DOWNLOADED, "settings"], infer_schema_length=None).rename(RENAMED)
     report.rows(frame, digested=False)
     is_estimate = pl.col("source").cast(pl.String) == ESTIMATED
@@ -187,7 +191,7 @@ def record(rows: Sequence[Row]) -> None:
     report.rows(frame.filter(is_estimate).select("implementation_ms", "peak_mib"), downloaded=False)
 
 
-def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
+def draw_table(rows: Sequence[Row]) -> None:
     shared = shared_facts(rows)
     figures: Mapping[str, Sequence[Any]] = {
         "Speedup": [row["speedup"] and number(row) for row in rows],
@@ -199,7 +203,6 @@ def draw_table(rows: Sequence[Row], **more_columns: Sequence[Any]) -> None:
         "Source": [row["origin"] for row in rows],
         "Implementation": [f"{title_of(row['implementation'])}, over {titles(row)[1]}" for row in rows],
         **figures,
-        **more_columns,
         "Settings": [", ".join(fact for fact in row["facts"] if fact not in shared) for row in rows],
         "Note": [why_none(row) for row in rows],
     }

@@ -12,11 +12,12 @@ from perf.ui.kit import charts, link, report
 from perf.ui.kit.charts import INK, LINE_PIXELS
 from perf.ui.kit.plot import Plot, design, slot
 from perf.ui.kit.text import PHASE_TITLES, title_of
-from perf.workload.implementations import IMPLEMENTATIONS, WIDENED_NOTE
+from perf.workload.implementations import LINEUPS, LORA, WIDENED_NOTE
 from perf.workload.setting import Row
 
 STAR = "M0-1.5.4-.5 1.45-.45.62.22.9 1.25 0 .65-.9 1.25-.62.22-1.45-.45-.4-.5Z"
-LORA = "lora"
+TUNED = LINEUPS[LORA].tuned
+TICK = "M-.08-1.6H.08V1.6H-.08Z"
 VALUE_PIXELS = 124
 # One very wide interval, or LoRA on a single token, must not squeeze every other point.
 ROOM_BEYOND_THE_POINTS = 1.4
@@ -35,7 +36,8 @@ MARKS = {
     "measured": Mark("Measured", "circle", "#14958c"),
     "published": Mark("Published", "diamond", "#d9902f"),
     ESTIMATED: Mark("Estimated", "circle", "#3f8fdc", hollow=True),
-    LORA: Mark("Plain LoRA", "M-.08-1.6H.08V1.6H-.08Z", IMPLEMENTATIONS[LORA].color),
+    LORA: Mark("Plain LoRA", TICK, "#6aa84f"),
+    TUNED: Mark("LoRA, tuned", TICK, "#c8643c"),
 }
 
 
@@ -85,8 +87,6 @@ def labelled(rows: Sequence[Row]) -> list[list[str]]:
     for row, own in zip(rows, facts, strict=True):
         shared = set.intersection(*namesakes[row["name"], row["gpu"]])
         telling = [fact for fact in own if fact not in shared]
-        if row.get("shipped") and row["padding"]:  # a third line would push points off the first screen
-            telling = [fact for fact in telling if fact == own[0] or "lengths" in fact]
         if row["phase"] == "inference":
             telling.insert(0, "inference")
         if row["baseline"] != rows[-1]["baseline"]:
@@ -105,8 +105,8 @@ def _plot(lines: Sequence[tuple[Sequence[str], Sequence[Row]]], against: str) ->
             offset = LINE_PIXELS * (place - (len(members) - 1) / 2)
             placed = {"label": charts.row_label(index, *texts), "offset": offset, "url": next(urls)}
             point = _point(row, least, most) | placed
-            lora = _lora(row, point)
-            points += [lora, point] if lora and least <= lora["speedup"] <= most else [point]
+            ticks = (_tick(name, row, point) for name in (LORA, TUNED))
+            points += [*(tick for tick in ticks if tick and least <= tick["speedup"] <= most), point]
 
     frame = pl.DataFrame(points, infer_schema_length=None)
     ends = [1.0, *frame["low"], *frame["high"]]
@@ -141,18 +141,19 @@ def _point(row: Row, least: float, most: float) -> dict[str, Any]:
     }
 
 
-def _lora(row: Row, point: Row) -> dict[str, Any] | None:
-    """A tick beneath the point. It opens nothing, since the point's link is for another figure."""
-    has_a_stored_one = "of" in row and row["of"]["lora_time_ms"]
-    if has_a_stored_one or not row["lora_time_ms"] or LORA in (row["implementation"], row["baseline"]):
+def _tick(name: str, row: Row, point: Row) -> dict[str, Any] | None:
+    """Beneath the point. It opens nothing, since the point's link is for another figure."""
+    column = "lora_time_ms" if name == LORA else "tuned_time_ms"
+    has_a_stored_one = "of" in row and row["of"][column]
+    if has_a_stored_one or not row[column] or name in (row["implementation"], row["baseline"]):
         return None
-    speedup = row["speedup"] * row["time_ms"] / row["lora_time_ms"]
+    speedup, title = row["speedup"] * row["time_ms"] / row[column], MARKS[name].title
     text = number({**row, "speedup": speedup})
     return {
         **point,
         **dict.fromkeys(("speedup", "low", "high"), speedup),
-        **{"mark": MARKS[LORA].title, "implementation": MARKS[LORA].title, "figure": text},
-        **{"interval": "none", "value": None, "url": None, "spoken": f"LoRA {text}: {point['what']}"},
+        **{"mark": title, "implementation": title, "figure": text},
+        **{"interval": "none", "value": None, "url": None, "spoken": f"{title} {text}: {point['what']}"},
     }
 
 

@@ -14,7 +14,7 @@ from perf.workload import configs
 
 SHOWN = (configs.TAKEN, configs.ASSUMED, configs.NOT_MODELLED)
 LIST_STYLE = "font-size: 0.875rem; margin: 0; padding: 0 0 0 1.1rem; overflow-wrap: anywhere"
-ROUND, OUTCOME, TOOL = "_config_round", "_config_outcome", "_config_tool"
+ROUND, OUTCOME = "_config_round", "_config_outcome"
 
 
 def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
@@ -29,8 +29,10 @@ def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
         except InputError as error:
             st.session_state[OUTCOME] = error
         else:
-            st.session_state[TOOL] = reading.tool
-            link.change({name: [] for name in cleared} | form.as_parameters(reading.flags))
+            # Whose config it was, so that advice can use its words.
+            more = {"tool": reading.tool, "config": getattr(reading, "model_config", None)} if options else {}
+            own = {form.prefix + name: [text] if text else [] for name, text in more.items()}
+            link.change({name: [] for name in cleared} | form.as_parameters(reading.flags) | own)
 
     st.popover("Drop your config", icon=":material/upload_file:").file_uploader(
         f"Your training config: {configs.KNOWN}. Files that are dropped together are read together.",
@@ -39,11 +41,6 @@ def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
         key=key,
         on_change=fill,
     )
-
-
-def tool() -> str:
-    """Whose config the visitor last uploaded, so that advice can use its words."""
-    return str(st.session_state.get(TOOL, ""))
 
 
 def show() -> None:

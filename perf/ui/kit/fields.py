@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import streamlit as st
 
+from perf.errors import InputError
 from perf.estimate.wording import count
 from perf.formats import escape_markdown
 from perf.ui.kit import link
+from perf.ui.kit.text import title_of
 from perf.workload import numbers
 from perf.workload.request import inapplicable, with_loss_in_the_sequence
 from perf.workload.setting import Row, Setting, as_text, flag
@@ -43,7 +46,18 @@ class Form:
             return link.choice(parameter, setting.choices)
         if setting.kind is str:
             return link.one(parameter, str)
-        return link.number(parameter, setting.title, numbers.READERS[setting.kind])
+        with suppress(InputError):  # `require_numbers` says so
+            return link.one(parameter, str) and setting.number(link.values(parameter)[-1])
+        return None
+
+    def require_numbers(self) -> None:
+        """A field that cannot be read must not stand for its default."""
+        for name, setting in self.settings.items():
+            for text in link.values(self.prefix + name)[-1:] if setting.kind in numbers.READERS else ():
+                try:
+                    setting.number(text)
+                except InputError as error:
+                    raise InputError(f"{flag(name)}: {error}") from error
 
     def with_titles(self, message: str) -> str:
         """A message about flags, as one about fields. A command that it ends on stays as it is."""
@@ -84,6 +98,7 @@ class Form:
         if is_typed(setting):
             link.text_field(parameter, resets, **shared | options)
             return
+        shared |= {"format_func": title_of} if name == "impl" else {}
         chosen = self.as_parameters({name: value}).get(parameter, [])
         shared |= choosing(setting, chosen)
         shared |= link.bound(parameter, chosen if setting.several else next(iter(chosen), None), resets)

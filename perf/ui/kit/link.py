@@ -14,9 +14,9 @@ from perf.errors import InputError, close_names
 from perf.store.runs import FILTERED
 from perf.ui.kit.text import caution, code
 
-CUT_OFF, DIGEST, FORMULA = "until", "rows", "formula"
+CUT_OFF, DIGEST, FORMULA, METHOD = "until", "rows", "formula", "method"
 # These hold across pages. Any other parameter belongs to one page, and a link carries it only if it names it.
-SHARED = (*FILTERED, CUT_OFF, FORMULA)
+SHARED = (*FILTERED, CUT_OFF, FORMULA, METHOD)
 STREAMLITS_OWN = ("embed", "embed_options")
 
 
@@ -178,9 +178,16 @@ def select(
     return str(value)
 
 
-def tabs(name: str, label: str, options: Mapping[str, str], default: str, resets: Sequence[str] = ()) -> str:
-    """`select` for a few options that should all be in view."""
-    value = choice(name, options) or default
+def tabs(
+    name: str,
+    label: str,
+    options: Mapping[str, str],
+    default: str,
+    resets: Sequence[str] = (),
+    shown: str = "",
+) -> str:
+    """`select` for a few options that should all be in view. `shown` overrules the link."""
+    value = shown or choice(name, options) or default
     st.segmented_control(
         label,
         list(options),
@@ -206,7 +213,12 @@ def bound(name: str, value: Any, resets: Sequence[str] = ()) -> dict[str, Any]:
 def change(changes: Mapping[str, list[str]], resets: Sequence[str] = ()) -> None:
     """For a callback. An empty list removes its parameter."""
     opening = st.session_state.get("_opening", {})
-    for name, texts in (opening | dict(changes) if opening.keys() & changes.keys() else changes).items():
+    kept = {name: texts for name, texts in opening.items() if name not in resets}
+    for name, texts in (
+        kept | dict(changes)
+        if opening.keys() & {*changes, *(resets if METHOD in changes else ())}
+        else changes
+    ).items():
         st.session_state.setdefault("_undrawn", {})[name] = (texts, resets)
         _set(name, texts, resets)
 

@@ -18,7 +18,7 @@ COLUMN_TITLES = {
     **{"torch_version": "PyTorch", "gpu": "Hardware", "machine_id": "Machine", "num_gpus": "GPUs"},
     **{"global_batch": "Sequences in an iteration", "created_at": "Started (UTC)"},
 }
-# With the ends of its interval further apart than this factor, a ratio says next to nothing.
+# With the ends of its interval further apart than this factor, a ratio that may be 1 says next to nothing.
 WIDEST_INTERVAL, TOO_NOISY = 3, "too noisy"
 
 
@@ -49,7 +49,7 @@ def described(row: Row) -> str:
 def interval(low: float | None, high: float) -> str | None:
     if low is None:
         return None
-    return TOO_NOISY if high > WIDEST_INTERVAL * low else f"{low:.2f}–{high:.2f}"
+    return TOO_NOISY if high > WIDEST_INTERVAL * low and low <= 1 <= high else f"{low:.2f}–{high:.2f}"
 
 
 def span(values: Iterable[float], form: str = "{:.2f}") -> str:

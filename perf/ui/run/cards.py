@@ -16,7 +16,7 @@ from perf.ui.job import draw_links
 from perf.ui.kit import access, link, report
 from perf.ui.kit.data import store
 from perf.ui.kit.text import refusal, small_print, title_of
-from perf.workload.implementations import ADAPTERS
+from perf.workload.implementations import ADAPTERS, LINEUPS, LORA
 from perf.workload.setting import Row
 
 # Every poll takes a little CPU from the benchmark.
@@ -156,7 +156,9 @@ def _draw_results(job: Job, with_chart: bool) -> None:
             if row["status"] != "ok":
                 st.text(f"{title_of(row['implementation'])}: {row['status']}. {row['message'] or ''}")
     if with_chart:
-        chart.draw([row for row in rows if row["implementation"] not in ("lora", row["baseline"])])
+        chart.draw(
+            [row for row in rows if row["implementation"] not in (*LINEUPS[LORA][:2], row["baseline"])]
+        )
     draw_links(headline["target"][1])
 
 

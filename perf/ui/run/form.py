@@ -8,10 +8,10 @@ import streamlit as st
 from perf.errors import InputError
 from perf.estimate.admission import admit
 from perf.jobs import queue
-from perf.ui import job
+from perf.ui import comparisons, job
 from perf.ui.kit import access, config_upload, fields, link
 from perf.ui.kit.text import caution, code, described, glossary, refusal, small_print, title_of
-from perf.workload.implementations import RUNNABLE
+from perf.workload.implementations import DORA, LINEUPS, LORA, RUNNABLE
 from perf.workload.models import own_config
 from perf.workload.request import SETTINGS, Device, Plan, Request, gpu_device, plan_for
 from perf.workload.setting import Row, as_text
@@ -34,15 +34,18 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
     config_upload.show()
     given = FORM.read()
     plan, problem, settled = None, None, dict[str, Any]()
+    if comparisons.method() == LORA:
+        given.setdefault("method", LORA)
     try:
+        FORM.require_numbers()
         plan = plan_for(Request(**given), device)
-        settled = plan.flags() | {"model": model_label(vars(plan.workload)), "preset": None}
+        settled = plan.flags() | {"model": model_label(vars(plan.workload)), "preset": None, "method": DORA}
         spelt = plan.flags() | {"quantization": given.get("quantization")}  # a model may have its own
         for parameter, texts in FORM.as_parameters(spelt).items():
             link.spell_out(parameter, texts)
-        if device.name != "cpu":
-            flags, _ = job.of_row({**vars(plan.workload), "gpu": device.gpu, "implementation": "peft"})
-            link.about(link.subject() | job.FORM.as_parameters(flags))
+        ours = min(plan.implementations, key=comparisons.preference)
+        flags, _ = job.of_row({**vars(plan.workload), "gpu": device.gpu, "implementation": ours})
+        link.about(link.subject() | job.FORM.as_parameters(flags))
         # A visitor's link must not make the server read its disk or the hub.
         plan = admit(plan, own_config(plan.workload.model) if access.can_change() else None)
         settled |= {"quantization": plan.workload.quantization}
@@ -62,7 +65,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
         FORM.draw_one("preset", given, settled)
     FORM.draw(FORM.names(prominent=True, without=WIDE_FIELDS), given, settled)
     usual = " · ".join(map(title_of, plan.implementations)) if plan else "Default"
-    FORM.draw_one("impl", given, settled, help=glossary(RUNNABLE), format_func=title_of, placeholder=usual)
+    FORM.draw_one("impl", given, settled, help=glossary(RUNNABLE), placeholder=usual)
     more = FORM.names(prominent=False, without=WIDE_FIELDS)
     with st.expander("More settings", expanded=any(name in given for name in more)):
         FORM.draw(more, given, settled)
@@ -96,7 +99,8 @@ def _open(device: Device) -> bool:
         if flags.get("num_gpus", 1) > 1 or flags.get("objective") == "dpo":
             st.info("A benchmark is of supervised training on one GPU, so this is not quite your job.")
         if reading.job and reading.job.ours:
-            flags["impl"] = ",".join(dict.fromkeys([reading.job.baseline, "lora", reading.job.ours]))
+            flags["impl"] = ",".join(reading.job.contenders)
+        flags["method"] = flags.get("method") if flags.get("method") in LINEUPS else None
     cleared = dict.fromkeys((*PARAMETERS, *job.PARAMETERS, *job.PAIR, "run"))
     link.open_on({**cleared, **FORM.as_parameters(flags), "run_gpu": flags.get("gpu", "").split(",")[0]})
     return not is_named

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 import streamlit as st
 
 from perf import catalog
+from perf.estimate import pricing
 from perf.estimate.wording import counted
 from perf.store import runs
 from perf.store.comparisons import Selection
@@ -21,18 +23,22 @@ from perf.workload.settings import PHASES, WORKLOAD_SETTINGS
 from perf.workload.shape import known_shape
 
 PARAMETERS = ("setup", "against", "cell")
-AXES = {"seq_len": "Sequence length", "rank": "Rank"}
+AXES = {"seq_len": "Sequence length", "batch": "Batch", "rank": "Rank", "memory": "GPU memory (GiB)"}
+SIZES = ("seq_len", "rank")  # in which a job's stored results may differ from it
 STEPS = {"seq_len": [2**n for n in range(8, 14)], "rank": [2**n for n in range(3, 9)]}
+STEPS |= {"batch": [2**n for n in range(6)], "memory": [12, 16, 24, 32, 48, 80]}
 MAX_SETUPS, MAX_POINTS = 100, 400
 # An adapter's optimizer costs little, so a result without it sits on the curve of whole steps.
 ALIKE = [
-    name for name in WORKLOAD_SETTINGS if name not in ("model", "optimizer", "upcast", "loss_tokens", *AXES)
+    name for name in WORKLOAD_SETTINGS if name not in ("model", "optimizer", "upcast", "loss_tokens", *SIZES)
 ]
 
 
 def setups() -> dict[str, Row]:
     """The stored jobs that pass the filters, and the link's, by id."""
-    names = dict.fromkeys([*comparisons.FUSED["adapter"], *link.values("implementation")])
+    names = dict.fromkeys(
+        [*sorted(comparisons.FUSED, key=comparisons.preference), *link.values("implementation")]
+    )
     frame, wanted = (
         pl.DataFrame(runs.setups(snapshot(), list(names))),
         filters.chosen() | {"source": _sources()},
@@ -75,13 +81,38 @@ def draw_setups(stored: Mapping[str, Row]) -> None:
     st.selectbox("Open a job that has stored results", list(stored), None, label, **options)
 
 
-def estimates(linked: job.LinkedJob, against: str) -> list[Row]:
-    """Of the baseline, LoRA and ours along one axis, and of the other formula at the job's own size."""
-    own, names = linked.question.job, list(dict.fromkeys([linked.baseline, "lora", linked.ours]))
-    sizes = sorted({*STEPS[against], getattr(own.workload, against)})
-    others = [each.implementation for each in own.side_by_side() if each.implementation not in names]
-    rows = [row for size in sizes for row in linked.comparisons(names, (), **{against: size})]
-    return rows + (linked.comparisons(others) if others else [])
+def own_size(reading: job.Reading, against: str) -> int | None:
+    if against == "memory":
+        return round(reading.job.question.gpu.memory_mib / 1024) if reading.job else None
+    return reading.settled.get(against)
+
+
+def estimates(linked: job.LinkedJob, against: str, own: int) -> list[Row]:
+    """Of its contenders along one axis, and of the other implementations at its own size."""
+
+    def at(size: int, names: Sequence[str]) -> list[Row]:
+        if against != "memory":
+            return linked.comparisons(names, (), **{against: size})
+        card = linked.question.gpu
+        card = card if size == own else replace(card, memory_mib=1024 * size)
+        return [{**row, against: size} for row in linked.comparisons(names, [card])]
+
+    sides = [each.implementation for each in linked.question.job.side_by_side()]
+    others = [name for name in sides if name not in linked.contenders]
+    rows = [row for size in sorted({*STEPS[against], own}) for row in at(size, linked.contenders)]
+    return rows + (at(own, others) if others else [])
+
+
+def across_the_filters(reading: job.Reading, linked: job.LinkedJob) -> list[Row]:
+    """The job on each GPU and in each precision, where the link chooses several."""
+    chosen, named = filters.chosen(), reading.given.get("gpu")
+    priced = [gpu.name for gpu in pricing.priced_gpus()]
+    gpus = [gpu for gpu in (named.split(",") if named else chosen["gpu"]) if gpu in priced]
+    precisions = [] if "precision" in reading.given else chosen["precision"]
+    if len(gpus) < 2 and len(precisions) < 2:
+        return []
+    changes = [{"precision": each} for each in precisions] or [{}]
+    return [row for change in changes for row in linked.comparisons((), gpus, **change)]
 
 
 def stored_results(reading: job.Reading, **where: Sequence[Any]) -> list[Row]:
@@ -125,13 +156,3 @@ def of_fusing(rows: Sequence[Row]) -> list[Row]:
         for row in comparisons.of_ours(rows)
         if implementation(row["implementation"]).fused or named & {row["implementation"], row["run_id"]}
     ]
-
-
-def is_on_the_pareto_front(row: Row, rows: Sequence[Row]) -> bool:
-    """Whether it is a DoRA that no other of its run matches in both time and memory, and beats in one."""
-    doras = [r for r in rows if r["run_id"] == row["run_id"] and implementation(r["implementation"]).is_dora]
-    costs = [(r["time_ms"], r["peak_mib"]) for r in doras if r["time_ms"] and r["peak_mib"]]
-    own = row["time_ms"], row["peak_mib"]
-    return own in costs and not any(
-        rival != own and rival[0] <= own[0] and rival[1] <= own[1] for rival in costs
-    )

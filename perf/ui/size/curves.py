@@ -31,7 +31,8 @@ def draw(rows: Sequence[Row], against: str, size: int, ours: str | None) -> None
     lists: dict[str, Any] = {"ticks": sizes, "domain": [sizes[0] / 1.15, sizes[-1] * 1.15]}
     lists |= charts.implementation_palette(points["implementation"])
     limits = {"speedup": pl.lit(1.0), "seconds": pl.lit(None, pl.Float64), "gib": pl.col("capacity")}
-    for column, (metric, title) in zip(st.columns(len(METRICS)), METRICS.items(), strict=True):
+    metrics = list(METRICS.items())[: 2 if against == "memory" else None]
+    for column, (metric, title) in zip(st.columns(len(metrics)), metrics, strict=True):
         shown = points.with_columns(value=metric, limit=limits[metric])
         with column:
             if shown["value"].count():

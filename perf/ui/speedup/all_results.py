@@ -13,14 +13,14 @@ from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot, store
 from perf.ui.kit.text import PHASE_TITLES, SOURCES, glossary, title_of
 from perf.ui.speedup import cards
-from perf.workload.implementations import ADAPTERS, RUNNABLE
+from perf.workload.implementations import ADAPTERS, DORA, LINEUPS, RUNNABLE
 from perf.workload.models import linear_features
 from perf.workload.setting import Row
 
 CONTROLS = ("phase", "rank", "baseline", "source", "implementation")
 PARAMETERS = (*CONTROLS, "extras")
 # Defaults never depend on the data: a link that leaves one out must keep its meaning.
-FUSED_ONES = ("fused", "fused_reuse", "fused_adapter_dropout", "paper_fused")
+FUSED_ONES = ("fused", *LINEUPS[DORA][2:], "paper_fused")
 RANKS = {"default": f"Any; the paper's {queries.LEADERBOARD_RANK}", "all": "Any"}
 EXTRAS = {"off": "Real models", "on": "Single layers and widened products too"}
 
@@ -56,8 +56,7 @@ def draw() -> None:
             **link.bound("implementation", names),
         )
         link.spell_out("implementation", names or FUSED_ONES)
-    usual = "on" if _names_a_layer() or not link.values("job") else "off"
-    extras = link.tabs("extras", "Shipped results", EXTRAS, usual) == "on"
+    extras = link.tabs("extras", "Shipped results", EXTRAS, "on" if _names_a_layer() else "off") == "on"
     where = {"phase": [phase], "source": [] if source == "all" else [source]}
     report.rows(frame := _matching(where, names or FUSED_ONES, baseline, rank, extras))
     rows = comparisons.of_frame(frame)

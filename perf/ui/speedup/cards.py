@@ -44,7 +44,7 @@ def _value(rows: Sequence[Row]) -> str:
 
 def _formula(rows: Sequence[Row]) -> str | None:
     """If they have dropout, and one formula for it."""
-    formulas = {implementation(row["implementation"]).dropout for row in rows if row["dropout"]}
+    formulas = {implementation(row["implementation"]).options.dropout for row in rows if row["dropout"]}
     return formulas.pop() if len(formulas) == 1 else None
 
 
@@ -55,6 +55,9 @@ def _meaning(rows: Sequence[Row]) -> str:
     text = f"to compare with {baselines}" if _value(rows) == TOO_NOISY else f"the speed of {baselines}"
     if rows[0]["widened"]:
         text += ", partly from widening emulated products"
+    if tuned := [row["tuned_time_ms"] / row["time_ms"] for row in rows if row["tuned_time_ms"]]:
+        form = "{:.1f}" if rows[0]["source"] == ESTIMATED else "{:.2f}"
+        text += f", and {span(tuned, form)}× that of tuned LoRA"
     others = _speaking(
         [
             other

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -14,43 +14,43 @@ from perf.store.comparisons import WITHOUT_EXTRAS, Selection
 from perf.ui import comparisons, job
 from perf.ui.kit import access, filters
 from perf.ui.kit.data import snapshot
-from perf.workload.implementations import ADAPTERS, implementation
+from perf.workload.implementations import ADAPTERS, DORA, LINEUPS, implementation
 from perf.workload.presets import PRESETS
 from perf.workload.setting import Row
-from perf.workload.settings import WORKLOAD_SETTINGS
+from perf.workload.settings import NF4, WORKLOAD_SETTINGS
 
 MAX_OWN_RUNS = 20
 FEATURED = {"model": ["Llama-3.1-8B", "Qwen2.5-1.5B"], "gpu": ["T4", "RTX 4090", "H100"]}
 # The shipped runs of this model are a grid of small sizes, for At my size. None is a job that people run.
 SIZE_GRID_MODEL = "SmolLM2-135M"
-ADAPTER = ("rank", "dropout", "quantization", "targets", "checkpointing")
-OURS = sorted({name for names in comparisons.FUSED.values() for name in names})
-BOTH_FORMULAS = ("fused_adapter_dropout", "fused_reuse")
-TIMED = (
-    "Timed: a model's forward and backward passes at rank 16, dropout 0.05{}. Estimates add the optimizer."
-)
+ADAPTER = ("rank", "dropout", "quantization", "targets", "checkpointing", "lengths")
+TIMED = "Timed: forward and backward passes at rank 16 and dropout 0.05, on {}. Estimates add the optimizer."
 
 
 @dataclass(frozen=True)
 class Kind:
     title: str
     meaning: str
-    preset: str = ""
-    baseline: str = "peft"
-    # Where a run must agree with the preset. A CPU has no time for the usual number of tokens.
+    flags: Row = field(default_factory=dict)  # a preset, and what differs from it
+    papers_baseline: str = ""
+    # Where a run must agree with those. A CPU has no time for the usual number of tokens.
     alike_in: tuple[str, ...] = ADAPTER
 
     def columns(self) -> dict[str, list[Any]]:
-        preset, settings = PRESETS[self.preset].settings, map(WORKLOAD_SETTINGS.__getitem__, self.alike_in)
-        return {s.column: [preset.get(s.name, s.default)] for s in settings} | {"phase": ["gradient", "step"]}
+        wanted = {**PRESETS[self.flags["preset"]].settings, **self.flags}
+        settings = map(WORKLOAD_SETTINGS.__getitem__, self.alike_in)
+        return {s.column: [wanted.get(s.name, s.default)] for s in settings} | {"phase": ["gradient", "step"]}
 
 
-TYPICAL = Kind("Typical fine-tune", TIMED.format(""), "typical")
-QLORA = Kind("4-bit", TIMED.format(", on a 4-bit base"), "qlora")
+PADDED = "padded batches of 8 with Alpaca's lengths, and checkpointing"
+SFT = Kind("TRL's defaults", TIMED.format(PADDED), {"preset": "sft"})
+SFT_4_BIT = Kind("4-bit", TIMED.format(f"{PADDED}, in 4 bits"), {"preset": "sft", "quantization": NF4})
+TYPICAL = Kind("Packed", TIMED.format("batches without padding"), {"preset": "typical"})
+QLORA = Kind("Packed, 4-bit", TIMED.format("batches without padding, in 4 bits"), {"preset": "qlora"})
 PAPER = Kind(
     "The paper's protocol",
     "Timed as in “Scaling DoRA”: forward and backward passes over 8 × 4096 tokens, at rank 384.",
-    "paper",
+    {"preset": "paper"},
     "peft_paper",
     (*ADAPTER, "seq_len", "batch", "grad_accum", "loss_tokens"),
 )
@@ -59,22 +59,29 @@ YOURS = Kind(
     "Your benchmarks, your imported fused runs and your estimates, each against its fairest baseline. "
     "Your other imports are on Throughput.",
 )
-KINDS = {"typical": TYPICAL, "qlora": QLORA, "paper": PAPER, "yours": YOURS}
+KINDS = {"sft": SFT, "sft4": SFT_4_BIT, "typical": TYPICAL, "qlora": QLORA, "paper": PAPER, "yours": YOURS}
 
 
 def rows(kind: Kind) -> list[Row]:
     """The user's own first, the newest first. Each of those has the estimate for its very job beside it."""
     chosen, found = filters.chosen(), []
     # The run that someone has just made shows on the opening page, whatever its settings.
-    most = {YOURS: MAX_OWN_RUNS, TYPICAL: 1}.get(kind)
-    if most and (own := runs.own(snapshot(), chosen, OURS, most)):
+    most = {YOURS: MAX_OWN_RUNS, SFT: 1}.get(kind)
+    if most and (own := runs.own(snapshot(), chosen, comparisons.FUSED, most)):
         found += _filtered(Selection(ADAPTERS, where={"run_id": own}))
-    if kind.preset:
-        where = kind.columns() | {"source": ["measured", "imported"]}
-        alike = _filtered(Selection(OURS, [kind.baseline], where, [WITHOUT_EXTRAS]))
+    if kind.flags:
+        where, lineup = kind.columns() | {"source": ["measured", "imported"]}, LINEUPS[comparisons.method()]
+        ours = [name for name in comparisons.FUSED if implementation(name).method == comparisons.method()]
+        alike = _filtered(Selection(ours, [_baseline(kind) or lineup.stock], where, [WITHOUT_EXTRAS]))
         hidden = None if SIZE_GRID_MODEL in chosen["model"] else (SIZE_GRID_MODEL, True)
-        found += [row for row in alike if (row["model"], row["shipped"]) != hidden and not _lacks_a_side(row)]
+        found += [row for row in alike if (row["model"], row["shipped"]) != hidden and row["baseline_status"]]
     found = _one_for_each_job([row for row in found if row["implementation"] != row["baseline"]])
+    if kind is not YOURS and comparisons.formula() == "peft":
+        found = [
+            r
+            for r in found
+            if not r["dropout"] or implementation(r["implementation"]).options.dropout == "peft"
+        ]
     for row in found[:MAX_OWN_RUNS]:
         if row["gpu"] in catalog.gpus():
             estimated = _estimated(*job.of_row(row), row["implementation"], row["baseline"])
@@ -91,11 +98,8 @@ def leaderboard() -> list[Row]:
     return _filtered(Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}))
 
 
-def _lacks_a_side(row: Row) -> bool:
-    """Some shipped runs time only the recommended line, or leave out PEFT's DoRA."""
-    method = implementation(row["implementation"])
-    has_other_formula = method.recompute == "auto" and comparisons.formula() != method.dropout
-    return bool(row["shipped"] and (has_other_formula or not row["baseline_status"]))
+def _baseline(kind: Kind) -> str:
+    return kind.papers_baseline if comparisons.method() == DORA else ""
 
 
 def _filtered(selection: Selection) -> list[Row]:
@@ -107,12 +111,14 @@ def _filtered(selection: Selection) -> list[Row]:
 
 
 def _one_for_each_job(found: Sequence[Row]) -> list[Row]:
-    """Of its newest run, the implementation that stands for fusing."""
+    """Of its newest run, the implementation that stands for fusing each method."""
     jobs = defaultdict(list)
+    with_fusing = {row["run_id"] for row in found if implementation(row["implementation"]).fused}
     for row in sorted(found, key=lambda row: (not row["shipped"], row["created_at"]), reverse=True):
-        jobs[tuple(row[name] for name in ("workload_id", "gpu", "machine_id", "threads", "origin"))].append(
-            row
-        )
+        own = implementation(row["implementation"])
+        if own.fused or row["run_id"] not in with_fusing:
+            place = (row[name] for name in ("workload_id", "gpu", "machine_id", "threads", "origin"))
+            jobs[*place, own.fused and own.method].append(row)
     newest = [
         _with_other_formula([r for r in each if r["run_id"] == each[0]["run_id"]]) for each in jobs.values()
     ]
@@ -131,8 +137,9 @@ def _estimated(flags: Row, pasted: str | None, ours: str = "", baseline: str = "
     with suppress(InputError):  # a model that is not known here has none
         # A stored estimate keeps its model's name alone, and a stored result its shape too.
         linked = job.resolve(flags, pasted, ours, baseline, may_read=not ours and access.can_change())
-        is_open = not ours and linked.question.job.workload.dropout and linked.ours in BOTH_FORMULAS
-        if found := linked.comparisons([*(BOTH_FORMULAS if is_open else [linked.ours]), "lora"]):
+        work, lineup = linked.question.job.workload, LINEUPS.get(linked.question.job.contender.method)
+        both = [lineup.ours(work, each) for each in comparisons.FORMULAS] if lineup and work.dropout else []
+        if found := linked.comparisons(both if both and not ours else [linked.ours]):
             return [_with_other_formula(found)]
     return []
 
@@ -143,10 +150,10 @@ def _preset_rows(kind: Kind, chosen: runs.Filters) -> list[Row]:
     def estimated(model: str, gpu: str, precision: str | None = None) -> list[Row]:
         if model not in catalog.configs():  # any other name would be looked up on the hub
             return []
-        flags = {"model": model, "gpu": gpu, "preset": kind.preset}
-        return _estimated(flags | {"precision": precision} if precision else flags, None, "", kind.baseline)
+        flags = {"model": model, "gpu": gpu, "method": comparisons.method(), **kind.flags}
+        return _estimated(flags | {"precision": precision} if precision else flags, None, "", _baseline(kind))
 
-    if kind is PAPER and (published := leaderboard()):
+    if _baseline(kind) and (published := leaderboard()):
         timed = [row for row in published if row["speedup"]]
         return published + [
             {**each, "of": row} for row in timed for each in estimated(row["model"], row["gpu"])

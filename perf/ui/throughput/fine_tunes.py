@@ -8,18 +8,17 @@ import streamlit as st
 
 from perf import catalog
 from perf.errors import InputError
-from perf.estimate.job import BASELINE, LORA, OURS, OURS_WITH_DROPOUT
-from perf.estimate.search import projected
-from perf.estimate.wording import listed
+from perf.estimate.wording import duration, listed
 from perf.importers import gpus
 from perf.ui import comparisons, job
 from perf.ui.kit import link, report
 from perf.ui.kit.text import described, title_of
 from perf.ui.throughput import FIGURES, RATES
-from perf.workload.implementations import ANY_DORA
+from perf.workload.implementations import ANY_DORA, DORA, LINEUPS, LORA
 from perf.workload.setting import Row
 from perf.workload.settings import IMPLIED, WORKLOAD_SETTINGS
 
+BASELINE = LINEUPS[DORA].stock
 SPEEDS = ("tokens_per_s_per_gpu", "samples_per_s", "time_ms")
 SETTINGS = (s.column for name, s in WORKLOAD_SETTINGS.items() if name not in ("model", "phase", "optimizer"))
 COMPARED = (*SETTINGS, "num_gpus", "global_batch")
@@ -56,28 +55,27 @@ def differences(one: Row, other: Row) -> list[str]:
     return list(filter(differ, COMPARED))
 
 
-def _estimated(run: Row) -> list[Row]:
-    """What the run does not give is as in the typical fine-tune."""
-    linked = job.resolve(*job.of_row({**run, "implementation": BASELINE}))
-    if rows := linked.comparisons([each.implementation for each in linked.question.job.side_by_side()]):
+def _estimated(run: Row, name: str) -> list[Row]:
+    """Ours comes last. What the run does not give is as in the typical fine-tune."""
+    linked = job.resolve(*job.of_row({**run, "implementation": name}))
+    if rows := linked.comparisons(list(dict.fromkeys([linked.baseline, LORA, linked.ours]))):
         return rows
     choices = gpus.choices(run["gpu"] or "")
     raise InputError(f"The GPU may be {' or '.join(choices)}." if choices else linked.why_no_estimate())
 
 
-def _sentence(own: Mapping[str, float], costs: Mapping[str, float], unlike: Sequence[str]) -> str:
+def _sentence(own: Mapping[str, float], times: Mapping[str, float], unlike: Sequence[str]) -> str:
     if len(own) == 2:
         text = f"your DoRA run takes {own[BASELINE] / own[LORA]:.2f}× the time of your LoRA run."
+        if times:
+            text += f" The estimate for the same two is ≈{times[BASELINE] / times[LORA]:.1f}×."
     elif unlike:
         text = f"your LoRA and DoRA runs differ in {listed(unlike)}, so they give no ratio."
     else:
         text = f"no {'DoRA' if LORA in own else 'LoRA'} run is imported to compare with."
-    if OURS in costs:
-        gains = [
-            f"{costs[BASELINE] / costs[name]:.1f}×" for name in (OURS, OURS_WITH_DROPOUT) if name in costs
-        ]
-        text += f" Fused, DoRA would be an estimated {gains[0]} as fast"
-        text += f"; with adapter-only dropout, {gains[1]}." if gains[1:] else "."
+    if times:
+        stock, *_, ours = times
+        text += f" Fusing is estimated at ≈{times[stock] / times[ours]:.1f}× the speed of {title_of(stock)}."
     return text
 
 
@@ -92,29 +90,30 @@ def draw(jobs: Mapping[str, Sequence[Row]]) -> None:
     exponent = 1 if rate == "time_ms" else -1  # a cost is in proportion to a step's time
     own, estimates, notes = {name: run[rate] ** exponent for name, run in pair.items()}, [], []
     try:
-        estimates = _estimated(next(iter(pair.values())))
+        estimates = _estimated(*next((run, name) for name, run in pair.items()))
     except InputError as error:
         notes = [f"There is no estimate. {error} You can correct an import on the Import page."]
     # The run itself shows that the job fits.
     times = {row["implementation"]: row["estimate"].step_ms for row in estimates}
-    costs = own | {name: projected(ms, own, times) for name, ms in times.items() if name not in (*own, LORA)}
     with answer:
         unlike = differences(doras[0], loras[0]) if doras and loras else []
-        report.answer(f"For {title}, {_sentence(own, costs, unlike)}")
+        report.answer(f"For {title}, {_sentence(own, times, unlike)}")
 
     def card(name: str) -> report.Figure:
-        source = "imported" if name in own else "estimated"
-        value = f"{FIGURES[rate][1]}".format(costs[name] ** exponent)
+        """An estimate is of a step, which a rate cannot be turned into without the run's own tokens."""
+        estimate = f"≈{duration(times[name] / 1000)}" if name in times else ""
+        if name not in own:
+            return report.Figure(estimate, title_of(name), "A step, estimated", "estimated")
+        source = f"{RATES[rate]}, imported.{estimate and f' A step is estimated at {estimate}.'}"
         return report.Figure(
-            value if name in own else f"≈{value}", title_of(name), f"{RATES[rate]}, {source}", source
+            f"{FIGURES[rate][1]}".format(pair[name][rate]), title_of(name), source, "imported"
         )
 
-    report.figures(list(map(card, costs)))
+    report.figures(list(map(card, dict.fromkeys([*own, *times]))))
     report.note(*notes)
-    for row in [row for row in estimates if row["implementation"] in (OURS, OURS_WITH_DROPOUT)][-1:]:
+    for row in estimates[-1:]:
         report.note(
             f"The estimate is of {described(row)}. Your DoRA is taken to be PEFT's.",
-            comparisons.unscaled(row),
             comparisons.error_of(row),
         )
         job.draw_links(row["target"][1])
