@@ -11,8 +11,10 @@ class InputError(ValueError):
 
 
 def close_names(name: str, known: Iterable[str]) -> list[str]:
-    by_lowercase = {option.lower(): option for option in known}
-    return [by_lowercase[match] for match in get_close_matches(name.lower(), by_lowercase, cutoff=0.5)]
+    """Those that it is a part of, or else those spelt alike: A100 is meant as A100 40GB, and not as H100."""
+    name, by_lowercase = name.lower(), {option.lower(): option for option in known}
+    longer = [option for option in by_lowercase if len(name) > 2 and name in option]
+    return [by_lowercase[match] for match in longer or get_close_matches(name, by_lowercase, cutoff=0.5)]
 
 
 def unknown_name(kind: str, name: str, known: Collection[str], detail: str = "") -> InputError:

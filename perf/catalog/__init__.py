@@ -77,6 +77,12 @@ def find(text: str) -> str | None:
     return {_untuned(other): name for other, name in names.items()}.get(_untuned(text))
 
 
+def config_of(text: str) -> dict[str, Any] | None:
+    """As `find`, and also by the Hugging Face id of a model that `run` cannot build without the hub."""
+    by_id = {_untuned(config["hub_id"]): config for config in configs().values() if "hub_id" in config}
+    return configs().get(find(text) or "") or by_id.get(_untuned(text))
+
+
 def _untuned(name: str) -> str:
     return name.strip().lower().replace("-instruct", "")
 

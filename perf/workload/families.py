@@ -80,6 +80,9 @@ BIASED_ATTENTION, PARTLY_ROTATED = ("qwen2",), ("phi3",)
 # Their activation is a formula of many operations, which saves about so many more tensors in fp32.
 ACTIVATIONS_IN_PYTHON = {"apertus": 2, "gpt2": 3, "gptj": 3, "phi": 3}
 ALWAYS_A_SHARED_EXPERT = ("llama4_text",)
+# PEFT 0.22 takes all-linear, and the names of an MLP's layers, to include routed experts, but not here.
+EXPERTS_LEFT_ALONE = ("gpt_oss", "granitemoe", "qwen3_5_moe_text", "llama4_text", "phimoe")
+ROUTER_LEFT_ALONE = ("gpt_oss", "granitemoe", "qwen3_5_moe_text")
 # Linear layers go by Llama's names, but in these families. Several that share a name are one fused layer.
 LLAMAS_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 OTHER_NAMES = {

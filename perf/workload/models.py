@@ -16,6 +16,10 @@ from perf import catalog
 from perf.errors import InputError, unknown_name
 
 MODEL_HINT = "A model is a catalog name, linear-<in>x<out>, a Hugging Face id or a folder."
+ANY_OTHER_MODEL = (
+    "For any other model, give --model its whole Hugging Face id, as in Qwen/Qwen3-8B, or a folder that "
+    "holds its config.json. No weights are needed."
+)
 HUB_ID = r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}"
 MAX_CONFIG_BYTES = 2**22
 HUB_SECONDS = 8
@@ -56,12 +60,13 @@ def runnable_name(text: str) -> str:
 
 
 def unknown_model(name: str, detail: str = "") -> InputError:
-    return unknown_name("model", name, [*catalog.models(), "linear-4096x4096"], f"{MODEL_HINT} {detail}")
+    hint = MODEL_HINT if name.lower().startswith("linear") else ANY_OTHER_MODEL
+    return unknown_name("model", name, [*catalog.models(), "linear-4096x4096"], f"{hint} {detail}")
 
 
 def own_config(model: str) -> Any:
     """None for a model whose name gives its shape."""
-    named = linear_features(model) or catalog.find(model)
+    named = linear_features(model) or catalog.config_of(model)
     return None if named and not folder_of(model) else _read_config(model)
 
 
@@ -98,9 +103,8 @@ def parse_config(text: str) -> Any:
 
 
 def _download_config(name: str) -> str:
-    hint = "A model is a catalog name, a Hugging Face id, a folder or a config.json."
     if not re.fullmatch(HUB_ID, name):
-        raise unknown_name("model", name, catalog.configs(), hint)
+        raise unknown_name("model", name, catalog.configs(), ANY_OTHER_MODEL)
     download = _hub_download(name, int(time.monotonic() // 60))
     if not download.done():
         raise InputError(f"Hugging Face gave no answer about {name} in {HUB_SECONDS} s. Try again soon.")
@@ -110,7 +114,8 @@ def _download_config(name: str) -> str:
             raise InputError(
                 f"{name} is gated. Accept its terms, and log in with `hf auth login`."
             ) from error
-        raise unknown_name("model", name, catalog.configs(), f"{hint} Hugging Face says: {cause}") from error
+        detail = f"{ANY_OTHER_MODEL} Hugging Face says: {cause}"
+        raise unknown_name("model", name, catalog.configs(), detail) from error
     return download.result()
 
 

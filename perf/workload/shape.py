@@ -69,6 +69,7 @@ class Linear:
     outputs: int
     copies: int = 1  # experts
     used: int = 1  # by one token
+    is_module: bool = True  # or else a bare weight, which no target names
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Block:
     def adapted(self, targets: str | None = None) -> list[Linear]:
         """Routed experts are one stacked tensor, which PEFT's DoRA does not adapt."""
         names = target_names(targets)
-        return [m for m in self.linears if m.copies == 1 and (not names or m.name in names)]
+        return [m for m in self.linears if m.is_module and m.copies == 1 and (not names or m.name in names)]
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,13 @@ class Shape:
     def experts(self) -> int:
         return max((matrix.copies for block in self.blocks for matrix in block.linears), default=1)
 
+    def targeted_experts(self, targets: str | None) -> set[str]:
+        """The routed experts' layers that PEFT takes these targets to mean."""
+        if self.family in families.EXPERTS_LEFT_ALONE:
+            return set()
+        routed = {m.name for block in self.block_counts() for m in block.linears if m.copies > 1}
+        return routed & (target_names(targets) or routed)
+
 
 def target_names(targets: str | None) -> set[str]:
     """Empty for every linear layer."""
@@ -139,7 +147,7 @@ def known_shape(model: str, stored: str | None = None) -> Shape | None:
     if features := linear_features(model):
         return Shape((Block((Linear("linear", *features),)),))
     try:
-        config = json.loads(stored) if stored else catalog.configs().get(catalog.find(model) or "")
+        config = json.loads(stored) if stored else catalog.config_of(model)
         return shape_of(config) if config else None
     except ValueError:
         return None
@@ -177,11 +185,10 @@ def shape_of(config: Any) -> Shape:
         size["shared_experts"] = 1
 
     kinds = list(zip(_attention_kinds(config, size, family), _routed_layers(config, size), strict=True))
-    names = families.layer_names(family)
     if family == "gemma4_text":
         blocks = tuple(_gemma_4_block(config, size, index, kind) for index, (kind, _) in enumerate(kinds))
     else:
-        of_kind = {kind: _block(size, *kind, gated, names) for kind in set(kinds)}
+        of_kind = {kind: _block(size, *kind, gated, family) for kind in set(kinds)}
         blocks = tuple(of_kind[kind] for kind in kinds)
     # It is one more block like the last, behind a projection of the hidden state and the next token together.
     joining = Linear("eh_proj", 2 * size["hidden"], size["hidden"])
@@ -204,7 +211,7 @@ def layer_count(config: Mapping[str, Any]) -> int:
 
 def layers_if_cut(job: Mapping[str, Any], config: Mapping[str, Any]) -> int | None:
     """Of a job in `dorabench.json`, whose model may have lost layers in its config or after loading."""
-    whole = catalog.configs().get(catalog.find(job["model"]) or "", config)
+    whole = catalog.config_of(job["model"]) or config
     depth = job.get("depth") or layer_count(config)
     return depth if 0 < depth < layer_count(whole) else None
 
@@ -287,10 +294,8 @@ def _attention_kinds(config: Mapping[str, Any], size: Mapping[str, int], family:
     ]
 
 
-def _block(
-    size: Mapping[str, int], attention: str, routed: bool, gated: bool, renamed: Mapping[str, str]
-) -> Block:
-    hidden = size["hidden"]
+def _block(size: Mapping[str, int], attention: str, routed: bool, gated: bool, family: str) -> Block:
+    hidden, renamed = size["hidden"], families.layer_names(family)
 
     def ffn(width: int, copies: int = 1, used: int = 1) -> list[Linear]:
         names = ("gate_proj", "up_proj") if gated else ("up_proj",)
@@ -301,7 +306,7 @@ def _block(
     if routed:
         each = size["expert_ffn"] or size["ffn"] or 4 * hidden
         shared = size["shared_ffn"] or size["shared_experts"] * each
-        router = Linear("gate", hidden, size["experts"])
+        router = Linear("gate", hidden, size["experts"], is_module=family not in families.ROUTER_LEFT_ALONE)
         feed_forward = [router, *ffn(each, size["experts"], size["chosen_experts"]), *ffn(shared)]
         width = size["chosen_experts"] * each + shared
     else:
@@ -329,7 +334,7 @@ def _gemma_4_block(config: Mapping[str, Any], size: Mapping[str, int], index: in
     if index >= size["layers"] - size["num_kv_shared_layers"]:
         own["ffn"] *= 2 if config.get("use_double_wide_mlp") else 1
         unused = {"k_proj", "v_proj"}
-    block, width = _block(own, attention, False, True, {}), size["hidden_size_per_layer_input"]
+    block, width = _block(own, attention, False, True, ""), size["hidden_size_per_layer_input"]
     last = [
         Linear("per_layer_input_gate", size["hidden"], width),
         Linear("per_layer_projection", width, size["hidden"]),
