@@ -3,29 +3,32 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from perf.errors import InputError
+from perf.record_format import RECORD_NAME, VERSION_KEY
+from perf.workload.configs import record
 from perf.workload.configs.file import Choice, ConfigFile
 from perf.workload.configs.other_keys import NAME_THE_FLAGS, note_other_keys
+from perf.workload.configs.sharding import SHARDING_FLAGS
 from perf.workload.configs.tools import TOOLS
 from perf.workload.implementations import FULL_TRAINING
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.presets import PRESETS
 from perf.workload.request import inapplicable
 from perf.workload.setting import KIND_IN_WORDS, as_text, flag
-from perf.workload.settings import ONLY_FOR_ADAPTERS, WORKLOAD_SETTINGS
+from perf.workload.settings import FUSED_LOSS, ONLY_FOR_ADAPTERS, WORKLOAD_SETTINGS
 
 MAX_BYTES = 2**20
 # Each alias can multiply a file's size.
 MAX_ALIASES = 24
 FALLBACK_PRESET = "typical"
 KNOWN = (
-    "PEFT's adapter_config.json, ms-swift's args.json, "
+    f"{RECORD_NAME}, PEFT's adapter_config.json, ms-swift's args.json, "
     "or the YAML of axolotl, LLaMA-Factory, TRL or torchtune"
 )
 TAKEN, ASSUMED, OVERRIDDEN, NOT_MODELLED = "Taken", "Assumed", "Overridden", "Not modelled"
@@ -43,6 +46,7 @@ class Reading(NamedTuple):
     findings: list[Finding]
     heading: str
     tool: str  # of the last file that is a trainer's
+    model_config: str | None = None  # as JSON, of a recorded model that the catalog lacks
 
     def in_brief(self) -> str:
         left_out = "; ".join(one.setting for one in self.findings if one.status == NOT_MODELLED)
@@ -60,15 +64,21 @@ class Reading(NamedTuple):
 
 
 def load(paths: Iterable[Path]) -> list[ConfigFile]:
-    """An adapter's folder stands for its adapter_config.json."""
     files = []
-    for path in (path / "adapter_config.json" if path.is_dir() else path for path in paths):
+    for path in map(_file_of, paths):
         try:
             with path.open("rb") as opened:
                 files.append(parse(path.name, opened.read(MAX_BYTES + 1)))
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     return files
+
+
+def _file_of(path: Path) -> Path:
+    """A folder stands for its record, which says more, or else for its adapter's config."""
+    if not path.is_dir():
+        return path
+    return path / (RECORD_NAME if (path / RECORD_NAME).exists() else "adapter_config.json")
 
 
 def parse(name: str, content: bytes) -> ConfigFile:
@@ -86,6 +96,8 @@ def parse(name: str, content: bytes) -> ConfigFile:
         ) from error
 
     file = ConfigFile(name, document if isinstance(document, dict) else {})
+    if file.has(VERSION_KEY):
+        return record.read(name, document)
     tool = next((tool for tool in TOOLS if tool.wrote(file)), None)
     if tool is None:
         hint = (
@@ -129,14 +141,26 @@ def apply(files: Sequence[ConfigFile], flags: Mapping[str, Any], for_plan: bool 
     result: dict[str, Any] = {"preset": preset}
     findings = []
     if for_plan:
-        _refuse_what_is_not_planned_for(files)
-        for name, (value, source) in (entry for file in files for entry in file.planned.items()):
-            result[name] = value
-            findings.append(Finding(OVERRIDDEN if name in given else TAKEN, _pair(name, value), source))
+        _refuse_what_is_not_planned_for(files, given)
         given = {"phase": "step"} | given  # a config describes whole steps
+    method = files[-1].method
+    if "method" in given:
+        findings.append(Finding(OVERRIDDEN, "method", "--method is given"))
+    elif for_plan or method.value != FULL_TRAINING:
+        result["method"] = method.value
+        findings.append(Finding(TAKEN, _pair("method", method.value), method.source))
+    if (key := next((file.packed_by for file in files if file.packed_by), None)) and "lengths" in given:
+        if "examples" in given:
+            raise InputError(f"With {key}, a sequence holds many examples. Give the budget as --tokens.")
+        findings.append(
+            Finding(OVERRIDDEN, f"--lengths {given.pop('lengths')}", f"{key} fills every sequence")
+        )
     unused = set(inapplicable(given))
-    if (result | given).get("impl") == FULL_TRAINING:
+    if FULL_TRAINING in ((result | given).get("method"), given.get("impl")):
         unused |= ONLY_FOR_ADAPTERS
+    # Liger brings its own loss, so a flag for either replaces what a file says of both.
+    if given.get("loss", FUSED_LOSS) != FUSED_LOSS or given.get("liger"):
+        unused |= {"liger", "loss"} - given.keys()
     for name in (name for name in WORKLOAD_SETTINGS if name not in unused):
         if name in given and name in chosen:
             findings.append(Finding(OVERRIDDEN, name, f"{flag(name)} is given"))
@@ -147,23 +171,41 @@ def apply(files: Sequence[ConfigFile], flags: Mapping[str, Any], for_plan: bool 
             findings.append(Finding(status, _pair(name, result[name]), source))
         elif name not in given:
             findings += _unstated(name, preset, by_preset)
+    if for_plan:
+        for name, (value, source, _) in _planned(files, result | given, unused).items():
+            result[name] = value
+            findings.append(Finding(OVERRIDDEN if name in given else TAKEN, _pair(name, value), source))
     omissions = [
-        one for file in files for one in file.not_modelled if one.in_a_plan == "noted" or not for_plan
+        one for file in files for one in file.not_modelled if one.in_a_plan != "modelled" or not for_plan
     ]
     findings += [Finding(NOT_MODELLED, one.what, one.why) for one in omissions]
-    if (by_preset | given).get("lengths", FULL_LENGTH) == FULL_LENGTH:
+    if "lengths" not in result and (by_preset | given).get("lengths", FULL_LENGTH) == FULL_LENGTH:
         why = "every sequence has the full length, which is often only a cap; --lengths changes that"
         findings.append(Finding(ASSUMED, "no padding", why))
     heading = " ".join(f"{file.name} is a config of {file.tool}." for file in files)
     tools = [file.tool for file in files if file.tool != "PEFT"]
-    return Reading(result | given, findings, heading, tools[-1] if tools else "")
+    model_config = chosen["model"][1].model_config if "model" in chosen and "model" not in given else None
+    return Reading(result | given, findings, heading, tools[-1] if tools else "", model_config)
 
 
-def _refuse_what_is_not_planned_for(files: Sequence[ConfigFile]) -> None:
+def _planned(files: Sequence[ConfigFile], flags: Mapping[str, Any], unused: Set[str]) -> dict[str, Choice]:
+    """A flag that names one kind of sharding replaces the other kind too."""
+    planned = {name: choice for file in files for name, choice in file.planned.items()}
+    replaced = set(SHARDING_FLAGS) if flags.keys() & SHARDING_FLAGS else set()
+    job = {name: choice.value for name, choice in planned.items()} | dict(flags)
+    return {
+        name: choice
+        for name, choice in planned.items()
+        if name not in {*unused, *replaced} and choice.holds(job)
+    }
+
+
+def _refuse_what_is_not_planned_for(files: Sequence[ConfigFile], given: Mapping[str, Any]) -> None:
     for file in files:
-        for what, why, in_a_plan in file.not_modelled:
-            if in_a_plan == "refused":
-                raise InputError(f"{file.name} cannot be planned for, because of {what}: {why}.")
+        for what, why, in_a_plan, settled_by in file.not_modelled:
+            if in_a_plan == "refused" and not given.keys() & settled_by:
+                remedy = f" Give {' or '.join(map(flag, settled_by))}." if settled_by else ""
+                raise InputError(f"{file.name} cannot be planned for, because of {what}: {why}.{remedy}")
 
 
 def _unstated(name: str, preset: str, by_preset: Mapping[str, Any]) -> list[Finding]:

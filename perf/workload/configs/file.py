@@ -2,13 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from perf import catalog
 from perf.workload.implementations import FULL_TRAINING
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.models import HUB_ID, folder_of
-from perf.workload.settings import NF4
+from perf.workload.settings import ADAMW_8BIT, ADAMW_BF16, FUSED_LOSS, NF4
 from perf.workload.shape import ALL_LINEAR
 
 OFF = (None, False, "", "false", "none", "no", "off", "null")
@@ -18,6 +19,7 @@ EMBEDDINGS_AND_HEAD = {"embed_tokens", "lm_head", "wte", "wpe"}
 class Choice(NamedTuple):
     value: Any
     source: str  # the key that states it, or why it is assumed
+    holds: Callable[[Mapping[str, Any]], bool] = lambda flags: True  # given the job's other flags
 
 
 class Omission(NamedTuple):
@@ -26,13 +28,14 @@ class Omission(NamedTuple):
     what: str
     why: str
     in_a_plan: Literal["noted", "modelled", "refused"] = "noted"
+    settled_by: tuple[str, ...] = ()  # the flags of which any one lifts the refusal
 
 
 class ConfigFile:
     """Keys of nested sections are dotted, as in `model.lora_rank`."""
 
     def __init__(self, name: str, document: Mapping[Any, Any]) -> None:
-        self.name, self.tool = name, ""
+        self.name, self.tool, self.document = name, "", document
         self.values: dict[str, Any] = {}
         for key, value in document.items():
             inner = value if isinstance(value, Mapping) else {}
@@ -42,7 +45,10 @@ class ConfigFile:
         self.stated: dict[str, Choice] = {}
         self.defaults: dict[str, Choice] = {}
         self.not_modelled: list[Omission] = []
-        self.planned: dict[str, Choice] = {}  # flags that only `plan` has
+        self.planned: dict[str, Choice] = {}  # flags that only `plan` gets
+        self.method = Choice(FULL_TRAINING, "it names no adapter")
+        self.packed_by: str | None = None
+        self.model_config: str | None = None  # as JSON
 
     def has(self, *keys: str) -> bool:
         return any(key in self.values for key in keys)
@@ -74,11 +80,12 @@ class ConfigFile:
         elif default is not None:
             self.assume(setting, default)
 
-    def leave_out(self, key: str, why: str, in_a_plan: Any = "noted") -> None:
+    def leave_out(self, key: str, why: str, in_a_plan: Any = "noted", *settled_by: str) -> None:
         self.unread.discard(key)
         value = self.values.get(key)
         shown = value if isinstance(value, str) and len(value) < 60 else reprlib.repr(value)
-        self.not_modelled.append(Omission(key if value is None else f"{key}: {shown}", why, in_a_plan))
+        what = key if value is None else f"{key}: {shown}"
+        self.not_modelled.append(Omission(what, why, in_a_plan, settled_by))
 
     def take_objective(self, key: str, objective: str) -> None:
         """For anything but supervised training."""
@@ -128,20 +135,53 @@ class ConfigFile:
         if is_on(self.get(double, double_by_default)):
             self.leave_out(double, "double quantization is on; without it a weight takes 0.4 bits more")
 
-    def note_method(self, dora_key: str, has_adapter: bool = True) -> None:
-        if not has_adapter:
+    def take_optimizer(self, key: str) -> None:
+        """After the method. A paged one holds the same state, until memory runs out."""
+        name = self.word(key)
+        if re.search(r"adamw_?(bnb_|torch_)?8bit$", name):
+            self.state("optimizer", ADAMW_8BIT, key)
+        elif name and not re.search(r"adamw?(_torch(_fused)?|_32bit|32bit|_hf)?$", name):
+            self.leave_out_optimizer(key)
+
+    def leave_out_optimizer(self, key: str) -> None:
+        """Its state is most of a full training's memory, and little of an adapter's."""
+        in_a_plan = "refused" if self.method.value == FULL_TRAINING else "noted"
+        self.leave_out(key, "the step phase uses AdamW", in_a_plan, "optimizer")
+
+    def keep_no_fp32_weights(self, why: str) -> None:
+        """PyTorch's AdamW keeps its state in the dtype of what it trains, which halves a full training."""
+        if "optimizer" not in self.stated:
+            self.planned["optimizer"] = Choice(ADAMW_BF16, why, _trains_all_in_bf16)
+
+    def take_liger(self, key: str) -> None:
+        """After the objective. The setting includes Liger's loss, which DPO cannot use."""
+        if self.is_on(key) and "objective" in self.planned:
+            self.leave_out(key, "transformers' own layers run")
+        elif self.is_on(key):
+            self.state("liger", True, key)
+            self.state("loss", FUSED_LOSS, key)
+
+    def take_packing(self, *keys: str) -> None:
+        for key in filter(self.is_on, keys):
+            self.packed_by = key
+            self.state("lengths", FULL_LENGTH, key)
+
+    def take_method(self, dora_key: str, has_adapter: bool = True) -> None:
+        if has_adapter:
+            is_dora = self.is_on(dora_key)
+            self.method = Choice("dora", dora_key) if is_dora else Choice("lora", f"{dora_key} is off")
+        else:
             why = "it names no LoRA adapter; one is measured in its place"
             self.not_modelled.append(Omission("full training", why, "modelled"))
-            self.planned["impl"] = Choice(FULL_TRAINING, "it names no adapter")
-        elif not self.is_on(dora_key):
-            why = f"{dora_key} is off, so the lora row is this job, and the others are what DoRA would cost"
-            self.not_modelled.append(Omission("plain LoRA", why, "modelled"))
-            self.planned["impl"] = Choice("lora", f"{dora_key} is off")
 
     def require_method(self, key: str, default: str, *known: str) -> str:
         if (method := self.word(key, default)) not in known:
             self.leave_out(key, "only LoRA, DoRA and full training are known", "refused")
         return method
+
+
+def _trains_all_in_bf16(flags: Mapping[str, Any]) -> bool:
+    return FULL_TRAINING in (flags["method"], flags.get("impl")) and flags.get("precision", "bf16") == "bf16"
 
 
 def is_on(value: Any) -> bool:

@@ -1,18 +1,31 @@
 """Each tool's keys and defaults. docs/your-job.md names the versions that they are from."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from perf import catalog
 from perf.errors import InputError
-from perf.workload.configs.file import ConfigFile, Omission
+from perf.workload.configs.file import Choice, ConfigFile, Omission, is_on
 from perf.workload.configs.other_keys import NOT_NF4
+from perf.workload.configs.sharding import OFFLOADED, has_fp32_weights, take_sharding
 from perf.workload.models import folder_of
-from perf.workload.settings import ADAMW_8BIT, CHUNKED_LOSS, FUSED_LOSS, NF4, SAME_AS_BASE
+from perf.workload.settings import CHUNKED_LOSS, FUSED_LOSS, NF4, PLAIN_LOSS, SAME_AS_BASE
 from perf.workload.shape import ALL_LINEAR
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+WHOLE_LOGITS = "it computes whole logits, so it is taken for the plain loss, which needs more"
+# By class: the nearest loss here, and how it differs. The last three came after torchtune 0.6.1.
+TORCHTUNE_LOSSES = {
+    "CrossEntropyLoss": (PLAIN_LOSS, ""),
+    "CEWithChunkedOutputLoss": (PLAIN_LOSS, WHOLE_LOGITS),
+    **dict.fromkeys(
+        ("LinearCrossEntropyLoss", "ChunkedCrossEntropyLoss"),
+        (CHUNKED_LOSS, "it recomputes no chunk, so it keeps up to 4 bytes a logit that are not counted"),
+    ),
+    "LigerLinearCrossEntropyLoss": (FUSED_LOSS, ""),
+}
 
 
 def _peft_targets(file: ConfigFile, key: str) -> None:
@@ -27,16 +40,10 @@ def _trainer_batches(file: ConfigFile) -> None:
     file.take("grad_accum", "gradient_accumulation_steps", default=1)
 
 
-def _optimizer(file: ConfigFile, key: str) -> None:
-    """Any other is left for `other_keys`. A paged one holds the same state, until memory runs out."""
-    if re.search(r"adamw_?(bnb_|torch_)?8bit$", str(file.values.get(key)).lower()):
-        file.get(key)
-        file.state("optimizer", ADAMW_8BIT, key)
-
-
-def _loss(file: ConfigFile, loss: str, *keys: str) -> None:
-    for key in filter(file.is_on, keys):
-        file.state("loss", loss, key)
+def _trainer_optimizer(file: ConfigFile, key: str, loads_in_half: bool) -> None:
+    file.take_optimizer(key)
+    if loads_in_half and not has_fp32_weights(file):
+        file.keep_no_fp32_weights(f"{file.tool} trains the weights in the dtype that it loads them in")
 
 
 def _peft(file: ConfigFile) -> None:
@@ -50,7 +57,7 @@ def _peft(file: ConfigFile) -> None:
     _peft_targets(file, "target_modules")
     if file.word("task_type", "causal_lm") != "causal_lm":
         file.leave_out("task_type", "a causal language model's loss is measured")
-    file.note_method("use_dora")
+    file.take_method("use_dora")
 
 
 def _axolotl(file: ConfigFile) -> None:
@@ -66,10 +73,11 @@ def _axolotl(file: ConfigFile) -> None:
     file.take("seq_len", "sequence_len", default=512)
     file.take("batch", "micro_batch_size", default=1)
     file.take("grad_accum", "gradient_accumulation_steps", default=1)
+    file.take_packing("sample_packing")
     file.take("checkpointing", "gradient_checkpointing", default=False)
     if re.search("offload|unsloth", file.word("gradient_checkpointing")):
         file.state("checkpointing", True, "gradient_checkpointing")
-        file.leave_out("gradient_checkpointing", "activations stay on the device")
+        file.leave_out("gradient_checkpointing", OFFLOADED, "refused")
 
     # bf16 is auto by default, which is what the typical preset does too.
     automatic = file.word("bf16", "auto") == "auto"
@@ -90,12 +98,31 @@ def _axolotl(file: ConfigFile) -> None:
     if any(file.get(f"lora_{part}_kernel") is not False for part in ("mlp", "qkv", "o")):
         why = "the baselines here are PEFT's own LoRA and DoRA"
         file.not_modelled.append(Omission("axolotl's LoRA kernels", why))
-    _optimizer(file, "optimizer")
-    _loss(file, CHUNKED_LOSS, "chunked_cross_entropy")
-    _loss(file, FUSED_LOSS, "liger_fused_linear_cross_entropy", "cut_cross_entropy")
     if file.is_on("rl"):
         file.take_objective("rl", file.word("rl"))
-    file.note_method("peft_use_dora", has_adapter=adapter in ("lora", "qlora"))
+    _axolotl_kernels(file)
+    file.assume("upcast", False, "axolotl casts norms and embeddings back to the model's dtype")
+    file.take_method("peft_use_dora", has_adapter=adapter in ("lora", "qlora"))
+    take_sharding(file)
+    _trainer_optimizer(file, "optimizer", loads_in_half=True)
+
+
+def _axolotl_kernels(file: ConfigFile) -> None:
+    """A plug-in's keys do nothing unless it is listed."""
+    plugins = {path.rpartition(".")[2] for path in _texts(file.get("plugins"))}
+    if others := plugins - {"CutCrossEntropyPlugin", "LigerPlugin"}:
+        file.not_modelled.append(Omission(", ".join(sorted(others)), "these plug-ins are not understood"))
+    if file.is_on("chunked_cross_entropy"):
+        file.leave_out("chunked_cross_entropy", WHOLE_LOGITS)
+    if "objective" in file.planned:  # it has a loss of its own
+        return
+    if "CutCrossEntropyPlugin" in plugins and is_on(file.get("cut_cross_entropy", True)):
+        file.state("loss", FUSED_LOSS, "the Cut Cross Entropy plug-in")
+    if "LigerPlugin" in plugins and file.is_on("liger_fused_linear_cross_entropy"):
+        file.state("loss", FUSED_LOSS, "liger_fused_linear_cross_entropy")
+    if "LigerPlugin" in plugins and "loss" in file.stated and file.is_on("liger_rms_norm"):
+        file.get("liger_rope")
+        file.state("liger", True, "liger_rms_norm")
 
 
 def _llama_factory(file: ConfigFile) -> None:
@@ -116,6 +143,8 @@ def _llama_factory(file: ConfigFile) -> None:
     file.take_precision(bf16=("bf16", "pure_bf16"), fp16=("fp16",))
     if file.is_on("pure_bf16"):
         file.state("adapter_precision", SAME_AS_BASE, "pure_bf16")
+    elif "precision" not in file.stated:
+        file.assume("autocast", False, "neither bf16 nor fp16 is on")
 
     by_bitsandbytes = file.word("quantization_method", "bnb") in ("bnb", "bitsandbytes")
     if file.word("quantization_bit") == "4" and by_bitsandbytes:
@@ -124,14 +153,17 @@ def _llama_factory(file: ConfigFile) -> None:
         )
     elif file.is_on("quantization_bit"):
         file.leave_out("quantization_bit", NOT_NF4, "refused")
-    _optimizer(file, "optim")
-    _loss(file, FUSED_LOSS, "enable_liger_kernel")
-    if file.is_on("enable_liger_kernel"):
-        file.leave_out("enable_liger_kernel", "its loss is measured, but transformers' own layers run")
     if file.word("stage", "sft") not in ("sft", "pt"):
         file.take_objective("stage", file.word("stage"))
+    packs_by_default = file.word("stage") == "pt" and file.get("packing") is None
+    file.take_packing("stage" if packs_by_default else "packing", "neat_packing")
+    file.take_liger("enable_liger_kernel")
     file.assume("upcast", False)
-    file.note_method("use_dora", file.require_method("finetuning_type", "lora", "lora", "full") == "lora")
+    file.take_method("use_dora", file.require_method("finetuning_type", "lora", "lora", "full") == "lora")
+    take_sharding(file)
+    _trainer_optimizer(file, "optim", loads_in_half=file.is_on("pure_bf16"))
+    for key in filter(file.is_on, ("use_adam_mini", "use_muon")):
+        file.leave_out_optimizer(key)
 
 
 def _trl(file: ConfigFile) -> None:
@@ -142,25 +174,31 @@ def _trl(file: ConfigFile) -> None:
     file.take("seq_len", "max_length", "max_seq_length", default=1024)
     _trainer_batches(file)
     file.take("checkpointing", "activation_checkpointing", "gradient_checkpointing", default=True)
+    if file.has("max_length") and file.get("max_length") is None:
+        file.leave_out("max_length", "without one, no example is cut", "refused", "seq_len")
+    file.take_packing("packing")
+    file.take_method("use_dora", has_adapter=file.is_on("use_peft"))
 
-    dtype_key = file.first("dtype", "torch_dtype") or "dtype"
-    stored = DTYPES.get(file.word(dtype_key, "float32"))
+    dtype_key = file.first("model_init_kwargs.dtype", "dtype", "torch_dtype")
+    stored = DTYPES.get(file.word(dtype_key)) if dtype_key else "fp32"  # auto is taken for half precision
     file.take_precision(bf16=("bf16",), fp16=("fp16",))
     if "precision" not in file.stated and file.get("bf16") is None:
         file.assume("precision", "bf16")
-    elif "precision" not in file.stated and stored:  # no autocast, so it computes as it is stored
-        file.state("precision", stored, f"bf16 and {dtype_key}")
-    precision = (file.defaults | file.stated).get("precision")
-    if stored and precision and precision.value != "fp32":
-        keep = file.state if file.has(dtype_key) else file.assume
-        keep("upcast", stored == "fp32", dtype_key if file.has(dtype_key) else "TRL loads a model in fp32")
+    elif "precision" not in file.stated:  # it computes as it is stored
+        file.state("precision", stored or "bf16", "bf16 and dtype")
+        file.state("autocast", False, "bf16")
+    if dtype_key:
+        file.state("upcast", stored == "fp32", dtype_key)
+    else:
+        file.assume("upcast", True, "TRL loads a model in fp32")
 
-    # On a 4-bit base TRL casts A and B to bf16, but not the magnitude, whose fp32 decides what a step needs.
     if file.is_on("load_in_4bit"):
         file.take_four_bits(
             "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", double_by_default=False
         )
-    _optimizer(file, "optim")
+        # DoRA's magnitude stays in fp32, and that decides what its step needs.
+        if file.method.value == "lora" and "autocast" not in file.stated and not file.is_on("fp16"):
+            file.assume("adapter_precision", SAME_AS_BASE, "TRL casts a 4-bit base's adapters to bf16")
     if key := file.first("num_generations", "max_completion_length", "desirable_weight", "cpo_alpha"):
         file.take_objective(key, "another")
     elif key := file.first("beta", "max_prompt_length"):
@@ -169,7 +207,13 @@ def _trl(file: ConfigFile) -> None:
         file.take_objective("loss_type", "dpo")
     else:
         file.assume("loss", CHUNKED_LOSS, "TRL never holds whole logits")
-    file.note_method("use_dora", has_adapter=file.is_on("use_peft"))
+    if "objective" in file.planned:
+        why = "it holds no whole logits, but is planned for as if it did"
+        file.not_modelled.append(Omission("TRL's loss for pairs", why))
+    # With Liger's layers TRL keeps its own loss, which holds no whole logits either.
+    file.take_liger("use_liger_kernel")
+    take_sharding(file)
+    _trainer_optimizer(file, "optim", loads_in_half=stored != "fp32")
 
 
 def _swift(file: ConfigFile) -> None:
@@ -180,7 +224,10 @@ def _swift(file: ConfigFile) -> None:
         file.take_targets("target_modules")
     file.take("seq_len", "max_length")
     file.take("batch", "per_device_train_batch_size", default=1)
-    file.take("grad_accum", "gradient_accumulation_steps", default=16)
+    counts = [file.word(key) for key in ("per_device_train_batch_size", "global_world_size")]
+    at_once = math.prod(int(count) for count in counts if count.isdecimal()) or 1
+    file.take("grad_accum", "gradient_accumulation_steps", default=math.ceil(16 / at_once))
+    file.take_packing("packing")
     file.take("checkpointing", "gradient_checkpointing", default=True)
     if stored := DTYPES.get(file.word("torch_dtype").removeprefix("torch.")):
         file.state("precision", stored, "torch_dtype")
@@ -188,12 +235,16 @@ def _swift(file: ConfigFile) -> None:
         file.take_four_bits("quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", True)
     elif file.is_on("quant_bits"):
         file.leave_out("quant_bits", NOT_NF4, "refused")
-    _optimizer(file, "optim")
-    _loss(file, FUSED_LOSS, "use_liger_kernel")
+    if file.word("lora_dtype") == "bfloat16":  # it casts fp16 back to fp32
+        file.state("adapter_precision", SAME_AS_BASE, "lora_dtype")
+    file.assume("upcast", False)
     if file.is_on("rlhf_type"):
         file.take_objective("rlhf_type", file.word("rlhf_type"))
+    file.take_liger("use_liger_kernel")
     key = file.first("tuner_type", "train_type") or "train_type"
-    file.note_method("use_dora", file.require_method(key, "lora", "lora", "full") == "lora")
+    file.take_method("use_dora", file.require_method(key, "lora", "lora", "full") == "lora")
+    take_sharding(file)
+    _trainer_optimizer(file, "optim", loads_in_half=True)
 
 
 def _torchtune(file: ConfigFile) -> None:
@@ -221,11 +272,11 @@ def _torchtune(file: ConfigFile) -> None:
     file.take("grad_accum", "gradient_accumulation_steps")
     file.take("checkpointing", "enable_activation_checkpointing", default=False)
     file.take("precision", "dtype")
-    _optimizer(file, "optimizer._component_")
+    file.take_packing("dataset.packed")
     file.assume("adapter_precision", SAME_AS_BASE, "torchtune keeps adapters in the base's dtype")
     file.assume("upcast", False)
-    if "dpo" in (loss := str(file.values.get("loss._component_")).lower()) or "grpo" in loss or "ppo" in loss:
-        file.take_objective("loss._component_", "dpo" if "dpo" in loss else "another")
+    if file.has("loss._component_"):
+        _torchtune_loss(file, "loss._component_")
     if method == "qlora" or file.is_on("model.quantize_base"):
         file.state("quantization", NF4, "model._component_" if method == "qlora" else "model.quantize_base")
     file.not_modelled.append(
@@ -234,7 +285,25 @@ def _torchtune(file: ConfigFile) -> None:
             "transformers' model, PEFT's adapters and bitsandbytes' NF4 are measured",
         )
     )
-    file.note_method("model.use_dora", has_adapter)
+    file.take_method("model.use_dora", has_adapter)
+    file.take_optimizer("optimizer._component_")
+    file.keep_no_fp32_weights("torchtune trains the weights in its dtype")
+    take_sharding(file)
+    why = "torchtune's distributed recipes"
+    file.planned["fsdp2"] = Choice(True, why, lambda flags: flags.get("num_gpus", 1) > flags.get("tp", 1))
+
+
+def _torchtune_loss(file: ConfigFile, key: str) -> None:
+    name = str(file.get(key)).rpartition(".")[2]
+    if re.search("DPO|GRPO|PPO|RSO", name):
+        file.take_objective(key, "dpo" if "DPO" in name else "another")
+    elif name in TORCHTUNE_LOSSES:
+        loss, difference = TORCHTUNE_LOSSES[name]
+        file.state("loss", loss, key)
+        if difference:
+            file.leave_out(key, difference)
+    else:
+        file.leave_out(key, "what this loss keeps is not known", "refused", "loss")
 
 
 def _texts(value: object) -> list[str]:
