@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 import streamlit as st
 from starlette.middleware import Middleware
+from streamlit import net_util
+from streamlit.web.server.server_util import get_display_address, get_url
 
 from perf.ui import navigation
 from perf.ui.kit import access, data, filters, link, markup, report, share
@@ -48,11 +50,15 @@ def main() -> None:
 
 
 @asynccontextmanager
-async def reading_early(_app: object) -> AsyncIterator[None]:
-    """While the first visitor's browser is still loading."""
+async def starting(_app: object) -> AsyncIterator[None]:
+    """The store is read while the first visitor's browser is still loading."""
     threading.Thread(target=data.store, daemon=True).start()
+    print("The dashboard is at", get_url(get_display_address(st.get_option("server.address"))), flush=True)
     yield
 
 
+# For a request from another site, Streamlit would ask an outside service for this machine's address.
+net_util.get_external_ip = net_util.get_internal_ip = lambda: None  # type: ignore[assignment]
+
 # As a script, a deep link that is the first request would run its page without any of the above.
-app = st.App(main, lifespan=reading_early, middleware=[Middleware(access.recognising_the_owner)])
+app = st.App(main, lifespan=starting, middleware=[Middleware(access.recognising_the_owner)])

@@ -1,5 +1,6 @@
 """A dashboard visitor without a browser: it speaks Streamlit's protocol, and so waits only for the server."""
 
+import socket
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ from urllib.parse import urlsplit
 from streamlit.proto.BackMsg_pb2 import BackMsg
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 from websockets.sync.client import connect
+
+from perf.ui.kit.access import claim
 
 PATIENCE_SECONDS = 180
 
@@ -32,9 +35,15 @@ class Drawn:
 
 class Visitor:
     def __init__(self, server_url: str) -> None:
-        self._url = server_url
-        address = f"ws://{urlsplit(server_url).netloc}/_stcore/stream"
-        self._socket = connect(address, max_size=None, proxy=None, ping_interval=None).__enter__()
+        self._url, parts = server_url, urlsplit(server_url)
+        connection = socket.create_connection((parts.hostname, parts.port or 80))
+        # The server trusts no program but a browser and sshd, unless its user claims the connection.
+        (claimed := claim(connection.getsockname()[1])).touch()
+        try:
+            address = f"ws://{parts.netloc}/_stcore/stream"
+            self._socket = connect(address, sock=connection, max_size=None, ping_interval=None).__enter__()
+        finally:
+            claimed.unlink()
 
     def open(self, link: str) -> Drawn:
         """Raises if the page shows a traceback."""

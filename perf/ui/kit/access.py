@@ -1,11 +1,13 @@
 """Who may start and cancel jobs and change the store: whoever started the server, or has its token."""
 
+import asyncio
 import hmac
 import os
+import re
 import secrets
 import sys
+import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,6 +22,13 @@ READ_ONLY = "This server is read-only until you give the operator's token, under
 # A page sees only a connection's headers. This value never leaves the process, so no client can send it.
 OWNER_HEADER, OWNER_PROOF = "x-dorabench-owner", secrets.token_hex()
 LINUX_SOCKETS, ESTABLISHED = Path("/proc/net/tcp"), "01"
+# Any other program may be passing on a stranger's connection. sshd ends `ssh -L`, and ssh ends `ssh -R`.
+OWNERS_PROGRAMS = re.compile(
+    r"(?i)(sshd|(google )?chrome|chromium|headless_shell|msedge|microsoft edge|brave|opera|vivaldi"
+    r"|firefox|librewolf|com\.apple\.webkit|webkitnetwork\w*)\b"
+)
+# Like sshd these hide their sockets from their own user, but they forward nothing.
+BYSTANDERS = re.compile(r"\(sd-pam\)|systemd|(ssh|gpg)-agent|sftp-server|sudo|su|fusermount3?|gnome-[\w-]+")
 
 
 def can_change() -> bool:
@@ -37,7 +46,8 @@ def recognising_the_owner(app: ASGIApp) -> ASGIApp:
     """Middleware. On a shared machine every user reaches loopback, so it matters whose connection it is."""
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket" and scope["client"] and is_ours(scope["client"], scope["server"]):
+        ends = scope.get("client"), scope.get("server")
+        if scope["type"] == "websocket" and all(ends) and await asyncio.to_thread(is_ours, *ends):
             scope["headers"] = [*scope["headers"], (OWNER_HEADER.encode(), OWNER_PROOF.encode())]
         await app(scope, receive, send)
 
@@ -45,36 +55,43 @@ def recognising_the_owner(app: ASGIApp) -> ASGIApp:
 
 
 def is_ours(client: tuple[str, int], server: tuple[str, int]) -> bool:
-    """Whether this process's user opened the connection. An ssh tunnel's end belongs to who logged in."""
-    if not LINUX_SOCKETS.exists():
-        return _is_held_by_our_user(tuple(client), tuple(server))
-    lines = (
-        line.split() for table in LINUX_SOCKETS.parent.glob("tcp*") for line in table.read_text().split("\n")
-    )
-    # A socket that was closed is listed as root's, so only an established one counts.
-    return any(
-        (_address(words[1]), _address(words[2]), words[7]) == (tuple(client), tuple(server), str(os.getuid()))
-        for words in lines
-        if words[3:4] == [ESTABLISHED]
-    )
+    """Whether the browser, the ssh login or a script of this process's user opened the connection."""
+    if not (claim(client[1]).exists() and claim(client[1]).lstat().st_uid == os.getuid()):
+        programs = _possible_holders([tuple(client), tuple(server)])
+        if not programs or not all(map(OWNERS_PROGRAMS.match, programs)):
+            return False
+    # This comes last, or a connection that has closed meanwhile would pass for a hidden one.
+    return not LINUX_SOCKETS.exists() or _user_ids(client[1], server[1]) == {os.getuid()}
 
 
-def _address(text: str) -> tuple[str, int]:
-    """Linux prints a host as 32-bit words in the machine's byte order."""
-    host, port = text.split(":")
-    words = (int(host[start : start + 8], 16) for start in range(0, len(host), 8))
-    address = ip_address(b"".join(word.to_bytes(4, sys.byteorder) for word in words))
-    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+def claim(port: int) -> Path:
+    """A script makes this file for the port that it connects from, as no forwarder's visitor can."""
+    return Path(tempfile.gettempdir(), f"dorabench-visitor-{port}")
 
 
-def _is_held_by_our_user(*ends: tuple[object, ...]) -> bool:
-    user = psutil.Process().username()
-    for process in psutil.process_iter(["username"]):
-        with suppress(psutil.Error):
-            connections = process.net_connections("tcp") if process.info["username"] == user else []
-            if any((connection.laddr, connection.raddr) == ends for connection in connections):
-                return True
-    return False
+def _possible_holders(ends: list[tuple[object, ...]]) -> list[str]:
+    """Of our user's programs, the one with this connection, or else those that may be hiding it."""
+    user, hidden = psutil.Process().username(), []
+    for process in psutil.process_iter(["username", "name", "status"], ad_value=""):
+        if process.info["username"] == user and process.info["status"] != psutil.STATUS_ZOMBIE:
+            try:
+                for held in process.net_connections("tcp"):
+                    pair = filter(None, (held.laddr, held.raddr))
+                    if [(end.ip.removeprefix("::ffff:"), end.port) for end in pair] == ends:
+                        return [process.info["name"]]
+            except psutil.AccessDenied:
+                hidden.append(process.info["name"])
+            except psutil.NoSuchProcess:
+                continue
+    # Only Linux tells whose a hidden socket is.
+    return [name for name in hidden if LINUX_SOCKETS.exists() and not BYSTANDERS.fullmatch(name)]
+
+
+def _user_ids(client_port: int, server_port: int) -> set[int]:
+    """A socket that was closed is listed as root's, so only an established one counts."""
+    listed = rf"(?m)^ *\d+: \w+:{client_port:04X} \w+:{server_port:04X} {ESTABLISHED}(?: +\S+){{3}} +(\d+)"
+    tables = LINUX_SOCKETS.parent.glob("tcp*")
+    return {int(user) for table in tables for user in re.findall(listed, table.read_text())}
 
 
 def draw_unlock() -> None:
