@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from perf import paths, processes
+from perf import __version__, paths, processes
 from perf.commands.compare import compare
 from perf.commands.estimate import estimate
 from perf.commands.imports import import_files
@@ -26,6 +26,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"dorabench {__version__}")
+        raise typer.Exit
 
 
 app.command()(run)

@@ -67,6 +67,16 @@ def paired_ends(baseline: Any, own: Any) -> Any:
     return np.stack([np.minimum(middle / factor, value), np.maximum(middle * factor, value)], -1)
 
 
+def ratio(a: Speedup, b: Speedup) -> Speedup:
+    """Of two runs' speedups. Their margins add as independent errors do (Zou and Donner, 2008)."""
+    value = a.value / b.value
+    if not (a.low and a.high and b.low and b.high):
+        return Speedup(value, None, None)
+    below = math.hypot(math.log(a.value / a.low), math.log(b.high / b.value))
+    above = math.hypot(math.log(a.high / a.value), math.log(b.value / b.low))
+    return Speedup(value, value / math.exp(below), value * math.exp(above))
+
+
 def speedup(baseline: Sequence[float], own: Sequence[float]) -> Speedup:
     """Of two contenders that took turns."""
     value = float(np.median(baseline) / np.median(own))

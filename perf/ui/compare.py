@@ -12,15 +12,13 @@ from perf.store import changes
 from perf.ui import result
 from perf.ui.kit import charts, filters, link, report
 from perf.ui.kit.data import snapshot
-from perf.ui.kit.plot import Plot, design, slot
-from perf.ui.kit.text import column_title, interval, small_print, title_of
+from perf.ui.kit.plot import Plot, design
+from perf.ui.kit.text import column_title, small_print, title_of
 from perf.workload import numbers
 from perf.workload.setting import Row
 
-PARAMETERS = ("before", "after", "threshold")
-VERDICT_COLORS = {"faster": "#14958c", "slower": "#d64541", "inconclusive": "#8a94a0"}
-RATIOS = {"time_ratio": "B over A", "ratio_low": "95% interval, from", "ratio_high": "95% interval, to"}
-HISTORY = ("run_id", "implementation", "time_ms", "backend", "machine_id", "threads", "torch_version")
+PARAMETERS = ("before", "after", "threshold", "judge")
+JUDGING = {"speedup": "Speedup over stock", "absolute": "Absolute times"}
 
 
 def percentage(text: str) -> float:
@@ -53,22 +51,26 @@ def offer_predecessor(a: str, b: str) -> None:
         st.button(label, on_click=link.change, args=({"before": earlier}, ["workload"]))
 
 
-def draw_table(rows: Sequence[Row], frame: pl.DataFrame) -> None:
-    """It names the workload only where there are several."""
-    intervals = [interval(row["ratio_low"], row["ratio_high"]) for row in rows]
-    table = frame.select(
-        pl.Series("Implementation", [title_of(row["implementation"]) for row in rows]),
-        pl.col("verdict").alias("Verdict"),
-        pl.col("time_ratio").alias("B over A"),
-        pl.Series("95% interval", intervals, pl.String),
-        *(pl.col(f"time_{side}_ms").alias(f"{side.upper()} (ms)") for side in "ab"),
-        *([pl.col("workload").alias("Workload")] if frame["workload"].n_unique() > 1 else []),
+def record(rows: Sequence[Row], a: str, b: str, threshold: float) -> None:
+    """A shared link's digest is of the times alone, so that it does not depend on how they are judged."""
+    runs = {"run_a": pl.lit(a), "run_b": pl.lit(b)}
+    report.rows(pl.DataFrame(rows, infer_schema_length=None).with_columns(**runs), digested=False)
+    times = pl.DataFrame(
+        changes.changes(snapshot(), a, b, threshold, absolute=True), infer_schema_length=None
     )
-    opened = frame.select(
-        "workload_id", run_id=pl.when(pl.col("status_b").is_null()).then("run_a").otherwise("run_b")
+    times = times.drop(changes.JUDGED).with_columns(
+        pl.col("verdict").replace("unchanged", "inconclusive"), **runs
     )
-    formats = {"B over A": "{:.3f}", "95% interval": "{}", "A (ms)": "{:,.2f}", "B (ms)": "{:,.2f}"}
-    report.table(table, formats, link.urls(("result", link.of_result(row)) for row in opened.to_dicts()))
+    report.rows(times, downloaded=False)
+    report.rows(times.select("time_a_ms", "time_b_ms"), downloaded=False)
+
+
+def draw_table(rows: Sequence[Row], a: str, b: str) -> None:
+    opened = (link.of_result(row | {"run_id": b if row["status_b"] else a}) for row in map(dict, rows))
+    formats = {"Slowdown": "{}", "Speedup in A": "{:.2f}×", "Speedup in B": "{:.2f}×"}
+    formats |= dict.fromkeys(("A (ms)", "B (ms)"), "{:,.2f}")
+    table = pl.DataFrame(changes.brief(rows), infer_schema_length=None)
+    report.table(table, formats, link.urls(("result", query) for query in opened))
 
 
 def draw_differences(differences: Sequence[Row]) -> None:
@@ -76,58 +78,29 @@ def draw_differences(differences: Sequence[Row]) -> None:
     report.table(pl.DataFrame(rows, dict.fromkeys(("Setting", "A", "B"), pl.String), orient="row"))
 
 
-def ratio_chart(rows: Sequence[Row]) -> Plot:
-    several = len({row["workload_id"] for row in rows}) > 1
-    labels = [
-        charts.row_label(i, title_of(row["implementation"]), row["workload"] if several else "")
-        for i, row in enumerate(rows)
-    ]
-    columns = {name: pl.Series([row[name] for row in rows], dtype=pl.Float64) for name in RATIOS}
-    frame = pl.DataFrame({"label": labels, "verdict": [row["verdict"] for row in rows], **columns})
-    # One very wide interval must not squeeze the others.
-    ends = [1.0, *(end for row in rows for end in _cut(row))]
-    colors, domain = charts.palette(VERDICT_COLORS, VERDICT_COLORS), [0.97 * min(ends), 1.03 * max(ends)]
-    return charts.rows_plot(_ratio_design(), frame, **colors, domain=domain)
-
-
-def _cut(row: Row) -> tuple[float, float]:
-    ratio = row["time_ratio"]
-    return max(row["ratio_low"] or ratio, ratio / 1.5), min(row["ratio_high"] or ratio, ratio * 1.5)
-
-
-@design
-def _ratio_design() -> alt.TopLevelMixin:
-    base = charts.by_row().encode(color=charts.colored("verdict", entry_pixels=95))
-    dots = base.mark_circle(size=110, opacity=1).encode(
-        x=alt.X(
-            "time_ratio:Q",
-            axis=alt.Axis(tickCount=5),
-            title="B's time over A's, with its 95% interval",
-            scale=alt.Scale(domain=slot("domain"), nice=False, clamp=True),
-        ),
-        tooltip=charts.number_tooltips(".3f", **RATIOS),
-    )
-    whiskers = base.mark_rule(strokeWidth=2).encode(x="ratio_low:Q", x2="ratio_high:Q")
-    return alt.layer(dots, whiskers, charts.reference_line("x", 1.0))
-
-
 def history_chart(history: pl.DataFrame) -> Plot:
-    """A line joins only the runs of one machine, thread count and back end."""
-    shown = history.select(*HISTORY, moment=pl.col("created_at").dt.strftime("%Y-%m-%dT%H:%M:%SZ"))
-    return Plot(_history_design(), shown, charts.implementation_palette(shown["implementation"]))
+    """Of speedups, or else of times. A line joins only the runs of one machine, thread count and back end."""
+    figure, title = (
+        ("speedup", "Speedup over stock") if history["speedup"].count() else ("time_ms", "Time (ms)")
+    )
+    shown = history.drop_nulls(figure).with_columns(
+        pl.col("created_at").dt.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        title=pl.col("implementation").map_elements(title_of, pl.String),
+    )
+    return Plot(_history_design(figure, title), shown, charts.implementation_palette(shown["implementation"]))
 
 
 @design
-def _history_design() -> alt.TopLevelMixin:
+def _history_design(figure: str, title: str) -> alt.TopLevelMixin:
     axis = alt.Axis(format="%Y-%m-%d %H:%M", tickCount=3)
-    return (
-        alt.Chart(height=400)
-        .mark_line(point=True)
-        .encode(
-            x=alt.X("moment:T", title="Started (UTC)", scale=alt.Scale(type="utc", padding=20), axis=axis),
-            y=alt.Y("time_ms:Q", title="Time (ms)"),
-            color=charts.colored("implementation"),
-            detail=["machine_id:N", "threads:N", "backend:N"],
-            tooltip=[f"{name}:N" for name in HISTORY],
-        )
+    base = alt.Chart().encode(
+        x=alt.X("created_at:T", title="Started (UTC)", scale=alt.Scale(type="utc", padding=20), axis=axis),
+        color=charts.colored("implementation"),
     )
+    facts = charts.tooltips(title="Implementation", run_id="Run", tags="Tags", backend="Back end")
+    lines = base.mark_line(point=True).encode(
+        y=alt.Y(f"{figure}:Q", title=title, scale=alt.Scale(zero=False)),
+        detail=["machine_id:N", "threads:N", "backend:N"],
+        tooltip=facts + charts.number_tooltips(**{figure: title}),
+    )
+    return alt.layer(lines, base.mark_rule().encode(y="speedup_low:Q", y2="speedup_high:Q"), height=340)

@@ -147,5 +147,5 @@ def test_compare_keeps_a_while_b_changes_and_offers_a_better_one(server, visit):
     assert (parameters(page)["before"], parameters(page)["after"]) == (["first"], ["fourth"])
     settle(page)
     page.get_by_role("button", name="Set A to another run").click()
-    expect(main(page)).to_contain_text("From A to B: 2 inconclusive")
+    expect(main(page)).to_contain_text("From A to B: 1 unchanged")
     assert parameters(page)["before"] == ["third"]

@@ -122,11 +122,11 @@ def test_filters_and_a_cut_off_hold_through_every_kind_of_link(visitor):
     )
 
 
-def test_compare_refuses_one_run_as_both_sides_and_warns_when_peft_itself_moved(visitor):
+def test_compare_refuses_one_run_as_both_sides_and_ignores_a_slower_machine(visitor):
     for day, ms in ((1, 10), (2, 120)):
         times = [ms * (1 + step / 200) for step in range(5)]
         store_run(f"run{day}", {"peft": times, "fused": times}, created_at=datetime(2026, 6, day))
-    assert "Stock PEFT itself took 12.0 times as long in B" in answer(visitor.open(f"/compare?{MINE}"))
+    assert "From A to B: 1 unchanged." in answer(visitor.open(f"/compare?{MINE}"))
     assert "A and B are the same run" in answer(visitor.open("/compare?before=run1&after=run1"))
 
 
