@@ -30,9 +30,7 @@ def import_files(
     ] = None,
     decimal: Annotated[str | None, Option(help="A table's decimal mark, where it does not show.")] = None,
     dates: Annotated[str | None, Option(help="day-first or month-first, where dates do not show.")] = None,
-    preview: Annotated[
-        bool, Option("--preview", "--dry-run", help="Show the rows, and store nothing.")
-    ] = False,
+    preview: Annotated[bool, Option("--preview", help="Show the rows, and store nothing.")] = False,
     replace: Annotated[
         bool, Option("--replace", help="Replace stored runs that have grown or had other settings.")
     ] = False,

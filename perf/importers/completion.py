@@ -11,7 +11,16 @@ import polars as pl
 from perf.errors import InputError
 from perf.importers import gpus, names, peaks, questions, values
 from perf.importers.names import JOB_TOKENS, METHOD, TOKENS, UNSCOPED_TOKENS
-from perf.importers.parsed import ASSUMED_PREFIX, TAG_PREFIX, WHERE, Options, ParsedFile, Question, Unanswered
+from perf.importers.parsed import (
+    ASSUMED_PREFIX,
+    TAG_PREFIX,
+    TRAINABLE,
+    WHERE,
+    Options,
+    ParsedFile,
+    Question,
+    Unanswered,
+)
 from perf.store.schema import SCHEMA, SCHEMA_VERSION, WORKLOAD, workload_id
 from perf.workload.implementations import ANY_DORA, FULL_TRAINING
 from perf.workload.settings import NF4
@@ -70,7 +79,8 @@ class Prepared:
 
     def _require(self) -> None:
         """A run that crashed may not have lived to log its configuration."""
-        needed = dict.fromkeys(NEEDED, IS_OK) | {"implementation": IS_OK & pl.col("rank").is_not_null()}
+        has_adapter = pl.coalesce("rank", f"^{TRAINABLE}$").is_not_null()
+        needed = dict.fromkeys(NEEDED, IS_OK) | {"implementation": IS_OK & has_adapter}
         lacking = {}
         for name, applies in needed.items():
             places = self.rows.filter(applies, pl.col(name).is_null())[WHERE].to_list()

@@ -102,6 +102,7 @@ BY_TOOL = {
     "peak_memory_active": Meaning(MEMORY, "GiB", 2),
     "peak_memory_reserved": Meaning(MEMORY, "GiB", 6),
     "vram_allocated": Meaning(MEMORY, "GiB", 1),  # LLaMA-Factory
+    "train_speed(s/it)": Meaning(TIME, "s", BY_RATE),  # ms-swift's mean since the start
     "train_runtime": Meaning(CLOCK, "s", BY_CLOCK - 1),  # transformers
     "train_batch_size": None,  # one GPU's to transformers, and the whole job's to DeepSpeed
     "_runtime": Meaning(CLOCK, "s", BY_CLOCK),  # W&B
@@ -329,6 +330,8 @@ def target(name: str, flag: str) -> str:
     """What the left side of --set or --map stands for: a column, one of `TARGETS`, or tag:<name>."""
     if name.startswith(TAG_PREFIX):
         return name
+    if name.startswith("-"):
+        raise InputError(f"{flag} takes column=value, without the flag's own name.")
     spelling = plain(name)
     if spelling in EXACT:
         return EXACT[spelling].column

@@ -18,6 +18,7 @@ WHERE = "_where"  # its place in the file, for messages
 # A log that has grown only adds to their end.
 IDENTITY = "_identity"
 TAG_PREFIX, ASSUMED_PREFIX = "tag:", "assumed:"
+TRAINABLE = f"{TAG_PREFIX}trainable_percent"  # of a run that trains an adapter and does not say which
 TYPES = dict(pl.DataFrame(SCHEMA.empty_table()).schema)
 MAX_ROWS = 250_000
 

@@ -26,6 +26,10 @@ NO_RESULTS = "tokenizer|vocab|special_tokens|added_tokens|generation_|model\\."
 WANTED = re.compile(rf"{LOG.pattern}|(?!{NO_RESULTS}).*\.(json|csv)")
 MAX_CONFIG_BYTES, MAX_FILES = 2**20, 10_000
 OF_ANY_FILE = r"^(batch|global_batch|grad_accum|num_gpus|precision|assumed:seq_len|tag:trainer_summary)$"
+MIXED = (
+    "These are the files of several runs, and it is not clear which config or log is whose. Give each run's "
+    "folder, one at a time. Nothing was stored."
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class File:
     path: PurePath
     in_folder: bool = False  # it was found, and not named
     upload: BinaryIO | None = None
+    batch: int = 0  # of uploads. A browser does not tell where a folder is, so two may have one path
 
     def open(self) -> AbstractContextManager[BinaryIO]:
         return nullcontext(self.upload) if self.upload else Path(self.path).open("rb")
@@ -57,16 +62,18 @@ def on_disk(paths: Iterable[Path]) -> list[File]:
             problem = f"over {MAX_FILES:,} files" if found else f"no log or results. It holds {held}"
             raise InputError(f"{path} has {problem}. Nothing was stored.")
         files += [File(inner.absolute(), in_folder=path.is_dir()) for inner in found or [path]]
-    return files
+    return list(dict.fromkeys(files))
 
 
 def gather(files: Iterable[File]) -> list[Source]:
-    by_folder: dict[tuple[PurePath, bool], list[File]] = defaultdict(list)
+    by_folder: dict[tuple[PurePath, bool, int], list[File]] = defaultdict(list)
     for file in files:
         if not file.in_folder or WANTED.fullmatch(file.path.name):
-            by_folder[_run_folder(file), file.in_folder].append(file)
+            by_folder[_run_folder(file), file.in_folder, file.batch].append(file)
     sources, seen = [], Counter[str]()
-    for (folder, is_whole), own in by_folder.items():
+    for (folder, is_whole, _), own in by_folder.items():
+        if len({file.path for file in own}) < len(own) and (is_whole or any(map(_config, own))):
+            raise InputError(MIXED)
         sources += _of_a_folder(folder, own) if is_whole else _of_named_files(own)
     for source in sources:
         seen[source.name] += 1
@@ -78,10 +85,7 @@ def gather(files: Iterable[File]) -> list[Source]:
 def _of_named_files(files: list[File]) -> list[Source]:
     configs = [file for file in files if _config(file)]
     if len({model_configs.kind(_config(file)) for file in configs}) < len(configs):
-        raise InputError(
-            "These files hold the configs of several runs, and it is not clear which is whose. Give each "
-            "run's folder, or one run at a time. Nothing was stored."
-        )
+        raise InputError(MIXED)
     results = [file for file in files if file not in configs] or configs
     return [Source(_name(file), [file], configs) for file in results]
 

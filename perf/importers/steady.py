@@ -1,6 +1,7 @@
 """From a run's logged steps to one result, in its steady state."""
 
 import math
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,7 @@ MAX_SAMPLES = 10_000
 COARSE_WINDOW_S = 100
 SETTINGS = ("num_gpus", "seq_len", "batch", "global_batch", "grad_accum", "rank")
 UNIX_SECONDS = 1e9
+MEAN = re.compile(r"(?i)avg|average|mean|running|cumulative|train_speed")
 
 
 def after_warm_up(logged: Sequence[float]) -> list[float]:
@@ -69,12 +71,15 @@ class Summary:
             moments = self.steps.group_by(moment, maintain_order=True)
             self.steps = moments.agg(pl.all().first(ignore_nulls=True))
         self.found = {name: self._settled(name, known) for name, known in self.found.items()}
+        for name in [name for name in self.found if self._is_running_mean(name)]:
+            text = f"{name!r} is not read: it looks like a mean since the start. Is it each step's own?"
+            self.questions.append(questions.figure(text, [name]))
+            del self.found[name]
         self._read_time()
         for column in (column for column in names.ANY_FIGURE if column != TIME):
             if (name := self.name(column)) and (rates := after_warm_up(self._series(name))):
-                self.take(
-                    name + names.conversion([self.found[name].unit]), {column: statistics.median(rates)}
-                )
+                source = name + names.conversion([self.found[name].unit])
+                self.take(source, {column: statistics.median(rates)})
         self.tokens_a_step, self.tokens_scope = self._read_tokens()
 
     def name(self, column: str) -> str | None:
@@ -104,10 +109,23 @@ class Summary:
         return series.filter(series.is_finite() & (series > 0))
 
     def _series(self, name: str) -> list[float]:
-        """In its column's unit. A lone entry that is logged late is past the warm-up, so it comes twice."""
-        logged = values.convert(self._logged(name), self.found[name].unit).to_list()
-        is_late = len(logged) == 1 and self.counter and self._logged(self.counter).last() not in (1, 2)
-        return logged * 2 if is_late else logged
+        """In its column's unit."""
+        return list(values.convert(self._logged(name), self.found[name].unit))
+
+    def _is_running_mean(self, name: str) -> bool:
+        """Whether it may be a mean since the start, which would give its later half another time."""
+        known = self.found[name]
+        if known.column not in names.ANY_FIGURE or known.doubt < 0 or len(self._logged(name)) < 2:
+            return False
+        times = [value if known.column == TIME else 1 / value for value in self._series(name)]
+        only_falls = len(set(times)) >= 10 and times == sorted(times, reverse=True)
+        if not (only_falls or MEAN.search(name)):
+            return False
+        half = len(times) // 2
+        later_half = (len(times) * times[-1] - half * times[half - 1]) / (len(times) - half)
+        return not math.isclose(
+            later_half, statistics.median(after_warm_up(times)), rel_tol=STEADY_WITHIN / 2
+        )
 
     def _settled(self, name: str, known: Meaning) -> Meaning:
         """A name such as "time" may be a clock, a step's time, or the time since the line before."""

@@ -22,6 +22,7 @@ RANK = "rank"  # of the process that printed an entry
 NOT_TRAINING = re.compile(r"(?i)eval|\bval|test|sav|checkpoint|total|max|warm|num|accum|logging|\bper\b")
 # LLaMA-Factory and ms-swift log the progress of a prediction, too, with its remaining time.
 OF_EVALUATION = re.compile(r"(?i)eval|val|test|predict|remaining_time")
+SOURCE_LINE = re.compile(r"\.(py|cc|cpp|cu)\b")  # the number after it is a line's, as in logging.py:157
 TEXT_COLUMNS = ("model", "gpu", "precision", "implementation", names.METHOD)
 FAILURES = {"oom": "It ran out of memory", "error": "It has a traceback"}
 FIRST_STEPS, MAX_NAMES = 4, 2000
@@ -85,6 +86,7 @@ class Log:
 
     def _layout_of(self, logged: tuple[str, ...]) -> tuple[str, dict[str, str], tuple[str, ...]]:
         """What entries with these names are, the name of each column in them, and the names to keep."""
+        logged = tuple(name for name in logged if not SOURCE_LINE.search(name))
         own = tuple(name for name in logged if name not in (RANK, names.TIMESTAMPS))
         found, has_loss = self.meanings(own), any(map(_is_loss, own))
         columns = {known.column: names.best(found, known.column)[0] for known in found.values()}
@@ -94,7 +96,9 @@ class Log:
             return "closing", columns, tuple(names.best(found, names.MEMORY))
         if not has_loss and any(map(OF_EVALUATION.match, own)):
             return "evaluation", columns, ()
-        if not (has_loss or is_counted or columns.keys() & {*names.ANY_FIGURE, names.CLOCK}):
+        # A figure that has only its unit for a name, as "2.0s/step", may be a cell of a table.
+        named = {column for column, name in columns.items() if not name.startswith("[")}
+        if not (has_loss or is_counted or named & {*names.ANY_FIGURE, names.CLOCK}):
             return "settings", columns, ()
         self._names |= dict.fromkeys(logged if len(self._names) < MAX_NAMES else ())
         return "step", columns, tuple(name for name in logged if name in found or name == names.TIMESTAMPS)
@@ -175,6 +179,7 @@ class Log:
             elif run.count > 1 or run.stated:
                 parsed.notes.append(f"Left out, without a time or a rate after its warm-up: {where}.")
         if records:
+            parsed.questions += questions.unread_memory({name: name for name in self._names}, found)
             parsed.rows, parsed.notes = frame_of(records), list(dict.fromkeys(filter(None, parsed.notes)))
             return parsed
         if parsed.questions:

@@ -9,7 +9,7 @@ from typing import Any
 
 from perf.importers import names, steady
 from perf.importers.formats.entries import NOT_TRAINING, RANK, Fields, Log
-from perf.importers.parsed import Options, ParsedFile, assumed
+from perf.importers.parsed import TRAINABLE, Options, ParsedFile
 
 COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 # As a log keeps it when the escape character is lost or spelt out.
@@ -33,7 +33,7 @@ SEPARATOR = re.compile(r".*(?:[|;\t\]{]|,(?![^(]*\))|\s-\s|>>|\S\s\s+(?=\S)|[:=]
 STEP_WORDS = re.compile(r"(?i)(?:^|\s)(global.step|steps?|iter(?:ation)?|it|update)(?:\(train\))?$")
 PYTHONS_OWN = re.compile(r": (?:nan|-?inf|None|True|False)\b")
 METHOD = re.compile(r"Fine-tuning method: (\w+)")  # LLaMA-Factory
-FEW_TRAINED = re.compile(r"trainable%: *\d(?:\.\d+)?\b(?!\.)")  # PEFT
+FEW_TRAINED = re.compile(r"trainable%: *(\d(?:\.\d+)?)\b(?!\.)")  # PEFT, of any method
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 ZEROED, MAX_SHAPES = bytes.maketrans(b"123456789", b"000000000"), 2**14
 DECODER = json.JSONDecoder()
@@ -47,8 +47,8 @@ def read(lines: Iterable[str], options: Options) -> ParsedFile | None:
             log.run.failure = "oom"
         elif "method: " in line and (named := METHOD.search(line)):
             log.run.stated[names.METHOD] = named[1]
-        elif "trainable%" in line and FEW_TRAINED.search(line):
-            log.run.stated |= assumed(implementation="lora")
+        elif "trainable%" in line and (share := FEW_TRAINED.search(line)):
+            log.run.stated[TRAINABLE] = share[1]
         text = COLOUR.sub("", line)
         text = BROKEN_COLOUR.sub("", text) if "[0m" in text or "[39m" in text else text
         while "%|" in text and (bar := BAR.search(text)):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from perf.importers import gpus, names, questions, values
+from perf.importers.formats import trainer_totals
 from perf.importers.grid import Grid
 from perf.importers.names import ANY_FIGURE, MEMORY, METHOD, TIME, Meaning
 from perf.importers.parsed import (
@@ -49,7 +50,10 @@ def read(grid: Grid, options: Options, kind: str = "a table") -> ParsedFile:
         is_blank = rows.select(pl.all_horizontal(pl.col("status").fill_null("ok") == "ok", *lacking))[:, 0]
         grid.leave_out(is_blank, "as they hold no time or rate")
         rows = rows.filter(~is_blank)
-    parsed.rows, parsed.notes = rows.with_columns(_identity(rows)), parsed.notes + grid.notes
+    parsed.rows = _for_steps_that_ran(rows.with_columns(_identity(rows)), grid, found, options)
+    parsed.notes += grid.notes
+    with_units = {cells.name: f"{cells.name} {_unit_of(cells)}" for cells in grid.cells}
+    parsed.questions += questions.unread_memory(with_units, found)
     parsed.unscoped_name = next(iter(names.best(found, names.UNSCOPED_TOKENS)), "")
     return parsed
 
@@ -59,10 +63,12 @@ def _meanings(grid: Grid, options: Options) -> dict[str, Meaning]:
     found = names.meanings(headers, options.mapping)
     for header in headers:
         own, first = found.get(header, Meaning("")), str(grid.cells[header].drop_nulls().first())
-        unit = units.get(header) or re.sub(r"^[\d.,]+ *(k\b)?|.*", "", first, count=1)
+        unit = units.get(header) or _unit_of(grid.cells[header])
         said = names.meaning(f"{header} {unit}") if unit else None
         if header in units and own.column in (TIME, MEMORY):
             own = own._replace(unit=names.unit_in(unit, own.column) or own.unit)
+        elif own.column in (names.CLOCK, names.SOME_TIME) and "/" in unit:
+            own = said or names.meaning(unit) or own  # a "Runtime" of 2.0s/step is no clock
         elif said and own.column in ("", names.SOME_TIME, names.UNSCOPED_TOKENS):
             own = said  # "Speed" says little, until its cells say "it/s"
         if own.column == names.SOME_TIME and own.unit == "ms":
@@ -83,6 +89,11 @@ def _meanings(grid: Grid, options: Options) -> dict[str, Meaning]:
         elif METHOD in columns and spelling in names.BESIDE_A_METHOD:
             found[header] = Meaning(names.BESIDE_A_METHOD[spelling], None, 9)
     return {header: known for header, known in found.items() if known.column}
+
+
+def _unit_of(cells: pl.Series) -> str:
+    """What follows the first number."""
+    return str(cells.head(100).str.extract(r"^[~≈]?[\d.,]+ *(?:k\b)?(.*)").drop_nulls().first() or "")
 
 
 def _row_of_units(grid: Grid) -> dict[str, str]:
@@ -167,6 +178,25 @@ def _with_implied(rows: pl.DataFrame, grid: Grid, best: Mapping[str, list[str]])
         if switch := grid.find(name) or grid.find(f"params.{name}"):
             precision = pl.when(grid.cells[switch].str.to_lowercase() == "true").then(pl.lit(name))
             rows = rows.with_columns(**assumed(precision=pl.coalesce(precision, "^assumed:precision$")))
+    return rows
+
+
+def _for_steps_that_ran(
+    rows: pl.DataFrame, grid: Grid, found: Mapping[str, Meaning], options: Options
+) -> pl.DataFrame:
+    """The Trainer's rates of a run that stopped early. It is unknown which steps its token rate is over."""
+    own = {names.SECTION.sub("", names.plain(cells.name)): cells for cells in grid.cells}
+    totals = [own.get(key) for key in (trainer_totals.RUNTIME, trainer_totals.STEP_RATE, "global_step")]
+    if not (given := [cells for cells in totals if cells is not None])[2:]:
+        return rows
+    mark = grid.mark((cells.name for cells in given), options)
+    numbers = (grid.parse(cells, Meaning("number"), mark, options)[0].fill_null(0) for cells in given)
+    share = pl.Series(map(trainer_totals.share_that_ran, *numbers), dtype=pl.Float64)
+    factors = {trainer_totals.STEP_RATE: 1 / share, trainer_totals.SAMPLE_RATE: share}
+    factors[trainer_totals.TOKEN_RATE] = share.set(share < 1, None)
+    for header, factor in ((own[key].name, factor) for key, factor in factors.items() if key in own):
+        if header in found and header in names.best(found, column := found[header].column):
+            rows = rows.with_columns((pl.col(f"^{column}$") * factor).round_sig_figs(12))
     return rows
 
 

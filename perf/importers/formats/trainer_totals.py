@@ -21,8 +21,17 @@ def is_closing(logged: Collection[str]) -> bool:
 
 def among(fields: Mapping[str, float]) -> dict[str, float]:
     short = {name.removeprefix("train/"): value for name, value in fields.items()}
-    short.setdefault("step", short.get("global_step/max_steps", 0))  # ms-swift
+    short.setdefault(
+        "step", short.get("global_step") or short.get("global_step/max_steps", 0)
+    )  # W&B, ms-swift
     return {key: short[key] for key in KEYS if 0 < short.get(key, 0) < math.inf}
+
+
+def share_that_ran(runtime: float, step_rate: float, last_step: float) -> float:
+    """The rates of a run that stopped early may be over the steps that were planned."""
+    # Its rates have three decimals, and its console output has four digits of both the rate and the runtime.
+    is_early = runtime and last_step and last_step / runtime < 0.999 * step_rate - 0.0005
+    return last_step / runtime / step_rate if is_early else 1
 
 
 def complete(summary: steady.Summary, totals: Mapping[str, float]) -> None:
@@ -31,20 +40,18 @@ def complete(summary: steady.Summary, totals: Mapping[str, float]) -> None:
     runtime, step_rate, last = (totals.get(key, 0) for key in (RUNTIME, STEP_RATE, "step"))
     if runtime and "train_loss" in totals:
         columns[TAG_PREFIX + TAG] = f"{runtime:.4g} s, loss {totals['train_loss']:.4g}"
-    # The rates of a run that stopped early may be over the steps that were planned, so the last step's number
-    # counts. After a resume that number includes the earlier steps, and the rate does not.
+    # The count is more exact than the rate, but after a resume it includes the earlier steps.
     by_count = last / runtime if runtime else 0
-    # Its rates have three decimals, and its console output has four digits of both the rate and the runtime.
-    rounding = 0.0005 + 0.001 * step_rate
-    steps_per_s = by_count if by_count and (by_count <= step_rate + rounding or not step_rate) else step_rate
-    share = steps_per_s / step_rate if step_rate > steps_per_s + rounding else 1  # of the plan that ran
+    is_resumed = step_rate and by_count > 1.001 * step_rate + 0.0005
+    steps_per_s = step_rate if is_resumed or not by_count else by_count
+    share = share_that_ran(runtime, step_rate, last)
     samples_per_s = share * totals.get(SAMPLE_RATE, 0)
     _set_batch(columns, samples_per_s / (steps_per_s or math.inf))
     if names.TIME not in columns and (steps_per_s or samples_per_s):
         average = {names.TIME: round(1000 / steps_per_s, 6)} if steps_per_s else {}
         summary.take("the whole run's train_runtime", average | {"samples_per_s": samples_per_s or None})
         columns["message"] = "The time is the whole run's average, with its warm-up, evaluation and saving."
-    if tokens := summary.tokens_a_step or _tokens_a_step(summary, totals, round(runtime * steps_per_s)):
+    if tokens := summary.tokens_a_step or _tokens_a_step(totals, round(runtime * steps_per_s)):
         summary.tokens_a_step = tokens
         if columns.get("global_batch"):
             mean_length = round(tokens / columns["global_batch"]) or None
@@ -64,13 +71,9 @@ def _set_batch(columns: Record, samples_a_step: float) -> None:
         columns["num_gpus"] = columns["global_batch"] // (unit * columns["grad_accum"]) or None
 
 
-def _tokens_a_step(summary: steady.Summary, totals: Mapping[str, float], steps: float) -> float | None:
+def _tokens_a_step(totals: Mapping[str, float], steps: float) -> float | None:
     """On all GPUs. After a resume, the counts of tokens and steps both include the earlier part."""
     seen, by_rate = totals.get(TOKENS_SEEN), totals.get(TOKEN_RATE, 0) * totals.get(RUNTIME, 0)
-    count, epoch = summary.name(names.TOKEN_COUNT), summary.name(names.EPOCH)
-    if not seen and count and epoch:  # TRL's own count is in the steps' entries, and not in the summary
-        for tokens, epochs in summary.steps.select(count, epoch).drop_nulls().tail(1).rows():
-            seen = tokens * totals.get("epoch", 0) / epochs if epochs else None
     # The rate is of this part alone. A whole multiple of it is the number of GPUs instead.
     if seen and by_rate and "step" not in totals and abs(seen / by_rate - round(seen / by_rate)) > 0.02:
         seen = by_rate

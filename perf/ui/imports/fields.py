@@ -1,7 +1,5 @@
 """The Import page's fields. Each gives a value of --set, as text."""
 
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import streamlit as st
@@ -36,7 +34,6 @@ TITLES = {setting.column: setting.title for setting in WORKLOAD_SETTINGS.values(
     "grad_accum": "Accumulation steps",
     METHOD: "Method",
 }
-DECIMALS = {"As the file shows": None, "Point": ".", "Comma": ","}
 
 
 def field(column: str, key: str, placeholder: str) -> dict[str, str]:
@@ -64,24 +61,11 @@ def field(column: str, key: str, placeholder: str) -> dict[str, str]:
 
 
 def flags() -> Options:
-    """For what has no field. Raises InputError."""
+    """For what has no field, one column=value a line. Raises InputError."""
     with st.expander("Other columns and tags"):
-        left, middle, right = st.columns([2, 2, 1])
+        left, right = st.columns(2)
         settings = left.text_area("What the files lack (--set)", placeholder="tag:cluster=alps", key="_set")
-        mapping = middle.text_area(
-            "Columns under other names (--map)", placeholder="time_s=Step time", key="_map"
-        )
-        decimal = right.selectbox("Decimal mark (--decimal)", list(DECIMALS))
-    return _typed_options({"--set": settings, "--map": mapping}, DECIMALS[decimal])
-
-
-def _typed_options(boxes: Mapping[str, str], decimal: str | None) -> Options:
-    """A box has one column=value a line, or flags as they are copied from a command."""
-    pairs: dict[str, list[str]] = {"--set": [], "--map": []}
-    for own_flag, text in boxes.items():
-        for line in text.splitlines():
-            parts = [own_flag, *re.split(r"(?:^|\s)(--set|--map)[ =]", line)]
-            for flag, pair in zip(parts[::2], parts[1::2], strict=True):
-                unquoted = re.sub(r"""^([^'"]*=|)(['"])(.*)\2$""", r"\1\3", pair.strip())
-                pairs[flag] += [unquoted] if unquoted else []
-    return staging.parse_options(pairs["--set"], pairs["--map"], decimal)
+        mapping = right.text_area("Columns under other names (--map)", placeholder="time_s=Dauer", key="_map")
+    return staging.parse_options(
+        filter(str.strip, settings.split("\n")), filter(str.strip, mapping.split("\n"))
+    )

@@ -1,6 +1,6 @@
 """From uploaded files to rows: a card for each run's files, which asks what they leave open."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 import streamlit as st
@@ -18,7 +18,7 @@ from perf.workload.implementations import FULL_TRAINING
 
 # A browser uploads only these of a folder, and so leaves the weights where they are.
 FOLDER_SUFFIXES = ("json", "jsonl", "log", "out", "txt", "csv")
-READINGS = "_readings"
+READINGS, BATCHES = "_readings", "_batches"
 
 
 class Uploads:
@@ -32,8 +32,7 @@ class Uploads:
         st.session_state[READINGS] = {ids: self._readings}
         self._shared: dict[str, dict[str, str]] = {}
 
-        # A file of an uploaded folder has its path for a name.
-        found = sources.gather(sources.File(PurePath(one.name), "/" in one.name, one) for one in uploads)
+        found = sources.gather(_files(uploads))
         cards, self._heading, self._shared_row = st.container(), st.empty(), st.container(horizontal=True)
         for source in found:
             with cards.container(border=True):
@@ -60,7 +59,8 @@ class Uploads:
                 if question.text not in asked:
                     asked.add(question.text)
                     label, labels = escape_markdown(question.text), list(question.answers)
-                    answer = row.selectbox(label, labels, None, key=f"{key}_{question.text}", width=520)
+                    # In a list that drops down, Enter would choose the first answer.
+                    answer = row.pills(label, labels, format_func=escape_markdown, key=f"{key}_{label}")
                     options |= question.answers.get(answer or "", Options())
             if options == before:
                 break
@@ -111,6 +111,16 @@ class Uploads:
             return Prepared(source.name, parsed, given | dict(options.settings))
         except InputError as error:
             return error
+
+
+def _files(uploads: Sequence[UploadedFile]) -> Iterator[sources.File]:
+    """A folder's files have their paths for names, and arrive together."""
+    batches = st.session_state.setdefault(BATCHES, {})
+    newest = len(batches) + 1
+    for one in uploads:
+        in_folder = "/" in one.name
+        batch = batches.setdefault(one.file_id, newest) if in_folder else 0
+        yield sources.File(PurePath(one.name), in_folder, one, batch)
 
 
 def _gaps(parsed: ParsedFile, options: Options) -> list[str]:
