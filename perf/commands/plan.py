@@ -36,7 +36,7 @@ def plan(
 
     reading = configs.apply(configs.load(config), flags, for_plan=True) if config else None
     asked = (
-        question.ask(reading.flags, getattr(reading, "model_config", None), tool=reading.tool)
+        question.ask(reading.flags, reading.model_config, tool=reading.tool)
         if reading
         else question.ask(flags)
     )

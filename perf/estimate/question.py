@@ -35,7 +35,7 @@ from perf.workload.settings import (
     Workload,
     with_known_targets,
 )
-from perf.workload.shape import known_shape, shape_of, target_names
+from perf.workload.shape import known_shape, shape_of
 
 LAYOUT_FLAGS = ("num_gpus", "tp", "pp", "cp", "ep", "zero", "fsdp2")
 BUDGET_FLAGS = ("tokens", "examples", "epochs", "price", "mfu")
@@ -235,8 +235,7 @@ def _checked(job: Job) -> Job:
     trains_adapter = shape.hidden and work.rank and work.phase != "inference"
     if job.objective == DPO and not (trains_adapter and work.loss == PLAIN_LOSS):
         raise InputError("DPO is modelled only for training a language model's adapter, with the plain loss.")
-    experts = {matrix.name for block in shape.blocks for matrix in block.linears if matrix.copies > 1}
-    if work.rank and experts & (target_names(work.target_modules) or experts):
+    if work.rank and shape.targeted_experts(work.target_modules):
         attention = dict.fromkeys(m.name for b in shape.blocks for m in b.linears[: b.before_attention + 1])
         raise InputError(
             f"{work.model} is a mixture of experts, and --targets {work.target_modules} includes them. "
@@ -330,5 +329,5 @@ def _own_config(name: str, may_read: bool) -> Any:
         raise unknown_name("model", name, catalog.configs(), "For any other, paste its config.json.")
     misspelt = "/" not in name and not known_shape(name) and close_names(name, catalog.configs())
     if misspelt and not os.path.exists(name):  # noqa: PTH110  (pathlib raises on odd names)
-        raise unknown_name("model", name, catalog.configs())
+        raise unknown_name("model", name, catalog.configs(), models.ANY_OTHER_MODEL)
     return models.own_config(name) if may_read else None

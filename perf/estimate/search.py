@@ -12,7 +12,7 @@ from perf.errors import InputError
 from perf.estimate.estimator import Estimate, estimate, estimate_on
 from perf.estimate.job import MAX_GPUS, SFT, Job, Layout
 from perf.estimate.question import Question
-from perf.workload.configs.lines import config_lines, loss_without_logits
+from perf.workload.configs.lines import change_without_logits, config_lines
 from perf.workload.implementations import ANY_DORA
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.setting import Row as StoredRow
@@ -174,8 +174,8 @@ def changes(question: Question) -> list[Way]:
     if work.upcast:
         offers.append({"upcast": False})
     has_logits = work.loss == PLAIN_LOSS and work.loss_tokens and work.phase != "inference"
-    if has_logits and question.job.objective == SFT and (loss := loss_without_logits(question.tool)):
-        offers.append({"loss": loss})
+    if has_logits and question.job.objective == SFT and (change := change_without_logits(question.tool)):
+        offers.append(change)
     if work.quantization == UNQUANTIZED and work.rank:
         offers.append({"quantization": NF4})
     if len(offers) > 1:

@@ -48,7 +48,8 @@ class Model:
         dtype = NF4 if work.quantization == settings.NF4 and not routed else self.stored
         share = matrix.copies / (self.layout.expert_ways if routed else self.layout.tp)
         weight = self.parameter(matrix.outputs, matrix.inputs, dtype, self.full, share)
-        if self.full or routed or not self.adapted or (targets and matrix.name not in targets):
+        is_target = matrix.is_module and not routed and (not targets or matrix.name in targets)
+        if self.full or not (self.adapted and is_target):
             return stock.Layer(weight, self.compute, None)
         dtype = dtype_of(work.adapter_precision)
         a = self.parameter(work.rank, matrix.inputs, dtype, True)

@@ -30,7 +30,7 @@ def ask(form: Form, cleared: Sequence[str], **options: Any) -> None:
             st.session_state[OUTCOME] = error
         else:
             # Whose config it was, so that advice can use its words.
-            more = {"tool": reading.tool, "config": getattr(reading, "model_config", None)} if options else {}
+            more = {"tool": reading.tool, "config": reading.model_config} if options else {}
             own = {form.prefix + name: [text] if text else [] for name, text in more.items()}
             link.change({name: [] for name in cleared} | form.as_parameters(reading.flags) | own)
 

@@ -56,10 +56,6 @@ def change_without_logits(tool: str) -> dict[str, Any]:
     return dict(WITHOUT_LOGITS.get(tool, {"loss": CHUNKED_LOSS}))
 
 
-def loss_without_logits(tool: str) -> str | None:
-    return change_without_logits(tool).get("loss")
-
-
 def config_lines(tool: str, changes: Mapping[str, Any]) -> list[str]:
     templates, lines = TRLS | BY_TOOL.get(tool, {}), []
     for name, value in changes.items():
