@@ -1,7 +1,7 @@
 """Dates as programs and spreadsheets write them. A whole column is read in one way."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import polars as pl
 from dateutil import parser
@@ -14,6 +14,9 @@ ORDER_QUESTION = Question(
     {"the day": Options(dates=DAY_FIRST), "the month": Options(dates=MONTH_FIRST)},
 )
 EITHER_ORDER = re.compile(r"(\d\d?)[-/](\d\d?)[-/]")
+UNIX, SPREADSHEET = datetime(1970, 1, 1), datetime(1899, 12, 30)
+# Numbers that count from an origin: their range, the origin, and the seconds in their unit.
+COUNTS = ((3e4, 8e4, SPREADSHEET, 86400.0), (1e9, 4e9, UNIX, 1.0), (1e12, 4e12, UNIX, 1e-3))
 
 
 def parse(cells: pl.Series, order: str | None) -> list[datetime]:
@@ -29,8 +32,11 @@ def parse(cells: pl.Series, order: str | None) -> list[datetime]:
 
 def _moment(text: str, day_first: bool) -> datetime:
     try:
+        for low, high, origin, seconds in COUNTS:
+            if text.replace(".", "", 1).isdecimal() and low < float(text) < high:
+                return origin + timedelta(seconds=round(float(text) * seconds))
         moment = parser.parse(text.upper(), default=datetime.min, dayfirst=day_first)
-        if moment.year >= 1970:
+        if moment.year >= UNIX.year:
             return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
     except (ValueError, OverflowError):
         pass

@@ -43,7 +43,7 @@ class Meaning(NamedTuple):
 
 
 SET_BY_THE_STORE: tuple[str, ...] = ("schema_version", "source", "shipped", "stored_at", "import_id")
-SET_BY_THE_STORE += ("workload_id", "tags", "content_id", "replaces")
+SET_BY_THE_STORE += ("workload_id", "tags", "content_id", "replaces", "step_checksums", "corrections")
 SET_BY_THE_STORE += ("lengths", "padding")  # in other people's files these mean something else
 COLUMNS = tuple(name for name in SCHEMA.names if name not in SET_BY_THE_STORE)
 OTHER_EXACT_NAMES = {

@@ -33,7 +33,8 @@ def judge(prepared: Sequence[Prepared], store: Store, replace: bool) -> pl.DataF
     rows = pl.concat([_identified(place, one) for place, one in enumerate(prepared)]).with_row_index("row")
     here = pl.DataFrame(imports.comparable_rows(store, [*COMPARED, "workload_id"], SUMMARY))
     here = here.with_row_index("twin")
-    twins = pl.concat([_by_content(rows, here), _by_figures(rows, here)]).unique("row", keep="first")
+    twins = pl.concat([_by_content(rows, here), _by_figures(rows, here), _by_steps(rows, here)])
+    twins = twins.unique("row", keep="first")
     rows = _by_key(_name_runs(_joined(rows, twins, "row"), here), here)
     rows = _joined(rows, here, "twin")
 
@@ -41,6 +42,8 @@ def judge(prepared: Sequence[Prepared], store: Store, replace: bool) -> pl.DataF
     run = pl.struct(SUMMARY, "model", "gpu", "implementation")
     is_repeat = pl.col(SUMMARY).is_not_null() & ~run.is_first_distinct()
     is_repeat |= ~pl.struct(*KEY, "content_id").is_first_distinct()
+    shorter_copies = pl.concat([_by_steps(rows, here), _by_steps(rows, rows.with_columns(twin="row"))])
+    is_repeat |= pl.col("row").is_in(shorter_copies["row"].to_list())
     differs = {c: pl.col(c).ne_missing(pl.col(f"{c}_twin")) for c in (*COMPARED, "content_id")}
     is_changed = (
         pl.col("source").eq_missing("imported") & ~is_repeat & pl.any_horizontal(map(differs.get, COMPARED))
@@ -48,6 +51,7 @@ def judge(prepared: Sequence[Prepared], store: Store, replace: bool) -> pl.DataF
     if not replace:
         # Other settings, more steps or an edited figure need a decision. Another reading of a run does not.
         given = [differs[column] for one in prepared for column in one.given if column in differs]
+        given.append(differs["rank"] & pl.col("rank").is_not_null() & pl.col("corrections").is_null())
         is_edited = pl.col("is_alike").ne_missing(True) & pl.any_horizontal(
             map(differs.get, (*MEASURED, "content_id"))
         )
@@ -63,7 +67,10 @@ def judge(prepared: Sequence[Prepared], store: Store, replace: bool) -> pl.DataF
             pl.when(pl.col("twin").is_not_null() | is_repeat).then(pl.lit(STORED)).otherwise(pl.lit(NEW)),
         )
     )
-    return rows.with_columns(replaces=pl.when(outcome=REPLACES).then("lineage"))
+    return rows.with_columns(
+        replaces=pl.when(outcome=REPLACES).then("lineage"),
+        corrections=pl.when(outcome=REPLACES).then("corrections"),
+    )
 
 
 def _digests(contents: Iterable[bytes]) -> pl.Series:
@@ -86,6 +93,7 @@ def _identified(place: int, one: Prepared) -> pl.DataFrame:
     name = one.given.get("run_id", "")
     is_named = rows["run_id"].eq_missing(name)
     if IDENTITY in rows:
+        is_log = not one.parsed.is_table and "run_id" not in one.parsed.rows
         digest, content = _digests(rows[IDENTITY]), pl.col(IDENTITY)
         # A run is on one kind of GPU, whatever its table says.
         group = pl.format("{}|{}|{}", place, pl.coalesce("run_id", digest), pl.col("gpu").fill_null(""))
@@ -94,10 +102,12 @@ def _identified(place: int, one: Prepared) -> pl.DataFrame:
             content_id=pl.when(FIGURE.is_not_null()).then(pl.format("{}-{}", content.bin.size(), digest)),
             run_id=ID_PREFIX + digest,
             group=pl.when(~is_named).then(group),
-            log="log" if one.parsed.is_table or "run_id" in one.parsed.rows else content,
+            log=content if is_log else "log",
+            step_checksums=pl.when(is_log, FIGURE.is_not_null()).then(content.bin.encode("hex")),
         )
     rows = rows.with_columns(rows["run_id"].set(is_named, ID_PREFIX + _digests([name.encode()])[0]))
-    return rows.select(*COMPARED, "workload_id", "content_id", SUMMARY, "mean_ms", "file", "group", "log")
+    named = ("workload_id", "content_id", SUMMARY, "mean_ms", "file", "group", "log")
+    return rows.select(*COMPARED, *named, "step_checksums")
 
 
 def _by_content(rows: pl.DataFrame, here: pl.DataFrame) -> pl.DataFrame:
@@ -111,6 +121,14 @@ def _by_content(rows: pl.DataFrame, here: pl.DataFrame) -> pl.DataFrame:
         contents.append(ids.to_frame("content_id").select(pl.lit(row, pl.UInt32).alias("row"), "content_id"))
     pairs = pl.concat(contents).join(stored, on="content_id", maintain_order="left")
     return pairs.select("row", "twin", is_alike=False)
+
+
+def _by_steps(rows: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
+    """The logs that are the start of a longer one."""
+    own, longer = pl.col("step_checksums"), pl.col("longer")
+    logs = rows.select("row", own, first=own.str.head(8)).filter(own != "")
+    pairs = logs.join(others.select("twin", longer=own, first=own.str.head(8)), on="first")
+    return pairs.filter(longer.str.starts_with(own), longer != own).select("row", "twin", is_alike=True)
 
 
 def _by_figures(rows: pl.DataFrame, here: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """An import as a whole: previewed, stored as one file or not at all, corrected and removed."""
 
+import json
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +27,7 @@ PREVIEWED = (
     *("tokens_per_s_per_gpu", "reported_tflops_per_gpu", "samples_per_s", "peak_mib", "rank", "quantization"),
 )
 LOCK, FILE = ["imports"], f"{TAG_PREFIX}file"
+JUDGED = ("row", "outcome", "run_id", "content_id", "step_checksums", "replaces", "corrections")
 TO_STORE = pl.col("outcome").is_in([NEW, REPLACES])
 
 
@@ -34,7 +36,8 @@ class Staged:
     prepared: Sequence[Prepared]
     replace: bool
     imports_then: list[dict[str, Any]]
-    rows: pl.DataFrame  # every result in the files, and what becomes of it
+    to_store: pl.DataFrame
+    rows: pl.DataFrame  # every result in the files as the store will have it, and what becomes of it
 
     @property
     def preview(self) -> pl.DataFrame:
@@ -42,7 +45,7 @@ class Staged:
 
     @property
     def count(self) -> int:
-        return int(self.rows.select(TO_STORE.sum()).item())
+        return len(self.to_store)
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(self.rows["outcome"]).items())
@@ -96,7 +99,22 @@ def prepare_all(files: Iterable[sources.File], options: Options) -> tuple[list[P
 
 def stage(prepared: Sequence[Prepared], store: Store, replace: bool = False) -> Staged:
     """Stores nothing."""
-    return Staged(prepared, replace, imports.listing(store), repeats.judge(prepared, store, replace))
+    listing, judged = imports.listing(store), repeats.judge(prepared, store, replace)
+    rows = pl.concat([_with_origin(one) for one in prepared], how="diagonal_relaxed")
+    rows = rows.with_columns(*judged.select(JUDGED)).filter(TO_STORE)
+    # What the user has corrected holds for the result that replaces it, unless --set now says otherwise.
+    given = {name for one in prepared for name in one.given}
+    for text in rows["corrections"].drop_nulls().unique():
+        is_meant = pl.col("corrections").eq_missing(text)
+        kept = {name: value for name, value in json.loads(text).items() if name not in given}
+        changed = _corrected(rows.filter(is_meant).with_columns(corrections=pl.lit("{}")), kept)
+        rows = pl.concat([changed, rows.filter(~is_meant)], how="diagonal_relaxed").sort("row")
+    is_here = pl.col("twin").is_not_null()
+    shown = judged.with_columns(
+        pl.when(is_here).then(f"{name}_twin").otherwise(name).alias(name) for name in repeats.COMPARED
+    )
+    shown = shown.update(rows.select("row", *repeats.COMPARED), on="row", include_nulls=True)
+    return Staged(prepared, replace, listing, rows, shown)
 
 
 def commit(staged: Staged, store: Store) -> tuple[Staged, str | None]:
@@ -106,14 +124,10 @@ def commit(staged: Staged, store: Store) -> tuple[Staged, str | None]:
             staged = stage(staged.prepared, store, staged.replace)
         if not staged.count:
             return staged, None
-        rows = pl.concat([_with_origin(one) for one in staged.prepared], how="diagonal_relaxed")
-        rows = rows.with_columns(
-            *staged.rows.select("run_id", "content_id", "replaces", "outcome"),
-            import_id=pl.lit(import_id := secrets.token_hex(5)),
-            # A preview may be hours old, and a link's cut-off goes by when rows were stored.
-            stored_at=pl.lit(completion.now()),
-        )
-        imports.write(import_id, own.stored_form(rows.filter(TO_STORE)))
+        import_id = secrets.token_hex(5)
+        # A preview may be hours old, and a link's cut-off goes by when rows were stored.
+        rows = staged.to_store.with_columns(import_id=pl.lit(import_id), stored_at=pl.lit(completion.now()))
+        imports.write(import_id, own.stored_form(rows))
         return staged, import_id
 
 
@@ -164,6 +178,9 @@ def _corrected(rows: pl.DataFrame, given: Mapping[str, Any]) -> pl.DataFrame:
     rows = rows.with_columns(
         pl.lit(value, rows.schema.get(name)).alias(name) for name, value in given.items()
     )
+    texts = rows["corrections"].fill_null("{}")
+    merged = {text: json.dumps(json.loads(text) | dict(given), default=str) for text in texts.unique()}
+    rows = rows.with_columns(texts.replace_strict(merged))
     total = pl.col(f"^{TAG_PREFIX}{names.JOB_TOKENS}$").cast(pl.Float64, strict=False) / pl.col("num_gpus")
     rows = completion.with_derived(rows.with_columns(pl.coalesce(total, rate).alias(names.TOKENS)))
     return rows.with_columns(pl.coalesce(rate, pl.when("was_by_batch").then(by_batch)))

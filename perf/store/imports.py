@@ -12,6 +12,7 @@ from perf.store.database import LINEAGE, Store
 from perf.store.files import read_run, write_run
 
 FILE_PREFIX = "import-"
+OF_IMPORTS = ("source", "import_id", "content_id", "step_checksums", "corrections")
 LISTING = """
     SELECT import_id, max(stored_at) AS imported_at, count(*) AS results,
         string_agg(DISTINCT tags['file'], ', ' ORDER BY tags['file']) AS files
@@ -34,7 +35,7 @@ def settings_by_file(store: Store, import_id: str, columns: Iterable[str]) -> li
 
 def comparable_rows(store: Store, columns: Iterable[str], tag: str) -> pa.Table:
     """Of every row that is here. The names are the program's own, never a user's."""
-    selected = ", ".join(f'"{column}"' for column in (*columns, "source", "import_id", "content_id"))
+    selected = ", ".join(f'"{column}"' for column in (*columns, *OF_IMPORTS))
     return store.query(f"""SELECT {selected}, tags['{tag}'] AS {tag}, {LINEAGE} AS lineage,
         coalesce(list_avg(samples_ms), time_ms) AS mean_ms FROM results""")
 

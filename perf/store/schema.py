@@ -25,6 +25,8 @@ ORIGIN = {
     "import_id": pa.string(),
     "content_id": pa.string(),  # a digest of what an imported file says of this result
     "replaces": pa.string(),  # the `lineage` of the imported results that this one hides
+    "step_checksums": pa.string(),  # of an imported log, by which a shorter copy of it is known
+    "corrections": pa.string(),  # what --correct set, as JSON, for the result that replaces this one
 }
 ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 # Columns that no flag of `run` sets, each under the column that it follows.

@@ -6,8 +6,8 @@ import pytest
 
 from perf.errors import InputError
 from perf.estimate.admission import admit
+from perf.estimate.estimator import peak_mib
 from perf.estimate.job import Job
-from perf.estimate.memory import peak_mib
 from perf.workload.request import Device, Request, plan_for
 from perf.workload.shape import known_shape
 

@@ -21,9 +21,8 @@ def is_closing(logged: Collection[str]) -> bool:
 
 def among(fields: Mapping[str, float]) -> dict[str, float]:
     short = {name.removeprefix("train/"): value for name, value in fields.items()}
-    short.setdefault(
-        "step", short.get("global_step") or short.get("global_step/max_steps", 0)
-    )  # W&B, ms-swift
+    last_step = short.get("global_step") or short.get("global_step/max_steps", 0)  # W&B, ms-swift
+    short.setdefault("step", last_step)
     return {key: short[key] for key in KEYS if 0 < short.get(key, 0) < math.inf}
 
 
@@ -51,7 +50,7 @@ def complete(summary: steady.Summary, totals: Mapping[str, float]) -> None:
         average = {names.TIME: round(1000 / steps_per_s, 6)} if steps_per_s else {}
         summary.take("the whole run's train_runtime", average | {"samples_per_s": samples_per_s or None})
         columns["message"] = "The time is the whole run's average, with its warm-up, evaluation and saving."
-    if tokens := summary.tokens_a_step or _tokens_a_step(totals, round(runtime * steps_per_s)):
+    if tokens := summary.tokens_a_step or _tokens_a_step(summary, totals, round(runtime * steps_per_s)):
         summary.tokens_a_step = tokens
         if columns.get("global_batch"):
             mean_length = round(tokens / columns["global_batch"]) or None
@@ -71,9 +70,13 @@ def _set_batch(columns: Record, samples_a_step: float) -> None:
         columns["num_gpus"] = columns["global_batch"] // (unit * columns["grad_accum"]) or None
 
 
-def _tokens_a_step(totals: Mapping[str, float], steps: float) -> float | None:
+def _tokens_a_step(summary: steady.Summary, totals: Mapping[str, float], steps: float) -> float | None:
     """On all GPUs. After a resume, the counts of tokens and steps both include the earlier part."""
     seen, by_rate = totals.get(TOKENS_SEEN), totals.get(TOKEN_RATE, 0) * totals.get(RUNTIME, 0)
+    count, epoch = summary.name(names.TOKEN_COUNT), summary.name(names.EPOCH)
+    if not seen and count and epoch:  # TRL's own count is in the steps' entries, and not in the summary
+        for tokens, epochs in summary.steps.select(count, epoch).drop_nulls().tail(1).rows():
+            seen = tokens * totals.get("epoch", 0) / epochs if epochs else None
     # The rate is of this part alone. A whole multiple of it is the number of GPUs instead.
     if seen and by_rate and "step" not in totals and abs(seen / by_rate - round(seen / by_rate)) > 0.02:
         seen = by_rate

@@ -27,7 +27,7 @@ ADAPTER = ("rank", "dropout", "quantization", "targets", "checkpointing", "lengt
 TIMED = "Timed: forward and backward passes at rank 16 and dropout 0.05, on {}. Estimates add the optimizer."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind:
     title: str
     meaning: str
