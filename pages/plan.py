@@ -38,7 +38,8 @@ def draw(asked: job.LinkedJob) -> None:
     shown = [row for row in found.rows if row.implementation in linked.contenders] or found.rows
     report.figures(list(map(plan.card, shown)))
     report.paragraph(" ".join(found.summary))
-    if compared and linked.baseline != LINEUPS[compared[0]["estimate"].job.contender.method].stock:
+    lineup = LINEUPS.get(question.job.contender.method)
+    if compared and lineup and (linked.baseline != lineup.stock or linked.ours not in lineup):
         report.paragraph(comparisons.sentence(compared[0]))
     job.draw_links(linked.query())
     report.rows(pl.DataFrame(found.rows).drop("step_range_ms").rename({"peak_mib": "planned_mib"}))

@@ -62,17 +62,12 @@ def verdict(compared: Row) -> list[report.Figure]:
     interval = f"95% interval {compared['interval'] or 'unknown'}, from {compared['n'] or 'no'} samples."
     found = [report.Figure(comparisons.figure(compared), f"the speed of {baseline}", interval, kind)]
     if (error := compared["gradient_error"]) is not None:
-        against = (
-            "stock PEFT's, with dropout off" if "from" in tags else "DoRA's definition in higher precision"
-        )
-        is_same = (
-            compared["dropout"] == 0 or implementation(compared["implementation"]).options.dropout == "peft"
-        )
-        masks = (
-            "Dropout is PEFT's own." if is_same else "Dropout draws other masks, so losses differ by noise."
-        )
+        against = "stock PEFT's, with dropout off" if "from" in tags else "a reference in higher precision"
+        masks = "Dropout draws other masks than PEFT's, so losses differ by noise."
+        if not compared["dropout"] or implementation(compared["implementation"]).options.dropout == "peft":
+            masks = "A seed gives PEFT's own losses."
         found.append(
-            report.Figure(f"{error:.0e}", f"is how far the gradients are from {against}.", masks, kind)
+            report.Figure(f"Within {error:.0e}", f"its gradients agree with {against}.", masks, kind)
         )
     saved_ms = compared["baseline_time_ms"] - compared["time_ms"]
     if micro_batches := tags.get("micro_batches", "").isdecimal() and int(tags["micro_batches"]):
@@ -84,6 +79,14 @@ def verdict(compared: Row) -> list[report.Figure]:
     saved = f"{'saved' if saved_ms > 0 else 'lost'} {over}"
     basis = "Scaled up from the timed steps."
     return [*found, report.Figure(wording.duration(abs(saved_ms) * steps / 1000), saved, basis, kind)]
+
+
+def what_ran(row: Row) -> str:
+    if report_of_it := (row["tags"] or {}).get("ran"):
+        return str(report_of_it)
+    if "peft" in (backend := row["backend"] or "unknown").split("+"):
+        return "Not every layer ran fused: some fell back to PEFT's own forward."
+    return f"Every adapted layer ran fused, on the {backend} back end."
 
 
 def draw_facts(heading: str, facts: dict[str, object]) -> None:
@@ -121,7 +124,7 @@ else:
         if (ours := chosen.headline) and ours["speedup"]:
             report.figures(verdict(ours))
             if (contender := implementation(ours["implementation"])).own_backend and contender.fused:
-                report.note((ours["tags"] or {}).get("ran") or f"Its layers ran on: {ours['backend']}.")
+                report.note(what_ran(ours))
                 line = wording.switch_line(replace(contender.options, skip_padding=True))
                 report.command(line, language="python")
         report.note(f"{origin}: {described(first)}.")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import polars as pl
 import streamlit as st
 
+from perf import catalog
 from perf.errors import InputError
 from perf.estimate import wording
 from perf.estimate.estimator import Estimate
@@ -18,8 +19,8 @@ from perf.workload.implementations import LINEUPS, LORA, WIDENED_NOTE, implement
 from perf.workload.setting import Row
 
 SOURCES = {"run": "A stored run", "estimate": "An estimate for a GPU"}
-# A count of FLOPs is the same on any card that has room for the job.
-ROOMY_GPU = "B200"
+# Stands in for a CPU where only FLOPs are counted: it has room for any job, and is slow, so skipping pays.
+LIKE_A_CPU = replace(catalog.gpus()["H100"], memory_mib=2**20, peak_tflops={"bf16": 0.1, "fp32": 0.1})
 
 
 def draw_steps(rows: dict[str, Row], compared: Row, steps: Sequence[why.Step]) -> None:
@@ -33,7 +34,7 @@ def draw_steps(rows: dict[str, Row], compared: Row, steps: Sequence[why.Step]) -
     )
     report.chart(why.falling_chart(frame), "From stock PEFT to ours, a step for each idea")
     report.rows(frame.select(step="title", step_ms="time_ms"), digested=False)
-    report.note(*(f"{step.title}: {step.idea}" for step in steps if step.idea))
+    report.note(*(f"{idea.capitalize()}: {why.IDEAS[idea]}" for step in steps for idea in step.ideas))
 
 
 def draw_useful_work(estimates: Sequence[Estimate], rows: dict[str, Row]) -> None:
@@ -68,10 +69,10 @@ def estimates_of(compared: Row) -> list[Estimate]:
     baseline = "peft_paper" if compared["source"] == "published" else compared["baseline"]
     with suppress(InputError):
         linked = job.resolve(flags, pasted, compared["implementation"], baseline)
-        if linked.why_no_estimate():
-            linked = replace(linked, flags={**flags, "gpu": ROOMY_GPU})
+        cards = [LIKE_A_CPU] if linked.why_no_estimate() else []
+        linked = replace(linked, flags={**flags, "gpu": LIKE_A_CPU.name}) if cards else linked
         names = [baseline, *([linked.ours] if linked.ours == compared["implementation"] else [])]
-        return [row["estimate"] for row in linked.comparisons(names)]
+        return [row["estimate"] for row in linked.comparisons(names, cards)]
     return []
 
 
@@ -88,8 +89,9 @@ def explain_run(chosen: result.Result) -> None:
         steps = why.measured_steps(rows, compared["baseline"], compared["implementation"])
         draw_steps(rows, compared, steps)
         is_on_its_gpu = len(estimates) == 2 and estimates[1].gpu.name == first["gpu"]
-        if len(steps) == 1 and is_on_its_gpu and implementation(compared["implementation"]).own_backend:
-            report.note("This run has no steps between the two. These are estimated for its job:")
+        is_coarse = any(step.kind == why.PARTLY_STOCK for step in steps) or len(steps) == 1
+        if is_coarse and is_on_its_gpu and implementation(compared["implementation"]).own_backend:
+            report.note("This run does not time each idea by itself. These steps are estimated for its job:")
             times = {each.job.implementation: {"time_ms": each.step_ms} for each in estimates}
             draw_steps(dict(times), compared, why.estimated_steps(estimates[1]))
     widened = any("widened" in (row["backend"] or "") for row in rows.values())
@@ -144,13 +146,17 @@ def explain_estimate(linked: job.LinkedJob, compared: Row) -> None:
 report.title("Why is it faster?")
 answer = st.container()
 options = result.run_options(timed=True)
-is_estimate = not options or (not link.values("run") and (job.is_named() or comparisons.method() == LORA))
-reading = None
-with st.container(horizontal=True, horizontal_alignment="distribute"):
-    if link.tabs("explain", "Explain", SOURCES, "estimate" if is_estimate else "run") == "estimate":
-        job.draw_switches(reading := job.read())
+is_estimate = not options or (not link.values("run") and job.is_named())
+switches = st.container(horizontal=True)
+with switches:
+    explained = link.tabs("explain", "Explain", SOURCES, "estimate" if is_estimate else "run")
+    if reading := job.read() if explained == "estimate" else None:
+        job.draw_switches(reading.job.ours if reading.job else "")
 if reading is None and options:
-    explain_run(result.choose(options))
+    explain_run(chosen := result.choose(options))
+    if chosen.headline and implementation(ours := chosen.headline["implementation"]).own_backend:
+        with switches:
+            job.draw_switches(ours, stale=result.PARAMETERS)
 elif reading is None:
     report.rows(pl.DataFrame())
     report.answer("No timed run matches this selection.")

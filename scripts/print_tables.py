@@ -8,7 +8,7 @@ import io
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from tempfile import TemporaryDirectory
@@ -23,17 +23,17 @@ from perf.estimate.question import ask
 from perf.formats import Format, print_rows
 from perf.store import runs
 from perf.store.database import Snapshot, Store
+from perf.workload.implementations import DORA, LINEUPS, LORA, Lineup
 from perf.workload.lengths import FULL_LENGTH
-from perf.workload.models import linear_features
 from perf.workload.presets import SFT
 from perf.workload.setting import Row
-from perf.workload.settings import NF4, UNQUANTIZED, model_label
+from perf.workload.settings import NF4
 
 DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
 PLAN = re.compile(r"(?ms)^(\$ dorabench (plan [^\n]*))\n.*?^(```)$")
-AUTO, ADAPTER, REUSE, TUNED = "fused_auto", "fused_adapter_dropout", "fused_reuse", "lora_tuned"
-USUAL_MODEL, SIZE_GRID_MODEL = "Llama-3.1-8B", "SmolLM2-135M"
+AUTO, TUNED = LINEUPS[DORA].line, LINEUPS[LORA].tuned
+USUAL_MODEL = "Llama-3.1-8B"
 Lines = Iterator[dict[str, object]]
 
 
@@ -50,12 +50,8 @@ class Run:
         return next(iter(self.results.values()))
 
     @property
-    def model(self) -> str:
-        return model_label(self.row).rpartition("/")[2]
-
-    @property
-    def base(self) -> str:
-        return str(self["precision"] if self["quantization"] == UNQUANTIZED else "NF4")
+    def lineup(self) -> Lineup:
+        return LINEUPS[DORA if AUTO in self.results else LORA]
 
     @property
     def tokens(self) -> str:
@@ -81,8 +77,9 @@ class Run:
     def job(self) -> str:
         is_padded = self["lengths"] != FULL_LENGTH
         facts = {
-            self.model.replace(" only)", ")"): True,
-            "4-bit": self.base == "NF4",
+            "DoRA" if AUTO in self.results else "LoRA": True,
+            "4-bit": self["quantization"] == NF4,
+            str(self["precision"]): True,
             f"{self['lengths']}'s lengths": is_padded and self["lengths"] != SFT["lengths"],
             f"batch {self['batch']}": is_padded and self["batch"] != SFT["batch"],
             f"rank {self['rank']}": self["rank"] != SFT["rank"],
@@ -90,9 +87,6 @@ class Run:
             f"{self.tokens} tokens": not is_padded,
         }
         return ", ".join(fact for fact, holds in facts.items() if holds)
-
-    def peaks(self, *names: str) -> str:
-        return " / ".join(f"{self.results[name]['peak_mib']:,.0f}" for name in names)
 
 
 def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
@@ -106,18 +100,18 @@ def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
 
 
 def real_jobs(store: Snapshot) -> list[Run]:
-    return shipped(store, lambda run: AUTO in run.results and run["model"] != SIZE_GRID_MODEL)
+    return shipped(store, lambda run: run.lineup.line in run.results and run["model"] == USUAL_MODEL)
 
 
 def headline(store: Snapshot) -> Lines:
     for run in real_jobs(store):
-        if run["model"] == USUAL_MODEL and "peft" in run.results:
+        if {run.lineup.stock, "lora", TUNED} <= run.results.keys():
             yield {
                 "Measured on a CPU": run.job,
                 "Padding": f"{run['padding']:.0%}",
                 "Over PEFT's DoRA": run.over("peft", AUTO),
-                "Over PEFT's LoRA": run.over("lora", AUTO),
-                "Over LoRA tuned by hand": run.over(TUNED, AUTO),
+                "Over PEFT's LoRA": run.over("lora", run.lineup.line),
+                "Over LoRA tuned by hand": run.over(TUNED, run.lineup.line),
             }
 
 
@@ -142,88 +136,33 @@ def estimated(_store: Snapshot) -> Lines:
             }
 
 
-def _both_formulas(run: Run) -> dict[str, object]:
-    return {
-        '"adapter" over peft': run.over("peft", ADAPTER),
-        '"adapter" over lora': run.over("lora", ADAPTER),
-        '"peft" over peft': run.over("peft", REUSE),
-        'Peak MiB: "adapter" / peft / lora': run.peaks(ADAPTER, "peft", "lora"),
-    }
-
-
 def jobs(store: Snapshot) -> Lines:
     for run in real_jobs(store):
         yield {
             "Job": run.job,
             "Padding": f"{run['padding']:.0%}",
-            **{name: run.share("lora", name) for name in ("peft", REUSE, ADAPTER, AUTO, TUNED)},
-            f"{AUTO}, of {TUNED}": run.share(TUNED, AUTO),
+            "PEFT's DoRA": run.share("lora", "peft"),
+            "Bare callback": run.share("lora", run.lineup.bare),
+            "Adapter-only dropout": run.share("lora", run.lineup.adapter_dropout),
+            "Our line": run.share("lora", run.lineup.line),
+            "Tuned LoRA": run.share("lora", TUNED),
+            "Our line, of tuned LoRA": run.share(TUNED, run.lineup.line),
         }
 
 
 def peaks(store: Snapshot) -> Lines:
-    names = "peft", "lora", TUNED, ADAPTER, AUTO
+    names = {"PEFT's DoRA": "peft", "LoRA": "lora", "Tuned LoRA": TUNED, "Our line": AUTO}
     for run in real_jobs(store):
-        if run.results.keys() >= set(names):
-            yield {"Peak MiB": run.job, **{name: run.peaks(name) for name in names}}
-
-
-def _by_size(found: Iterable[Run]) -> list[Run]:
-    return sorted(found, key=lambda run: (run["rank"], run["seq_len"]))
-
-
-def sizes(store: Snapshot) -> Lines:
-    grid = shipped(
-        store, lambda run: ADAPTER in run.results and run["model"] == SIZE_GRID_MODEL and not run["padding"]
-    )
-    for run in _by_size(grid):
-        yield {"Rank": run["rank"], "Tokens": run.tokens, **_both_formulas(run)}
-
-
-def high_ranks(store: Snapshot) -> Lines:
-    for run in shipped(
-        store, lambda run: run["phase"] == "gradient" and not run["dropout"] and REUSE in run.results
-    ):
-        yield {
-            "Model": run.model,
-            "Rank": run["rank"],
-            "Tokens": run.tokens,
-            "Precision, back end": f"{run['precision']}, {run.results[REUSE]['backend']}",
-            "Time (s)": f"{run.results[REUSE]['time_ms'] / 1000:.3g}",
-            **{f"Over {baseline}": run.over(baseline, REUSE) for baseline in ("peft", "lora")},
-            "Peak MiB: ours / peft / lora": run.peaks(REUSE, "peft", "lora"),
-        }
-
-
-def decoding(store: Snapshot) -> Lines:
-    for run in shipped(store, lambda run: run["phase"] == "inference" and run["rank"] == 16):
-        yield {
-            "Precision": run["precision"],
-            **{f"Over {baseline}": run.over(baseline, REUSE) for baseline in ("peft_cached", "lora")},
-            "Peak MiB: ours / peft_cached": run.peaks(REUSE, "peft_cached"),
-        }
-
-
-def one_layer(store: Snapshot) -> Lines:
-    for run in _by_size(
-        shipped(store, lambda run: linear_features(run.model) and "peft_compiled" in run.results)
-    ):
-        baselines = ("peft", "peft_compiled", "lora")
-        yield {
-            "Rank": run["rank"],
-            "Tokens": run.tokens,
-            **{f"Over {name}": run.over(name, "fused") for name in baselines},
-        }
+        if run["padding"] and run.results.keys() >= set(names.values()):
+            peaks = {title: f"{run.results[name]['peak_mib']:,.0f}" for title, name in names.items()}
+            yield {"Peak MiB": run.job, **peaks}
 
 
 def errors(_store: Snapshot) -> Lines:
     yield from accuracy.summary()
 
 
-TABLES = {
-    table.__name__: table
-    for table in (headline, estimated, jobs, peaks, sizes, high_ranks, decoding, one_layer, errors)
-}
+TABLES = {table.__name__: table for table in (headline, estimated, jobs, peaks, errors)}
 
 
 def reprinted(document: str, store: Snapshot) -> str:

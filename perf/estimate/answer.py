@@ -72,10 +72,8 @@ class Answer:
             if not stock.fits:
                 lines.append(f"{how} makes it fit, and {what} {_spent(row)}.")
             elif row.step_ms < stock.step_ms:
-                saves = "saves" if is_alike else "is estimated to save"
-                lines.append(
-                    f"{how} {saves} {_spent(stock, row)}: {stock.step_ms / row.step_ms:.1f}× as fast."
-                )
+                gain = f"saves {_spent(stock, row)}:" if is_alike else "is estimated to be"
+                lines.append(f"{how} {gain} {stock.step_ms / row.step_ms:.1f}× as fast.")
             else:
                 lines.append(f"{how} saves no time here.")
         return lines

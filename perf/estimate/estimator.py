@@ -104,7 +104,7 @@ class Estimate:
         useful = min(once, 1e9 * job.gflop / (job.layout.tp * job.layout.cp))
         padding = 0 if self.skips_padding else min(once - useful, once * job.workload.examples.padding)
         parts = {"useful": useful, "padding": padding, "recomputing": recomputed}
-        parts |= {"the norm": flops(self.operations, True), "second products": once - useful - padding}
+        parts |= {"the norm": flops(self.operations, True), "other products": once - useful - padding}
         return {name: count / sum(parts.values()) for name, count in parts.items()}
 
 

@@ -16,13 +16,13 @@ INSTRUCTIONS = "instructions"  # of our elementwise kernels, which draw masks an
 IN_FLOPS = (HALF_PRODUCTS, FP32_PRODUCTS, ATTENTION)
 STREAMING = "streaming"  # nothing else does
 
-# Of the dense peak, in a model's shapes. The fastest cards, from Hopper on, are held back by their power: at
-# best an H100 reaches 80% and an A100 87% (stas00/ml-engineering).
-PRODUCT_EFFICIENCY, FAST_PRODUCT_EFFICIENCY, FAST_TFLOPS = 0.8, 0.72, 400
+# Of the dense peak, in a model's shapes. Data-centre cards from Hopper on are held back by their power: at
+# best an H100 reaches 80%, a B200 78% and an A100 87% (stas00/ml-engineering).
+PRODUCT_EFFICIENCY, FAST_PRODUCT_EFFICIENCY, FAST_TFLOPS = 0.8, 0.7, 500
 # FlashAttention-2 reaches 50 to 73% on an A100 (arXiv:2307.08691), and 35% on an H100 (arXiv:2407.08608).
 ATTENTION_EFFICIENCY = 0.5
 # Assumed: the share of the data sheet's bandwidth that a plain copy gets.
-BANDWIDTH_EFFICIENCY = 0.85
+BANDWIDTH_EFFICIENCY = 0.9
 # Assumed: what it costs to work out one element's addresses and types, in FLOPs of the fp32 peak. Such a pass
 # then gets about half of an H200's bandwidth, and all of that of a card with slower memory.
 FLOPS_PER_STRIDED_ELEMENT = 200
@@ -48,7 +48,7 @@ HOST_SPREAD = 1.5
 LAUNCHED_FROM_PYTHON = {"triton": 2, "bitsandbytes": 6}
 # Ours take this many times HOST_MS: the share of LoRA's host time that scripts/host_time.py measures, over
 # the share of LoRA's operations that a dry run counts.
-OUR_HOST_FACTOR = 1.1
+OUR_HOST_FACTOR = 1.2
 # Calls are summed where their work for each byte is within this factor, which costs the price under 1%.
 INTENSITY_STEP = 1.25
 

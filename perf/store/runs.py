@@ -8,7 +8,6 @@ import pyarrow as pa
 from perf.store.comparisons import AT_THE_LEADERBOARDS_RANK
 from perf.store.database import Snapshot
 from perf.store.schema import WORKLOAD
-from perf.workload.implementations import IMPLEMENTATIONS
 from perf.workload.settings import IMPLIED
 
 # For each filtered column, the values that pass. No values at all let everything pass.
@@ -33,9 +32,10 @@ IS_OWN = "NOT shipped AND source != 'published'"
 MOST_TELLING = f"""
     SELECT run_id FROM results WHERE {TIMED_ADAPTERS} AND run_id IN $listed AND {MATCH}
     GROUP BY run_id, workload_id, gpu, phase, rank, source, shipped
-    ORDER BY count(*) > 1 DESC, if({IS_OWN}, max(created_at), NULL) DESC NULLS LAST,
+    ORDER BY bool_or(implementation IN $wanted) DESC, count(*) > 1 DESC,
+        if({IS_OWN}, max(created_at), NULL) DESC NULLS LAST,
         phase IS DISTINCT FROM 'inference' DESC, {AT_THE_LEADERBOARDS_RANK} DESC, count(operators) > 0 DESC,
-        count(profile_ms) > 0 DESC, count_if(implementation IN $steps) DESC, max(created_at) DESC, run_id
+        count(profile_ms) > 0 DESC, count(*) DESC, max(created_at) DESC, run_id
     LIMIT 1"""
 OWN = f"""
     SELECT run_id FROM results
@@ -77,10 +77,11 @@ def newest(
     )
 
 
-def most_telling(store: Snapshot, filters: Filters, listed: Sequence[str]) -> str | None:
-    """The run with which a page opens, of those `listed`."""
-    steps = [name for name, method in IMPLEMENTATIONS.items() if method.idea]
-    rows = store.rows(MOST_TELLING, listed=list(listed), steps=steps, **filters)
+def most_telling(
+    store: Snapshot, filters: Filters, listed: Sequence[str], wanted: Sequence[str] = ()
+) -> str | None:
+    """The run with which a page opens, of those `listed`. One with an implementation of `wanted` wins."""
+    rows = store.rows(MOST_TELLING, listed=list(listed), wanted=["", *wanted], **filters)
     return next((row["run_id"] for row in rows), None)
 
 

@@ -7,7 +7,9 @@ from perf.store.database import Snapshot
 
 MAX_ROWS = 300
 TRAINING = "if(implementation = 'full', 'full', 'adapters')"
-MATCH = f"{runs.MATCH} AND $origin IN ('all', source) AND $training IN ('all', {TRAINING})"
+# A record of `measure` is both measured and imported.
+SOURCES = "['all', source, if(import_id IS NULL, source, 'imported')]"
+MATCH = f"{runs.MATCH} AND $origin IN {SOURCES} AND $training IN ('all', {TRAINING})"
 # The user's own come first, in case there are too many.
 PICKED = f"""
     SELECT run_id, workload_id, implementation, gpu, (SELECT count(*) FROM results WHERE {MATCH}) AS matches
@@ -18,7 +20,7 @@ PICKED = f"""
 WIDE = "SELECT * EXCLUDE (profile_ms, operators) FROM throughput WHERE run_id IN $runs"
 # It takes no filter, so that the store remembers it. The latest import comes first.
 KINDS = f"""
-    SELECT import_id, source, {", ".join(runs.FILTERED)}, {TRAINING} AS training FROM results GROUP BY ALL
+    SELECT import_id, {SOURCES} AS sources, {", ".join(runs.FILTERED)}, {TRAINING} AS training FROM results GROUP BY ALL
     ORDER BY max(stored_at) DESC NULLS LAST, import_id"""
 
 
@@ -32,7 +34,7 @@ def of_runs(store: Snapshot, run_ids: list[str]) -> pa.Table:
 
 
 def latest_import(store: Snapshot) -> str | None:
-    return next((row["import_id"] for row in store.rows(KINDS) if row["source"] == "imported"), None)
+    return next((row["import_id"] for row in store.rows(KINDS) if "imported" in row["sources"]), None)
 
 
 def usual_training(store: Snapshot, origin: str, filters: runs.Filters) -> str:
@@ -40,9 +42,9 @@ def usual_training(store: Snapshot, origin: str, filters: runs.Filters) -> str:
     kinds = [
         row
         for row in store.rows(KINDS)
-        if origin in ("all", row["source"]) and all(not own or row[c] in own for c, own in filters.items())
+        if origin in row["sources"] and all(not own or row[c] in own for c, own in filters.items())
     ]
-    if imported := [row for row in kinds if row["source"] == "imported"]:
+    if imported := [row for row in kinds if "imported" in row["sources"]]:
         latest = imported[0]["import_id"]
         training, *others = {row["training"] for row in imported if row["import_id"] == latest}
         return "all" if others else str(training)

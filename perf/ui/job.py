@@ -279,7 +279,7 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
         name for name in FORM.settings if name not in ("model", "gpu", "recipe", "method", *first, *elsewhere)
     ]
     with st.container(horizontal=True, vertical_alignment="center"):
-        draw_switches(reading)
+        draw_switches(reading.job.ours if reading.job else "")
         replaced = [*(name for name in SETTINGS if name != "plan_gpu"), *PAIR]
         config_upload.ask(FORM, replaced, for_plan=True)
         is_open = st.toggle("More settings", key="_more_settings")
@@ -295,11 +295,13 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
         refusal("This job cannot be estimated.", reading.problem)
 
 
-def draw_switches(reading: Reading | None = None) -> None:
-    """The method and the dropout formula, which hold on every page."""
-    job = reading and reading.job
-    ours = implementation(job.ours) if job and job.ours else None
-    method, resets = ours.method if ours else comparisons.method(), ["plan_method", "plan_impl", *PAIR]
+def draw_switches(shown: str = "", stale: Sequence[str] = ()) -> None:
+    """The method and the dropout formula, which hold on every page. They follow the implementation `shown`."""
+    ours = implementation(shown) if shown else None
+    method, resets = (
+        ours.method if ours else comparisons.method(),
+        ["plan_method", "plan_impl", *PAIR, *stale],
+    )
     link.tabs(link.METHOD, "Method", comparisons.METHODS, method, resets, shown=method)
     formula = ours.options.dropout if ours else "adapter"
     link.tabs(link.FORMULA, "Dropout formula", comparisons.FORMULAS, formula, ["implementation"])

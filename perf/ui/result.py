@@ -52,7 +52,10 @@ def run_options(timed: bool = False, also: Sequence[str] = ()) -> dict[str, str]
 
 def choose(options: dict[str, str]) -> Result:
     """There is a control only where there is a choice. An imported run may have one workload on two GPUs."""
-    usual = runs.most_telling(snapshot(), filters.chosen(), list(options))
+    of_the_method = [
+        name for name in comparisons.FUSED if implementation(name).method in link.values(link.METHOD)
+    ]
+    usual = runs.most_telling(snapshot(), filters.chosen(), list(options), of_the_method)
     run = link.select(
         "run", "Run", options, usual, resets=["workload", "hardware", "implementation", "baseline"]
     )

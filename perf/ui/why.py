@@ -9,63 +9,85 @@ import altair as alt
 import polars as pl
 
 from perf.estimate.estimator import Estimate, estimate
+from perf.options import Options
 from perf.ui.kit import charts
 from perf.ui.kit.charts import INK, row_label
 from perf.ui.kit.plot import Plot, design
 from perf.ui.kit.text import title_of
-from perf.workload.implementations import IMPLEMENTATIONS, LINEUPS, PARTS, REST, implementation
+from perf.workload.implementations import LINEUPS, PARTS, REST, Implementation, implementation
 from perf.workload.setting import Row
 
 MAX_OPERATORS = 10
-KINDS = WHOLE, STOCK, OURS, RIVAL = "A step's time", "Stock flags give this too", "Only fusing", "To compare"
-COLORS = dict(zip(KINDS, ("#5f6b7a", "#d9902f", "#14958c", "#a3b83c"), strict=True))
+WHOLE, RIVAL = "A step's time", "To compare"
+STOCK, PARTLY_STOCK, OURS = "Stock flags give this too", "Stock flags give a part", "Only fusing"
+COLORS = {WHOLE: "#5f6b7a", STOCK: "#d9902f", PARTLY_STOCK: "#8f7bd8", OURS: "#14958c", RIVAL: "#a3b83c"}
+PADDING, RECOMPUTING = "no padding", "less recomputing"
+IDEAS = {
+    PADDING: "Only real tokens are computed.",
+    RECOMPUTING: "Only as many layers are checkpointed as memory needs.",
+    "the norm": "It comes from thin products, with no identity matrix, and ours is computed once a step.",
+    "fused layers": "A layer is one function, with one elementwise pass each way.",
+    "dropout": "It acts on the adapter's inputs only, with cheaper masks. That halves DoRA's base products.",
+    "fused blocks": "Each MLP runs as one unit, as do q, k and v.",
+}
 
 
 class Step(NamedTuple):
     title: str
     kind: str
     time_ms: float  # once it has been taken
-    idea: str = ""
+    ideas: Sequence[str] = ()
+
+
+def _ideas(contender: Implementation, job: Row) -> set[str]:
+    """Those that change something in this job."""
+    holds = {
+        PADDING: contender.options.skip_padding and job["padding"],
+        RECOMPUTING: contender.options.recompute == "auto" and job["checkpointing"],
+        "the norm": contender.norm == "factored",
+        "fused layers": contender.runs_as_units,
+        "dropout": contender.options.dropout == "adapter" and job["dropout"],
+        "fused blocks": contender.options.blocks,
+    }
+    return {idea for idea in IDEAS if holds[idea]}
+
+
+def _step(added: set[str], time_ms: float, otherwise: str, by_flags: set[str]) -> Step:
+    ideas = [idea for idea in IDEAS if idea in added]
+    kind = OURS if not added & by_flags else STOCK if added <= by_flags else PARTLY_STOCK
+    return Step(", ".join(ideas).capitalize() or otherwise, kind, time_ms, ideas)
 
 
 def measured_steps(rows: dict[str, Row], baseline: str, ours: str) -> list[Step]:
-    """Through each idea that ran, up to ours."""
-    order, method = list(IMPLEMENTATIONS), implementation(ours).method
-    ideas = [IMPLEMENTATIONS[name] for name in order[: [*order, ours].index(ours)] if name in rows]
-    steps, before = [], implementation(baseline)
-    for each in [*(one for one in ideas if one.idea and one.method == method), implementation(ours)]:
-        if each.name != baseline:
-            is_stock = (
-                before.fused and replace(before.options, recompute="auto") == each.options != before.options
-            )
-            steps.append(Step(each.label, STOCK if is_stock else OURS, rows[each.name]["time_ms"], each.idea))
-            before = each
-    return steps
+    """Through each contender of the run that adds some of our ideas to the one before it."""
+    ideas = {name: _ideas(implementation(name), row) for name, row in rows.items()}
+    method, chain = implementation(baseline).method, [baseline]
+    for each in map(implementation, sorted(rows, key=lambda name: len(ideas[name]))):
+        is_on_the_way = each.method == method and (each.fused or not each.runs_as_units)
+        if is_on_the_way and ideas[chain[-1]] < ideas[each.name] < ideas[ours]:
+            chain.append(each.name)
+    return [
+        _step(ideas[name] - ideas[before], rows[name]["time_ms"], title_of(name), {PADDING, RECOMPUTING})
+        for before, name in pairwise([*chain, ours])
+    ]
 
 
 def estimated_steps(ours: Estimate) -> list[Step]:
-    """One for each idea that changes this job."""
-    job, wanted = ours.job, ours.job.contender.on(ours.job.workload).options
-    lineup, is_dora = LINEUPS[job.contender.method], job.contender.is_dora
-    options, steps = replace(wanted, dropout="peft", blocks=False, skip_padding=False, recompute="always"), []
-    norm = "DoRA's norm needs no identity matrix, and each layer is one function."
-    for title, name, option, idea in (
-        ("No padding", lineup.tuned, "skip_padding", "Only real tokens are computed."),
-        (
-            "No recomputing",
-            lineup.tuned,
-            "recompute",
-            "Only as many layers are checkpointed as memory needs.",
-        ),
-        ("The norm" if is_dora else "Fused layers", job.implementation, "", norm if is_dora else ""),
-        ("Dropout", job.implementation, "dropout", IMPLEMENTATIONS[lineup.adapter_dropout].idea),
-        ("Fused blocks", job.implementation, "blocks", "Each MLP runs as one unit, as do q, k and v."),
-    ):
-        if option and getattr(options, option) == getattr(wanted, option):
-            continue
-        options = replace(options, **{option: getattr(wanted, option)}) if option else options
-        time_ms = estimate(replace(job, implementation=name, other_options=options), ours.gpu).step_ms
-        steps.append(Step(title, STOCK if name == lineup.tuned else OURS, time_ms or 0, idea))
+    """What stock flags give comes first. They keep every layer or none, so keeping only some is our gain."""
+    job, wanted = ours.job, replace(ours.job.options, skip_padding=ours.skips_padding)
+    tuned, options = LINEUPS[job.contender.method].tuned, Options(blocks=False)
+    stock_keeps = estimate(replace(job, implementation=tuned), ours.gpu).kept.layers
+    by_flags = ["skip_padding", "recompute"] if stock_keeps else ["skip_padding"]
+    changes = [(tuned, option) for option in by_flags]
+    changes += [(job.implementation, option) for option in ("backend", "dropout", "blocks", "recompute")]
+    steps, before = [], set[str]()
+    facts = vars(job.workload) | {"padding": job.workload.examples.padding}
+    for name, option in changes:
+        options = replace(options, **{option: getattr(wanted, option)})
+        found = estimate(replace(job, implementation=name, other_options=options), ours.gpu)
+        if added := _ideas(found.job.contender, facts) - before:
+            steps.append(_step(added, found.step_ms or 0, "", added if name == tuned else set()))
+            before |= added
     return steps
 
 
@@ -78,8 +100,9 @@ def falling_frame(first: Step, steps: Sequence[Step], last: str, rivals: Sequenc
         bars.append((step, before.time_ms, f"{step.time_ms / before.time_ms - 1:+.0%}".replace("-", "−")))
     bars += map(whole, [Step(last, WHOLE, steps[-1].time_ms), *rivals])
     return pl.DataFrame(
-        {"label": row_label(index, step.title), **step._asdict(), "from_ms": start, "text": text}
-        for index, (step, start, text) in enumerate(bars)
+        {"label": row_label(index, title), "title": title, "kind": kind, "time_ms": time_ms}
+        | {"idea": " ".join(map(IDEAS.__getitem__, ideas)), "from_ms": start, "text": text}
+        for index, ((title, kind, time_ms, ideas), start, text) in enumerate(bars)
     )
 
 

@@ -35,7 +35,6 @@ class Implementation:
     color: str = "#8a94a0"
     phases: tuple[str, ...] = PHASES  # in which `run` can time it
     by_default: bool = False
-    idea: str = ""  # what it adds to the previous one of its method that has an idea
 
     # None is not DoRA. The paper's identity matrix is multiplied outside autocast.
     norm: Literal["identity", "wide identity", "dense", "factored"] | None = "factored"
@@ -188,7 +187,6 @@ _DECLARED = (
         short_title="Factored norm",
         color="#8f7bd8",
         by_default=True,
-        idea="The norm comes from thin products, with no identity matrix and no weight-sized temporary.",
         estimated="memory",
     ),
     _ours(
@@ -199,7 +197,6 @@ _DECLARED = (
         short_title="Fused",
         color="#3f8fdc",
         by_default=True,
-        idea="Each MLP runs as one unit, as do q, k and v, with one elementwise pass each way.",
         reuses_norms=False,
     ),
     _ours(
@@ -210,7 +207,6 @@ _DECLARED = (
         short_title="Fused, PEFT's dropout",
         color="#14958c",
         by_default=True,
-        idea="The norm and the casts are computed once for all micro-batches, and any padding is skipped.",
     ),
     _ours(
         "fused_layers",
@@ -227,7 +223,6 @@ _DECLARED = (
         ADAPTER_DROPOUT,
         short_title="Fused, adapter-only dropout",
         color="#d4577f",
-        idea="Dropout acts on the adapter's inputs only, which halves the base products.",
     ),
     _ours(
         "fused_auto",
@@ -236,7 +231,6 @@ _DECLARED = (
         LINE,
         short_title="Fused DoRA, our line",
         color="#e0803a",
-        idea="Only as many layers are checkpointed as memory needs.",
     ),
     _ours(
         "fused_lora_peft_dropout",
@@ -245,7 +239,6 @@ _DECLARED = (
         BARE,
         short_title="Fused LoRA, PEFT's dropout",
         color="#8fbf7f",
-        idea="Each MLP runs as one unit, as do q, k and v, and any padding is skipped.",
         norm=None,
     ),
     _ours(
@@ -255,7 +248,6 @@ _DECLARED = (
         ADAPTER_DROPOUT,
         short_title="Fused LoRA",
         color="#3d7a2c",
-        idea="Layers that read one input share one mask, which is cheaper to draw.",
         norm=None,
     ),
     _ours(
@@ -265,7 +257,6 @@ _DECLARED = (
         LINE,
         short_title="Fused LoRA, our line",
         color="#2f8f5b",
-        idea="Only as many layers are checkpointed as memory needs.",
         norm=None,
     ),
     Implementation(
@@ -282,7 +273,6 @@ _DECLARED = (
         "paper_fused",
         "the paper's kernels",
         "the paper's Triton kernels",
-        idea="Fused kernels apply the gains in one pass each way.",
         short_title="The paper's kernels",
         phases=(),
         fused=True,

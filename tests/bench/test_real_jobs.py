@@ -185,9 +185,7 @@ def test_the_check_does_not_depend_on_how_dropout_draws_for_a_dtype(precision, m
         return x * (drawn >= p) / (1 - p)
 
     monkeypatch.setattr(torch.nn.functional, "dropout", as_on_cuda)
-    monkeypatch.setattr(
-        dropout, "_pefts_mask", lambda like, p, eager: as_on_cuda(torch.ones_like(like), p) != 0
-    )
+    monkeypatch.setattr(dropout, "_pefts_mask", lambda like, p: as_on_cuda(torch.ones_like(like), p) != 0)
     assert failures(measure(dropout=0.3, precision=precision)) == {}
 
 

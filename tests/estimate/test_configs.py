@@ -9,6 +9,7 @@ from perf.errors import InputError
 from perf.estimate.answer import answer
 from perf.estimate.question import ask
 from perf.workload import configs
+from perf.workload.implementations import IMPLEMENTATIONS
 
 MODEL = "Qwen/Qwen2.5-7B"
 AXOLOTL = {"base_model": MODEL, "adapter": "lora", "peft_use_dora": True, "lora_r": 16, "lora_dropout": 0.05}
@@ -35,14 +36,15 @@ def test_a_full_fine_tune_is_planned_as_one():
 
 def test_a_plain_lora_is_told_what_fusing_lora_saves():
     found = answer(question(AXOLOTL | {"peft_use_dora": False}))
-    assert found.own.implementation == "lora" and found.rows[-1].implementation == "fused_lora"
-    assert found.summary[0].startswith("With plain LoRA") and len(found.summary) == 2
+    assert found.own.implementation == "fused_lora_auto"
+    assert {IMPLEMENTATIONS[row.implementation].method for row in found.rows} == {"lora"}
+    assert found.summary[0].startswith("With plain LoRA") and 'recompute="auto") saves' in found.summary[-1]
 
 
 def test_each_implementation_has_its_own_verdict():
     job = {"base_model": "Qwen/Qwen2.5-1.5B", "lora_target_linear": True, "sequence_len": 1024}
     verdict = answer(question(AXOLOTL | job | {"micro_batch_size": 4})).verdict
-    assert "fits with fused DoRA with adapter-only dropout, but not with PEFT's DoRA" in verdict
+    assert "fits with fused DoRA that recomputes as needed, but not with PEFT's DoRA" in verdict
 
 
 @pytest.mark.parametrize(

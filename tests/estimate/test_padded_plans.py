@@ -25,7 +25,7 @@ def test_padding_takes_time_from_stock_and_none_from_the_expert_or_from_us():
 
 
 def test_padding_is_not_skipped_where_the_library_would_not():
-    job = ask({"model": "SmolLM2-135M", "preset": "sft"}).job
+    job = ask({"model": "Qwen2.5-0.5B", "preset": "sft"}).job
     assert [estimate(job, catalog.gpus()[gpu]).skips_padding for gpu in ("T4", "H100")] == [True, False]
 
 

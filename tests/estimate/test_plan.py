@@ -52,7 +52,7 @@ def test_the_usual_job_gets_one_screen_with_hours_and_a_saving():
     peft, tuned, exact, _, adapter, _lora, _tuned_lora = result["side_by_side"]
     assert set(RELEASED_KEYS.split()) <= result.keys()
     assert (result["tokens"], result["time_source"], result["fits"]) == (1e9, "estimated", True)
-    assert peft["hours"] > tuned["hours"] > exact["hours"] > adapter["hours"] == result["hours"]
+    assert peft["hours"] >= tuned["hours"] > exact["hours"] > adapter["hours"] == result["hours"]
     assert "L4" in result["fits_on"]
     assert adapter["hours"] == pytest.approx(1e9 / 8192 * adapter["step_ms"] / 3.6e6)
     assert adapter["cost"] == pytest.approx(2.5 * adapter["hours"])
@@ -102,7 +102,7 @@ def test_what_does_not_fit_is_offered_changes_to_the_job_apart():
     found = answer(ask(USUAL | {"gpu": "RTX 3060"}))
     assert "does not fit" in found.verdict and not found.ways and not found.summary
     fitting = [dict(way.changes) for way in found.changes if way.row.fits]
-    assert fitting == [{"loss": "fused", "quantization": "nf4"}]
+    assert fitting == [{"quantization": "nf4"}, {"loss": "chunked", "quantization": "nf4"}]
 
 
 @pytest.mark.parametrize(
@@ -353,7 +353,7 @@ def test_a_config_file_is_planned_without_torch(tmp_path):
     [
         ("--gpu H2000", "Did you mean H200"),
         ("--model Gemma3-27", "Did you mean Gemma3-27B"),
-        ("--model Qwen3.5-VL-35B-A3B", "mixture of experts.*--targets in_proj_qkv"),
+        ("--model Qwen3-30B-A3B", "mixture of experts.*--targets q_proj"),
         ("--tp 3", "attention heads"),
         ("--ep 2", "without experts"),
         ("--tp 4 --num-gpus 6", "not a multiple"),

@@ -56,10 +56,15 @@ def output_folder(folder, *, dora, model="meta-llama/Llama-3.2-1B", slowdown=1):
 
 
 def test_the_console_output(read):
-    (row,), _ = read(CONSOLE)
+    with pytest.raises(InputError, match="--set implementation"):  # few trained weights may be LoRA or DoRA
+        read(CONSOLE)
+    (row,), _ = read(CONSOLE, ["method=lora"])
     assert cells([row], *FIGURES, "num_gpus", "batch", "seq_len") == [(1250, 1638.4, None, 2, 2, 256)]
     assert row["implementation"] == "lora" and "whole run's average" in row["message"]
-    assert cells(read(CONSOLE + CONSOLE.replace("'0.8'", "'0.4'"))[0], "time_ms") == [1250, 2500]
+    assert cells(read(CONSOLE + CONSOLE.replace("'0.8'", "'0.4'"), ["method=lora"])[0], "time_ms") == [
+        1250,
+        2500,
+    ]
 
 
 def test_a_folder_of_output_folders(tmp_path):

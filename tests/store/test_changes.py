@@ -147,6 +147,7 @@ def test_layers_that_fell_back_to_peft_are_broken_whatever_the_time(before, afte
 def record(path, *runs):
     """Each run is its kind and its results' times, by whether they ran fused."""
     job = {"model": "tiny", "is_dora": True, "rank": 4, "dropout": 0.0, "target_modules": ["q_proj"]}
+    job |= {"batch": 1, "grad_accum": 1}
     shared = {"device": "cpu", "environment": {"device_name": "Test"}, "job": job, "config": {}}
     usual = {"status": "ok", "dropout": "peft", "peak_mib": None}
     written = [
@@ -292,4 +293,4 @@ def test_the_history_has_each_runs_speedup_and_tags_under_titles():
     for run_id, ms in (("first", 20), ("second", 20), ("third", 35)):
         store_run(run_id, {"peft": around(ms), "fused_reuse": around(10)}, tags={"commit": run_id[:3]})
     printed = " ".join(invoke("compare", "first", "second").stdout.split())
-    assert "third Fused, norms reused 3.5 10 commit=thi" in printed and "fused_reuse" not in printed
+    assert "third Fused, PEFT's dropout 3.5 10 commit=thi" in printed and "fused_reuse" not in printed

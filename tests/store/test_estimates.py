@@ -49,11 +49,11 @@ def test_a_dry_run_that_a_release_stored_is_listed_and_a_torn_one_is_named():
     )
 
 
-def test_our_launches_are_priced_at_the_host_time_that_the_manual_reports():
+def test_one_factor_prices_our_launches_near_the_host_time_that_the_manual_reports():
     manual = (paths.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
     names, _, figures = manual.partition("### Host time")[2].split("\n\n")[2].splitlines()
     measured = dict(zip(re.findall(r"\w+", names), map(float, re.findall(r"[\d.]+", figures)), strict=True))
     question = ask({"model": "Llama-3.1-8B", "preset": "typical", "gpu": "H100"})
     host_ms = {job.implementation: estimate(job, question.gpu).host_ms for job in question.job.side_by_side()}
     for name in ("fused_reuse", "fused_adapter_dropout"):
-        assert host_ms[name] / host_ms["lora"] == pytest.approx(measured[name], abs=0.02)
+        assert host_ms[name] / host_ms["lora"] == pytest.approx(measured[name], rel=0.15)

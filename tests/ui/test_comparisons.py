@@ -78,7 +78,7 @@ def test_a_row_says_why_it_has_no_speedup():
     assert {comparisons.sentence(row).partition("there is no speedup. ")[2] for row in rows} == {
         "PEFT's DoRA ran out of memory.",
         "Fused failed its check.",
-        "PEFT's DoRA did not run.",
+        "PEFT's DoRA was not part of this run.",
     }
     assert cards(rows, newest_alone=False) == []
 

@@ -1,41 +1,16 @@
 import polars as pl
 import pytest
 
-from perf.store import runs, traces
 from perf.store.database import Store
-from perf.ui import size, sql, throughput, why
+from perf.ui import sql, throughput, why
 from perf.ui.run.sweep_form import values_in
 from tests.helpers import store_run
-
-
-def test_the_pareto_front_is_of_doras_that_nothing_beats_in_both():
-    points = {"peft": (9, 9), "factored": (4, 2), "fused": (3, 3), "fused_reuse": (3, 4), "lora": (1, 1)}
-    rows = [{"run_id": "a", "implementation": n, "time_ms": t, "peak_mib": p} for n, (t, p) in points.items()]
-    front = [row["implementation"] for row in rows if size.is_on_the_pareto_front(row, rows)]
-    assert front == ["factored", "fused"]
 
 
 @pytest.mark.parametrize(("time_ms", "norm", "rest"), [(10, 6, 4), (4, 3, 1)])
 def test_a_profile_adds_up_to_the_timed_median(time_ms, norm, rest):
     parts = why.parts({"time_ms": time_ms, "profile_ms": {"norm": 6.0, "the rest": 2.0}})
     assert (parts["norm"], parts["the rest"], sum(parts.values())) == (norm, rest, time_ms)
-
-
-def test_every_shipped_run_is_explained_by_bars_as_long_as_its_times():
-    store = Store().at(None)
-    results, _ = runs.shipped(store)
-    shipped = {row["run_id"] for row in results}
-    for run in shipped:
-        rows = why.timed([row for row in results if row["run_id"] == run])
-        if not rows.keys() & {"peft", "peft_cached"}:  # it has no norm to explain
-            continue
-        ours = next(name for name in ("fused_reuse", "fused", "fused_auto") if name in rows)
-        pair = {"baseline": next(iter(rows)), "implementation": ours, "speedup": 2}
-        cause = why.cause(rows, pair | {"lora_time_ms": rows["lora"]["time_ms"]})
-        assert ("The norm takes" if rows["lora"]["profile_ms"] else "as long as plain LoRA") in cause
-        lengths = dict(why.parts_chart(rows).data.group_by("implementation").agg(pl.col("ms").sum()).rows())
-        assert lengths == pytest.approx({name: row["time_ms"] for name, row in rows.items()})
-    assert runs.most_telling(store, {"model": [], "gpu": [], "precision": []}, list(shipped)) in traces.kept()
 
 
 def test_a_throughput_bar_names_only_what_tells_it_from_the_others():

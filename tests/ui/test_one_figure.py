@@ -1,5 +1,6 @@
 """One job has one figure, on every page that a link takes it to."""
 
+import re
 import shlex
 from datetime import datetime
 from functools import cache
@@ -91,7 +92,7 @@ def test_every_link_from_every_kind_of_point_gives_that_points_figure(visitor):
 
 def test_a_maps_cells_open_their_own_figures(visitor):
     store_every_kind()
-    cells = map_cells(visitor.open("/size?formula=peft"))
+    cells = map_cells(visitor.open("/size?formula=peft&plan_preset=typical"))
     assert [figure for _, figure in cells if "≈" not in figure] == ["1.90×"]
     for link, figure in [*cells[::9], *(cell for cell in cells if "≈" not in cell[1])]:
         assert f"{figure} the speed" in answer(visitor.open(link))
@@ -127,33 +128,30 @@ def test_an_estimates_command_gives_its_time(visitor):
         row["implementation"]: row["step_ms"]
         for row in printed_json(*shlex.split(command)[1:])["side_by_side"]
     }
-    assert f"≈{times['peft'] / times['fused_adapter_dropout']:.1f}× the speed" in answer(drawn)
+    assert f"≈{times['peft'] / times['fused_auto']:.1f}× the speed" in answer(drawn)
 
 
 def test_plans_figure_at_a_mean_length_is_on_the_other_pages_too(visitor):
     size, why, plan = (
         visitor.open(f"/{page}?plan_mean_seq_len=600&explain=estimate") for page in ("size", "why", "plan")
     )
-    figure = answer(size).partition("which Plan uses: ≈")[2].removesuffix(".")
-    assert answer(plan).endswith(f": {figure} as fast.") and f"which Plan uses: ≈{figure}" in text(why)
+    figure = re.search(r"≈([\d.]+×)", answer(size))[1]
+    assert answer(plan).endswith(f": {figure} as fast.") and answer(why) == answer(size)
 
 
-def test_imported_runs_give_one_gain_on_every_page_beside_the_plain_estimate(visitor, tmp_path):
+def test_imported_runs_set_their_own_rows_and_scale_no_estimate(visitor, tmp_path):
     header = "method,step_time_s,model,gpu,rank,dropout,precision,seq_len,batch,grad_accum,gpus,checkpointing"
     rows = [f"{run},Llama-3.1-8B,L40S,16,0.05,bf16,2048,1,4,1,true" for run in ("lora,4.1", "dora,8.6")]
     (table := tmp_path / "runs.csv").write_text("\n".join([header, *rows]))
     invoke("import", table)
     drawn = visitor.open("/throughput?origin=imported")
-    gain, links = answer(drawn).partition("dropout, ")[2].partition(". ")[0], page_links(drawn)
+    gain, links = re.search(r"Fusing is estimated at ≈([\d.]+×)", answer(drawn))[1], page_links(drawn)
+    assert "takes 2.10× the time of your LoRA run. The estimate for the same two is ≈" in answer(drawn)
     plan, explorer = (visitor.open(links[label]) for label in ("Plan it", "Explore its size"))
-    assert answer(plan).endswith(f": {gain} as fast.")
-    (plain,) = {text(page).partition("plain estimate, which is ")[2].split()[0] for page in (drawn, plan)}
-    assert answer(explorer).startswith("Estimated") and f"{plain} the speed" in answer(explorer)
+    assert answer(plan).endswith(f"is estimated to be {gain} as fast.")
+    assert "A step takes 8.6 s, imported. The estimate is" in text(plan).replace("\xa0", " ")
     for page in (explorer, visitor.open(links["Where its time goes"])):
-        assert f"Scaled to stored times of this job, which Plan uses: ≈{gain}." in answer(page)
-    over_lora = [answer(visitor.open(f"/{page}?plan_gpu=L40S&baseline=lora")) for page in ("size", "plan")]
-    assert "which Plan uses" in over_lora[0] and over_lora[1].endswith(over_lora[0])
-    assert gain not in plain and "run=" not in page_links(explorer)["Why faster"]
+        assert answer(page).startswith("Estimated") and f"≈{gain} the speed" in answer(page)
     assert all("≈" in figure for _, figure in map_cells(explorer))
     stored = {(p["title"], p["seconds"]) for p in points(explorer) if p["source"] == "imported"}
     assert stored == {("LoRA", 4.1), ("DoRA", 8.6)}
@@ -182,7 +180,7 @@ def test_a_job_that_is_refused_is_refused_on_the_next_page_too(visitor):
         assert "DPO is modelled only" in text(drawn := visitor.open(links[page])) and not answer(drawn)
 
 
-def test_plan_gives_the_figure_of_a_method_that_its_summary_leaves_out(visitor):
+def test_plan_gives_the_figure_of_a_contender_that_its_summary_leaves_out(visitor):
     explorer = visitor.open("/size?plan_impl=fused&plan_gpu=H100")
     assert answer(explorer) in answer(visitor.open(page_links(explorer)["Plan"]))
 

@@ -10,7 +10,7 @@ from tests.ui.helpers import answer, cards, points, shared_link, text
 def test_the_page_gives_the_commands_answer_and_the_ways_that_it_ranks(visitor):
     flags = {"model": "Qwen3-8B", "quantization": "nf4", "tokens": "1B", "price": "H100=2.5,L4=0.8"}
     printed = printed_json(
-        *("plan", "--preset", "typical", "--gpu", "H100,L4", "--impl", "fused_adapter_dropout"),
+        *("plan", "--preset", "typical", "--gpu", "H100,L4"),
         *(word for name, value in flags.items() for word in (f"--{name}", value)),
     )
     query = "&".join(f"plan_{name}={quote(value)}" for name, value in flags.items())

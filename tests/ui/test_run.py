@@ -1,6 +1,8 @@
 import json
 import os
 
+import pytest
+
 from perf import paths
 from perf.jobs import queue
 from tests.helpers import store_run
@@ -82,9 +84,15 @@ def test_the_form_says_when_it_cannot_measure_the_very_job_that_it_came_with(vis
 
 
 def test_what_a_link_gets_wrong_in_the_form_is_named(visitor):
-    drawn = visitor.open("/run?run_model=Gemma3-27&run_rank=1.5&run_device=tpu")
-    for words in ("Did you mean Gemma3-27B", "'1.5' is not a whole number", "Unknown run_device"):
-        assert words in text(drawn)
+    drawn = visitor.open("/run?run_model=Gemma3-27&run_device=tpu")
+    assert "Did you mean Gemma3-27B" in text(drawn) and "Unknown run_device" in text(drawn)
+    assert [button.disabled for button in drawn.of_kind("button")] == [True]
+
+
+@pytest.mark.parametrize("rank", ["abc", "1.5"])
+def test_a_number_that_cannot_be_read_is_not_run_as_the_default(visitor, rank):
+    drawn = visitor.open(f"/run?run_model=linear-8x8&run_rank={rank}")
+    assert f"“Rank”: '{rank}'" in text(drawn)
     assert [button.disabled for button in drawn.of_kind("button")] == [True]
 
 

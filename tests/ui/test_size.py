@@ -5,9 +5,9 @@ from tests.ui.helpers import TYPICAL, answer, chart_rows, commands, map_cells, s
 def test_any_job_has_curves_with_the_capacity_and_the_stretch_where_the_host_sets_the_pace(visitor):
     drawn = visitor.open("/size?model=Llama-3.1-8B&gpu=RTX+4090&plan_seq_len=1500")
     speedup, seconds, memory = chart_rows(drawn)
-    ours = {row["size"]: row for row in speedup if row["implementation"] == "fused_adapter_dropout"}
+    ours = {row["size"]: row for row in speedup if row["implementation"] == "fused_auto"}
     assert f"Llama-3.1-8B on RTX 4090 (training step): {ours[1500]['figure']}" in answer(drawn)
-    assert {"peft", "lora", "fused_adapter_dropout"} <= {row["implementation"] for row in seconds}
+    assert {"peft", "lora", "lora_tuned", "fused_auto"} <= {row["implementation"] for row in seconds}
     assert ours[256]["is_host_bound"] and not ours[2048]["is_host_bound"]
     assert {row["limit"] for row in memory} == {memory[0]["capacity"]} and 23 < memory[0]["capacity"] <= 24
     assert all((row["seconds"] is None) == (row["gib"] > row["capacity"]) for row in memory)

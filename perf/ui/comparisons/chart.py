@@ -37,7 +37,7 @@ MARKS = {
     "published": Mark("Published", "diamond", "#d9902f"),
     ESTIMATED: Mark("Estimated", "circle", "#3f8fdc", hollow=True),
     LORA: Mark("Plain LoRA", TICK, "#6aa84f"),
-    TUNED: Mark("LoRA, tuned", TICK, "#c8643c"),
+    TUNED: Mark("LoRA, tuned", "triangle-up", "#a3b83c"),
 }
 
 

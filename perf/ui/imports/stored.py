@@ -18,7 +18,7 @@ from perf.workload.setting import as_text
 
 CORRECTABLE = (METHOD, *OF_ANY_RUN, *OF_ADAPTERS)
 MAX_LISTED, MAX_NAME_CHARACTERS = 50, 200
-OUTCOME, ROUND = "_import_outcome", "_import_round"
+OUTCOME, ROUND, MEASURED = "_import_outcome", "_import_round", "_import_measured"
 EVERY_FILE = "All of its files"
 
 
@@ -44,6 +44,7 @@ def commit(staged: staging.Staged) -> None:
     def act() -> str:
         stored, import_id = staging.commit(staged, store())
         st.session_state[ROUND] = st.session_state.get(ROUND, 0) + 1
+        st.session_state[MEASURED] = stored.to_store.filter(source="measured")["run_id"].last()
         return f"{f'Stored import {import_id}' if import_id else 'Nothing was stored'}. {stored.summary()}"
 
     _change(act)
@@ -64,6 +65,9 @@ def draw_outcome() -> None:
     elif outcome:
         with st.container(border=True):
             st.text(outcome)
+            if run := st.session_state.pop(MEASURED, None):
+                unfiltered = dict.fromkeys(link.SHARED)
+                link.page_link("pages/result.py", "See the verdict", "description", **unfiltered, run=run)
             if not outcome.startswith("Removed"):
                 _link_to_throughput("See them on the Throughput page")
 

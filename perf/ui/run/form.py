@@ -74,9 +74,7 @@ def draw(devices: Sequence[Device]) -> tuple[Plan | None, bool]:
             "These settings cannot run here." if plan and is_here else "These settings cannot run.", problem
         )
     if is_quick_look:
-        st.caption(
-            "This is the typical fine-tune, cut down for a quick look. Clear a field for its full size."
-        )
+        st.caption("This is TRL's default job, cut down for a quick look. Clear a field for its full size.")
     for note in plan.notes if plan else ():
         caution(note)
     if device.name == "cpu" and plan and plan.workload.loss_tokens and (problem or plan.notes):
@@ -90,9 +88,9 @@ def _open(device: Device) -> bool:
     """An empty form opens on the link's job, or else on a quick look. Returns whether it is the latter."""
     if any(map(link.values, PARAMETERS)):
         return False
-    flags: dict[str, Any] = {"preset": "typical", "model": "Llama-3.1-8B", "layers": 2, "loss_tokens": 128}
+    flags: dict[str, Any] = {"preset": "sft", "model": "Llama-3.1-8B", "layers": 2, "loss_tokens": 128}
     if device.name == "cpu":
-        flags |= {"model": "SmolLM2-135M", "precision": device.precision, **QUICK_LOOK}
+        flags |= {"model": "SmolLM2-135M", "precision": device.precision, **QUICK_LOOK, "batch": 3}
     if is_named := job.is_named():
         reading = job.read()
         flags = reading.settled | {"impl": None}
