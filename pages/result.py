@@ -1,5 +1,6 @@
 """What exactly was measured?"""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
@@ -56,19 +57,28 @@ def in_words(name: str, value: object) -> str:
     return PHASE_TITLES.get(str(value), str(value)) if name == "phase" else readable(value)
 
 
-def verdict(compared: Row) -> list[report.Figure]:
+def relative(error: float) -> str:
+    return f"{error:.1%}" if error >= 0.001 else f"{error:.0e}"
+
+
+def verdict(compared: Row, rows: Sequence[Row]) -> list[report.Figure]:
     """What someone who was sent this page asks first."""
     kind, tags, baseline = compared["origin"], compared["tags"] or {}, comparisons.titles(compared)[1]
     interval = f"95% interval {compared['interval'] or 'unknown'}, from {compared['n'] or 'no'} samples."
-    found = [report.Figure(comparisons.figure(compared), f"the speed of {baseline}", interval, kind)]
+    meaning = f"the speed of {baseline}"
+    if tuned_ms := compared["tuned_time_ms"]:
+        meaning += f", and {tuned_ms / compared['time_ms']:.2f}× that of tuned LoRA"
+    found = [report.Figure(comparisons.figure(compared), meaning, interval, kind)]
     if (error := compared["gradient_error"]) is not None:
         against = "stock PEFT's, with dropout off" if "from" in tags else "a reference in higher precision"
         masks = "Dropout draws other masks than PEFT's, so losses differ by noise."
         if not compared["dropout"] or implementation(compared["implementation"]).options.dropout == "peft":
             masks = "A seed gives PEFT's own losses."
-        found.append(
-            report.Figure(f"Within {error:.0e}", f"its gradients agree with {against}.", masks, kind)
-        )
+        meaning = f"its gradients agree with {against}."
+        for row in rows:
+            if row["implementation"] == compared["baseline"] and row["gradient_error"]:
+                meaning += f" The baseline's are within {relative(row['gradient_error'])}."
+        found.append(report.Figure(f"Within {relative(error)}", meaning, masks, kind))
     saved_ms = compared["baseline_time_ms"] - compared["time_ms"]
     if micro_batches := tags.get("micro_batches", "").isdecimal() and int(tags["micro_batches"]):
         steps, over = micro_batches / compared["grad_accum"], "over this training"
@@ -122,7 +132,7 @@ else:
         own = first["source"] == "measured" and not first["shipped"]
         origin = "Your own measurement" if own else ORIGINS.get(first["source"], first["source"])
         if (ours := chosen.headline) and ours["speedup"]:
-            report.figures(verdict(ours))
+            report.figures(verdict(ours, rows))
             if (contender := implementation(ours["implementation"])).own_backend and contender.fused:
                 report.note(what_ran(ours))
                 line = wording.switch_line(replace(contender.options, skip_padding=True))

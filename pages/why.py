@@ -42,6 +42,11 @@ def draw_useful_work(estimates: Sequence[Estimate], rows: dict[str, Row]) -> Non
     percents = {name: {part: 100 * share for part, share in own.items()} for name, own in shares.items()}
     report.heading("How much of the work is useful")
     report.chart(why.stacked_chart(percents, "Of its FLOPs (%)"), "Useful work, against the rest")
+    lines = (
+        {"implementation": name} | {f"{part} (%)": own[part] for part in own}
+        for name, own in percents.items()
+    )
+    report.rows(pl.DataFrame(lines), digested=False)
     busy = {name: percent for name in shares if (percent := rows.get(name, {}).get("utilization_percent"))}
     report.note(
         "Counted from the job's shapes. Utilization cannot show this: a device that is always busy may be "
@@ -78,8 +83,10 @@ def estimates_of(compared: Row) -> list[Estimate]:
 
 def explain_run(chosen: result.Result) -> None:
     first, rows, compared = chosen.rows[0], why.timed(chosen.rows), chosen.headline
-    kept = ("run_id", "workload_id", "gpu", "implementation", "backend", "time_ms", "utilization_percent")
-    frame = pl.DataFrame([{name: row[name] for name in kept} for row in chosen.rows])
+    kept = ("run_id", "workload_id", "gpu", "implementation", "backend", "status", "time_ms")
+    frame = pl.DataFrame(
+        [{name: row[name] for name in (*kept, "utilization_percent")} for row in chosen.rows]
+    )
     report.rows(chosen.with_speedups(frame))
     with answer:
         alone = "Fewer than two implementations have a time here, so nothing is compared."

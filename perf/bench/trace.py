@@ -29,7 +29,8 @@ class Trace:
             if event["ph"] in FLOW_PHASES:  # each profile numbers its arrows from the start
                 event["id"] += last_arrow + 1
         self._document = added | {"traceEvents": earlier + added["traceEvents"]}
-        self._document.pop("traceName", None)  # the temporary file's
+        for private in ("traceName", "host_name"):  # the dashboard offers a trace to every visitor
+            self._document.pop(private, None)
 
     def write(self, file: Path) -> None:
         try:

@@ -162,7 +162,7 @@ def ways(question: Question) -> list[Way]:
 
 
 def _rank(way: Way, question: Question) -> tuple[float, ...]:
-    """By the cost of a token, then by its time. Of equals, the smaller change and the smaller GPU come first."""
+    """By the cost of a token, then by its time. Of equals, the smaller change and GPU come first."""
     rate, price = way.row.tokens_per_s_per_gpu, question.prices.get(way.row.gpu)
     seconds = 1 / rate if rate else math.inf
     return math.inf if price is None else price * seconds, seconds, len(way.changes), way.row.capacity_mib

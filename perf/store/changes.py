@@ -74,9 +74,9 @@ def newest_repeats(store: Snapshot, filters: Filters) -> list[str]:
     """The newest run that passes the filters and repeats another; or none."""
     sql = f"""
         SELECT arg_max(run_id, created_at) AS run_id FROM results WHERE {MATCH}
-        GROUP BY workload_id, gpu, implementation HAVING count(*) > 1 ORDER BY max(created_at) DESC, run_id
-        LIMIT 1"""
-    return [row["run_id"] for row in store.rows(sql, **filters)]
+        GROUP BY workload_id, gpu, implementation HAVING count(*) > 1
+        ORDER BY bool_and(shipped) AND implementation IN $stock, max(created_at) DESC, run_id LIMIT 1"""
+    return [row["run_id"] for row in store.rows(sql, stock=RIVALS, **filters)]
 
 
 def predecessors(store: Snapshot, run: str) -> list[str]:

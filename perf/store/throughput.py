@@ -20,8 +20,8 @@ PICKED = f"""
 WIDE = "SELECT * EXCLUDE (profile_ms, operators) FROM throughput WHERE run_id IN $runs"
 # It takes no filter, so that the store remembers it. The latest import comes first.
 KINDS = f"""
-    SELECT import_id, {SOURCES} AS sources, {", ".join(runs.FILTERED)}, {TRAINING} AS training FROM results GROUP BY ALL
-    ORDER BY max(stored_at) DESC NULLS LAST, import_id"""
+    SELECT import_id, {SOURCES} AS sources, {", ".join(runs.FILTERED)}, {TRAINING} AS training
+    FROM results GROUP BY ALL ORDER BY max(stored_at) DESC NULLS LAST, import_id"""
 
 
 def picked(store: Snapshot, training: str, origin: str, filters: runs.Filters) -> pa.Table:

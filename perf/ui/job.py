@@ -268,7 +268,9 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
         gpus = [gpu for gpu in settled.get("gpu", "").split(",") if gpu]
         offered = list(dict.fromkeys([*sorted(catalog.gpus()), *gpus]))
         if link.page() == "plan":
-            st.multiselect("GPUs to compare", offered, select_all=False, **link.bound("plan_gpu", gpus))
+            st.multiselect(
+                "GPUs to compare", offered, select_all=False, wrap=True, **link.bound("plan_gpu", gpus)
+            )
         else:
             st.selectbox("GPU to train on", offered, **link.bound("plan_gpu", next(iter(gpus), None)))
         for name in first:
@@ -296,7 +298,7 @@ def draw_form(reading: Reading, first: Sequence[str], elsewhere: Sequence[str] =
 
 
 def draw_switches(shown: str = "", stale: Sequence[str] = ()) -> None:
-    """The method and the dropout formula, which hold on every page. They follow the implementation `shown`."""
+    """The method and the dropout formula, which hold on every page. They follow the contender `shown`."""
     ours = implementation(shown) if shown else None
     method, resets = (
         ours.method if ours else comparisons.method(),

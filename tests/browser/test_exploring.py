@@ -52,25 +52,33 @@ def downloaded(page, folder):
         ].to_list()
     markdown = download(page, "Markdown", folder).read_text(encoding="utf-8")
     page.keyboard.press("Escape")
-    return frame.filter(implementation="fused_adapter_dropout"), markdown
+    return frame, markdown
 
 
 def test_the_first_screen_holds_its_chart_and_a_points_figure_reaches_every_download(server, visit, tmp_path):
     page = visit(server.url)
     page.set_viewport_size({"width": 1280, "height": 720})
     assert server.listening_on() == {"127.0.0.1"}
-    for words in ("Times the speed of PEFT's DoRA", "Estimated", "Plain LoRA", "4.31× measured"):
+    for words in (
+        "Times the speed of PEFT's DoRA",
+        "Estimated",
+        "Plain LoRA",
+        "LoRA, tuned",
+        "7.71× measured",
+    ):
         expect(main(page).locator("svg").get_by_text(words, exact=True)).to_be_in_viewport(ratio=1)
     expect(points(page, "estimated").last).to_be_in_viewport()
     expect(main(page).locator(".figure")).to_have_count(3)
     expect(main(page)).to_contain_text('FuseCallback(dropout="adapter", recompute="auto")')
 
-    points(page, "4.31× measured").click()
+    assert "published" in downloaded(page, tmp_path)[0]["source"]
+    points(page, "7.71× measured").click()
     expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first layer only)")
     for next_page in ("Why faster", "Speedup"):
-        ours, markdown = downloaded(page, tmp_path)
-        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["4.31", "4.03"]
-        assert ours["baseline"].item() == "peft" and "4.31× the speed" in markdown
+        rows, markdown = downloaded(page, tmp_path)
+        ours = rows.filter(implementation="fused_auto").drop_nulls("speedup")
+        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["7.71", "6.14"]
+        assert ours["baseline"].item() == "peft" and "7.71× the speed" in markdown
         menu(page, next_page)
 
     point = points(page, "estimated: Llama-3.1-8B on H100")
@@ -78,7 +86,9 @@ def test_the_first_screen_holds_its_chart_and_a_points_figure_reaches_every_down
     point.click()
     expect(answer(page)).to_contain_text(f"{figure} the speed")
     expect(main(page)).to_contain_text("The costliest operators")
-    ours, markdown = downloaded(page, tmp_path)
+    rows, markdown = downloaded(page, tmp_path)
+    assert rows["base products"].count() and rows["useful (%)"].count() and rows["step_ms"].count()
+    ours = rows.filter(implementation="fused_auto").drop_nulls("speedup")
     assert f"≈{ours['speedup'].item():.1f}×" == figure and ours["command"].item() in markdown
 
 
@@ -101,11 +111,8 @@ def test_a_job_is_changed_in_the_explorer_and_travels_to_plan(server, visit, tmp
     rows = pl.read_parquet(download(page, "Parquet", tmp_path)).filter(implementation="fused_reuse")
     in_map = rows.filter(model="Qwen2.5-7B", gpu="H100")["speedup"].item()
     markdown = download(page, "Markdown", tmp_path).read_text(encoding="utf-8")
-    assert (
-        rows["seq_len"].n_unique() > 4
-        and f"≈{in_map:.1f}× estimated" in markdown
-        and "512 tokens" in markdown
-    )
+    assert rows["batch"].n_unique() > 4 and rows["needed_mib"].count() == len(rows)
+    assert f"≈{in_map:.1f}× estimated" in markdown and "batch 16" in markdown
     page.keyboard.press("Escape")
 
     menu(page, "Plan")

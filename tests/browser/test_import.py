@@ -51,7 +51,7 @@ def test_runs_are_dropped_in_compared_corrected_and_removed(server, visit, tmp_p
     expect(answer).to_contain_text(
         "Llama-3.1-8B on H100, your DoRA run takes 3.00× the time of your LoRA run"
     )
-    expect(answer).to_contain_text("Fused, DoRA would be an estimated")
+    expect(answer).to_contain_text("Fusing is estimated at ≈")
     assert "until" not in parameters(page)
 
     page.get_by_role("link", name="Import", exact=True).click()
@@ -69,7 +69,7 @@ def test_runs_are_dropped_in_compared_corrected_and_removed(server, visit, tmp_p
     file.write_text("Name,MODEL_SIZE,samples_per_second,env.MPSIZE\na,mine,100,16\nb,mine,250,2\n")
     page.locator("input[type=file]:not([webkitdirectory])").set_input_files(file)
     page.get_by_text("Other columns and tags").click()
-    page.get_by_label("What the files lack").fill("--set gpu=H20")
+    page.get_by_label("What the files lack").fill("gpu=H20")
     page.keyboard.press("Control+Enter")
     page.get_by_role("button", name="Store 2 new results").click()
     expect(main(page)).to_contain_text("Stored import ")

@@ -29,7 +29,7 @@ def test_downloads_hold_the_charts_rows_and_the_report_opens_offline(server, vis
     assert [float(row["speedup"]) for row in rows] == frame["speedup"].to_list() == [3, 1.5]
     assert {row["model"] for row in rows} == {f"'{FORMULA}"} and set(frame["model"]) == {FORMULA}
     assert (
-        r"\<img src=x\> on Test GPU | yours | Fused, norms reused, over PEFT's DoRA | 3.00× |"
+        r"\<img src=x\> on Test GPU | yours | Fused, PEFT's dropout, over PEFT's DoRA | 3.00× |"
         in files["Markdown"].read_text()
     )
 

@@ -60,13 +60,16 @@ def test_the_usual_job_gets_one_screen_with_hours_and_a_saving():
     assert len(text.splitlines()) <= 28 and "largest_rank" in invoke("plan", *flags, "--detail").stdout
 
 
+def as_an_estimate(saving):
+    """Hours of one source are not set against hours of another."""
+    return re.sub("saves .*:", "is estimated to be", saving)
+
+
 def test_an_mfu_sets_its_own_row_and_no_other():
     plain, given = (answer(ask(USUAL | {"mfu": mfu})) for mfu in (None, 0.4))
     assert [row for row in given.rows if row not in plain.rows] == [given.own]
     assert (given.own.time_source, given.own.estimated_ms) == ("mfu", plain.own.step_ms)
-    assert given.ways == plain.ways and given.summary[-1] == plain.summary[-1].replace(
-        "saves", "is estimated to save"
-    )
+    assert given.ways == plain.ways and given.summary[-1] == as_an_estimate(plain.summary[-1])
     one, eight = (plan(gpu="MI300X", tokens=1e9, mfu=0.4, num_gpus=n, price=2.0) for n in (1, 8))
     assert one.fields()["tflops_per_gpu"] == pytest.approx(0.4 * 1307)
     assert (eight.own.hours, eight.own.cost) == pytest.approx((one.own.hours / 8, one.own.cost))
@@ -281,7 +284,7 @@ def test_a_measurement_is_found_by_its_content_and_sets_its_own_row_only(name):
 def test_a_saving_is_stated_between_rows_of_one_source():
     before = with_the_store()
     store_usual("stock", {"peft": 9000.0})
-    assert with_the_store().summary[-1] == before.summary[-1].replace("saves", "is estimated to save")
+    assert with_the_store().summary[-1] == as_an_estimate(before.summary[-1])
     store_usual("both", {"peft": 9000.0, "fused_auto": 3000.0})
     assert re.search(r"\) saves .*: 3.0× as fast", with_the_store().summary[-1])
 

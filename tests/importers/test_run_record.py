@@ -10,7 +10,7 @@ from tests.dora.helpers import dora_llama, padded_batch
 from tests.dora.test_trainer import trainer_of
 from tests.helpers import invoke, store_run, stored
 from tests.importers.helpers import cells
-from tests.ui.helpers import answer, cards, points
+from tests.ui.helpers import answer, cards, points, table_rows, text
 
 OWN = "FROM results WHERE import_id IS NOT NULL ORDER BY phase, implementation"
 
@@ -81,9 +81,16 @@ def test_a_measurement_shows_on_the_home_page_beside_the_estimate_for_its_job(jo
     invoke("import", edited(job, tmp_path, on_a_t4))
     drawn = visitor.open("/")
     measured, estimated = [point for point in points(drawn) if "rank 4, " in point["settings"]]
-    assert (measured["value"], estimated["source"]) == ("3.00× yours", "estimated")
-    assert measured["label"] == estimated["label"] and cards(drawn)[0][0] == "3.00×"
+    assert (measured["value"], estimated["source"]) == ("3.75× yours", "estimated")
+    assert measured["label"] == estimated["label"] and cards(drawn)[0][0] == "3.75×"
     assert estimated["figure"] in answer(visitor.open(estimated["url"]))
+    assert "did not run" not in text(drawn) and "not part of" not in text(drawn)
+
+    result = visitor.open(measured["url"])
+    speed, same, saved = cards(result)
+    assert speed[0] == "3.75×" and "stock PEFT's" in same[1] and saved[1] == "saved over this training"
+    assert "layers ran fused" in text(result) and "no correctness check" not in text(result)
+    assert sum(bool(row["Open"]) for row in table_rows(visitor.open("/throughput?origin=imported"))) == 5
 
 
 def as_release_0_3_wrote_it(record):

@@ -11,15 +11,15 @@ def test_three_cards_say_what_was_timed_under_which_formula_and_that_no_gpu_has_
     drawn = visitor.open("/")
     measured, estimated, papers = cards(drawn)
     assert "forward and backward" in answer(drawn)
-    assert measured[0] == "3.15–4.31×" and measured[2].startswith(
+    assert measured[0] == "5.57–7.71×" and measured[2].startswith(
         "Measured for Llama-3.1-8B (first layer only) on CPU"
     )
-    assert measured[1].endswith("This needs adapter-only dropout. With PEFT's own it is 2.31×.")
+    assert measured[1].endswith("This needs adapter-only dropout. With PEFT's own it is 2.31–2.74×.")
     assert estimated[0].startswith("≈") and "With PEFT's own it is ≈" in estimated[1]
     assert estimated[2].startswith("Estimated") and estimated[2].endswith("No GPU has run our kernels yet.")
     assert papers[0] == "1.46–1.87×" and "not our code" in papers[1]
     assert "on 2 kinds of CPU" in cards(visitor.open("/?job=all"))[0][2]
-    assert cards(visitor.open("/?formula=peft"))[0][0] == "2.31×"
+    assert cards(visitor.open("/?formula=peft"))[0][0] == "2.31–2.74×"
 
     store_run("mine", TIMES, **TYPICAL)
     assert "No GPU has run" not in text(visitor.open("/"))
@@ -27,7 +27,7 @@ def test_three_cards_say_what_was_timed_under_which_formula_and_that_no_gpu_has_
 
 def test_ones_own_run_comes_first_and_stays_out_of_the_shipped_figure(visitor):
     store_run("mine", TIMES, **TYPICAL)
-    for query, own, shipped in (("", "9.00×", "3.15–4.31×"), ("formula=peft", "4.50×", "2.31×")):
+    for query, own, shipped in (("", "9.00×", "5.57–7.71×"), ("formula=peft", "4.50×", "2.31–2.74×")):
         assert [card[0] for card in cards(visitor.open(f"/?{query}"))][:2] == [own, shipped]
 
 

@@ -59,7 +59,7 @@ def settings_in(command):
     """Of `dorabench run`, in words."""
     flags = get_command(app).commands["run"].make_context("run", shlex.split(command)[2:]).params
     request = Request(
-        **{name: value for name, value in flags.items() if name not in ("config", "device", "form")}
+        **{name: value for name, value in flags.items() if name not in ("config", "device", "form", "tag")}
     )
     plan = plan_for(request, ANY_GPU)
     return ", ".join(settings_labels(vars(plan.workload))), plan.implementations
@@ -84,7 +84,11 @@ def test_every_link_from_every_kind_of_point_gives_that_points_figure(visitor):
             settings, implementations = settings_in(*commands(opened(links["Measure it"])))
             assert settings in point["settings"], (chart, kind)
             assert (
-                all(f"={name}" in point["url"] for name in implementations if name != "lora")
+                all(
+                    f"={name}" in point["url"]
+                    for name in implementations
+                    if name not in ("lora", "lora_tuned")
+                )
                 or not is_estimate
             )
     assert kinds == {"yours", "measured", "imported", "published", "estimated"}

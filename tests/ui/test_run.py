@@ -70,7 +70,7 @@ def test_a_run_that_was_cancelled_while_it_was_profiled_says_that_its_times_are_
 def test_the_form_opens_on_a_quick_look_and_refuses_what_cannot_fit(visitor):
     drawn = visitor.open("/run")
     assert (
-        "--rank 16 --seq-len 256 --batch 1 --grad-accum 1 --loss-tokens 16 --dropout 0.05"
+        "--rank 16 --seq-len 256 --batch 3 --grad-accum 1 --loss-tokens 16 --dropout 0.05"
         in commands(drawn)[0]
     )
     assert [button.disabled for button in drawn.of_kind("button")] == [False]

@@ -29,7 +29,7 @@ FAILURES = {"mismatch": "failed its check", "error": "crashed", None: "was not p
 RENAMED = {"time_ms": "implementation_ms", "baseline_time_ms": "baseline_ms", "lora_time_ms": "lora_ms"}
 RENAMED["tuned_time_ms"] = "tuned_lora_ms"
 DOWNLOADED = (
-    *("source", "model", "layers", "gpu", "precision", "phase", "rank", "seq_len", "implementation"),
+    *("source", "model", "layers", "gpu", "precision", "phase", "rank", "seq_len", "batch", "implementation"),
     *("baseline", "speedup", "speedup_low", "speedup_high", *RENAMED, "peak_mib", "baseline_peak_mib"),
     *("needed_mib", "status", "run_id", "workload_id", "command"),
 )

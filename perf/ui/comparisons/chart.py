@@ -19,6 +19,7 @@ STAR = "M0-1.5.4-.5 1.45-.45.62.22.9 1.25 0 .65-.9 1.25-.62.22-1.45-.45-.4-.5Z"
 TUNED = LINEUPS[LORA].tuned
 TICK = "M-.08-1.6H.08V1.6H-.08Z"
 VALUE_PIXELS = 124
+SHORT_FACT = 5  # characters, as in a precision. A second line in one label makes every row taller
 # One very wide interval, or LoRA on a single token, must not squeeze every other point.
 ROOM_BEYOND_THE_POINTS = 1.4
 
@@ -91,7 +92,8 @@ def labelled(rows: Sequence[Row]) -> list[list[str]]:
             telling.insert(0, "inference")
         if row["baseline"] != rows[-1]["baseline"]:
             telling.append(f"over {titles(row)[1]}")
-        labels.append([f"{row['name']} · {row['gpu']}", ", ".join(telling)])
+        texts = [f"{row['name']} · {row['gpu']}", ", ".join(telling)]
+        labels.append([" · ".join(texts), ""] if 0 < len(texts[1]) <= SHORT_FACT else texts)
     return labels
 
 

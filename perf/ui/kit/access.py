@@ -46,8 +46,8 @@ def recognising_the_owner(app: ASGIApp) -> ASGIApp:
     """Middleware. On a shared machine every user reaches loopback, so it matters whose connection it is."""
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
-        ends = scope.get("client"), scope.get("server")
-        if scope["type"] == "websocket" and all(ends) and await asyncio.to_thread(is_ours, *ends):
+        ends = (scope["client"], scope["server"]) if scope["type"] == "websocket" else ()
+        if ends and all(ends) and await asyncio.to_thread(is_ours, *ends):
             scope["headers"] = [*scope["headers"], (OWNER_HEADER.encode(), OWNER_PROOF.encode())]
         await app(scope, receive, send)
 

@@ -15,6 +15,7 @@ from perf.ui import comparisons, job
 from perf.ui.kit import access, filters
 from perf.ui.kit.data import snapshot
 from perf.workload.implementations import ADAPTERS, DORA, LINEUPS, implementation
+from perf.workload.lengths import FULL_LENGTH
 from perf.workload.presets import PRESETS
 from perf.workload.setting import Row
 from perf.workload.settings import NF4, WORKLOAD_SETTINGS
@@ -24,7 +25,7 @@ FEATURED = {"model": ["Llama-3.1-8B", "Qwen2.5-1.5B"], "gpu": ["T4", "RTX 4090",
 # The shipped runs of this model are a grid of small sizes, for At my size. None is a job that people run.
 SIZE_GRID_MODEL = "SmolLM2-135M"
 ADAPTER = ("rank", "dropout", "quantization", "targets", "checkpointing", "lengths")
-TIMED = "Timed: forward and backward passes at rank 16 and dropout 0.05, on {}. Estimates add the optimizer."
+TIMED = "Rank 16 and dropout 0.05, on {}. Estimates add the optimizer to forward and backward passes."
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +40,13 @@ class Kind:
     def columns(self) -> dict[str, list[Any]]:
         wanted = {**PRESETS[self.flags["preset"]].settings, **self.flags}
         settings = map(WORKLOAD_SETTINGS.__getitem__, self.alike_in)
-        return {s.column: [wanted.get(s.name, s.default)] for s in settings} | {"phase": ["gradient", "step"]}
+        columns = {s.column: [wanted.get(s.name, s.default)] for s in settings}
+        if columns["lengths"] == [FULL_LENGTH]:  # published and imported rows do not say so
+            columns["lengths"].append(None)
+        return columns | {"phase": ["gradient", "step"]}
 
 
-PADDED = "padded batches of 8 with Alpaca's lengths, and checkpointing"
+PADDED = "padded batches of 8"
 SFT = Kind("TRL's defaults", TIMED.format(PADDED), {"preset": "sft"})
 SFT_4_BIT = Kind("4-bit", TIMED.format(f"{PADDED}, in 4 bits"), {"preset": "sft", "quantization": NF4})
 TYPICAL = Kind("Packed", TIMED.format("batches without padding"), {"preset": "typical"})
