@@ -15,7 +15,13 @@ from perf.store import traces
 from perf.ui import comparisons, job, result, why
 from perf.ui.kit import link, report
 from perf.ui.kit.text import described, refusal, title_of
-from perf.workload.implementations import LINEUPS, LORA, WIDENED_NOTE, implementation
+from perf.workload.implementations import (
+    LINEUPS,
+    LORA,
+    PAPERS_BASELINE,
+    WIDENED_NOTE,
+    implementation,
+)
 from perf.workload.setting import Row
 
 SOURCES = {"run": "A stored run", "estimate": "An estimate for a GPU"}
@@ -71,7 +77,7 @@ def draw_parts(rows: dict[str, Row], compared: Row | None, note: str) -> None:
 def estimates_of(compared: Row) -> list[Estimate]:
     """Of a stored comparison's two sides, where the arithmetic knows them."""
     flags, pasted = job.of_row(compared)
-    baseline = "peft_paper" if compared["source"] == "published" else compared["baseline"]
+    baseline = PAPERS_BASELINE if compared["source"] == "published" else compared["baseline"]
     with suppress(InputError):
         linked = job.resolve(flags, pasted, compared["implementation"], baseline)
         cards = [LIKE_A_CPU] if linked.why_no_estimate() else []

@@ -54,7 +54,7 @@ class Contender:
 def install(name: str, subject: Subject, backend: Any) -> AbstractContextManager[Contender]:
     method = IMPLEMENTATIONS[name]
     if method.own_backend:
-        return _fused(subject, backend, method) if method.fused else _matmuls(subject, backend)
+        return _matmuls(subject, backend) if method.is_bare_products else _fused(subject, backend, method)
     if method.package:
         return _axolotl(subject, method)
     if method.compiled:

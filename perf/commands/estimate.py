@@ -17,7 +17,15 @@ from perf.estimate.admission import as_stored
 from perf.estimate.job import find_gpus
 from perf.estimate.record import DryRun
 from perf.formats import Format, print_rows
-from perf.workload.implementations import BASELINES, DORA, IMPLEMENTATIONS, LINEUPS, LORA, distinct
+from perf.workload.implementations import (
+    BASELINES,
+    DORA,
+    IMPLEMENTATIONS,
+    LINEUPS,
+    LORA,
+    PAPERS_BASELINE,
+    distinct,
+)
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.models import folder_of, own_config
 from perf.workload.request import SETTINGS, Request, gpu_device, plan_for
@@ -82,7 +90,10 @@ def _jobs(request: Request, gpu: catalog.Gpu) -> list[tuple[Workload, str]]:
     model, folder = plan.workload.model, folder_of(plan.workload.model)
     workload = as_stored(plan, own_config(model)).workload
     workload = replace(workload, model=str(folder.resolve()) if folder else catalog.find(model) or model)
-    lineup, papers = LINEUPS[request.get("method", DORA)], ["peft_paper"] * (request.get("preset") == "paper")
+    lineup, papers = (
+        LINEUPS[request.get("method", DORA)],
+        [PAPERS_BASELINE] * (request.get("preset") == "paper"),
+    )
     usual = distinct(
         [lineup.stock, lineup.bare, lineup.adapter_dropout, LINEUPS[LORA].stock, *papers], workload
     )

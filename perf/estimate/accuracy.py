@@ -9,7 +9,7 @@ from perf import catalog, paths
 from perf.estimate.estimator import Estimate, estimate
 from perf.estimate.job import Job
 from perf.estimate.question import PLAN_SETTINGS, ask
-from perf.workload.implementations import FULL_TRAINING
+from perf.workload.implementations import FULL_TRAINING, PAPERS_BASELINE
 from perf.workload.setting import Row
 
 PAPER_TIME, PAPER_MEMORY = "The paper's baseline: time", "The paper's baseline: memory"
@@ -55,7 +55,7 @@ def checks() -> list[Check]:
 def _against_the_paper() -> Iterator[Check]:
     for row in catalog.csv_rows(paths.PUBLISHED / "dora_models.csv"):
         if (row["implementation"], row["phase"], row["status"]) == ("peft", "gradient", "ok"):
-            found = _estimate(row | {"impl": "peft_paper", "preset": "paper"})
+            found = _estimate(row | {"impl": PAPERS_BASELINE, "preset": "paper"})
             case = f"{row['model']} on {row['gpu']}, rank {row['rank']}"
             yield Check(PAPER_TIME, case, float(row["mean_ms"]), found.step_ms or 0, Traits.of(found))
             yield Check(PAPER_MEMORY, case, float(row["peak_mib"]), found.peak_mib, Traits.of(found))

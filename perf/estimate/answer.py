@@ -45,7 +45,8 @@ class Answer:
                 f"does not fit: it needs at least {min(r.needed_mib for r in self.rows) / 1024:,.1f} GiB"
             )
         elif titles[False]:
-            outcome = f"fits with {titles[True]}, but not with {titles[False]}"
+            fitting = job.contender.title if self.own.fits else titles[True]
+            outcome = f"fits with {fitting}, but not with {titles[False]}"
         else:
             outcome = "fits" if job.shape.blocks else "may fit: its weights do"
         return f"Estimate: {model_label(vars(job.workload))} on {where} {outcome}."

@@ -16,6 +16,7 @@ from perf.workload.implementations import (
     IMPLEMENTATIONS,
     LINEUPS,
     LORA,
+    PAPERS_BASELINE,
     PLANNABLE,
     Implementation,
     distinct,
@@ -194,7 +195,7 @@ def job_of(row: Row) -> Job | None:
         and row["source"] != "measured"
         and "2603.22276" in (row["citation"] or "")
     ):
-        name = "peft_paper"  # the paper's `peft` is its own baseline, and not an installed PEFT
+        name = PAPERS_BASELINE  # the paper's `peft` is its own baseline, and not an installed PEFT
     needed = {"precision", "phase", "seq_len", "batch", "grad_accum", "num_gpus", "rank"}
     if row["source"] == "imported" and row["phase"] != "inference":
         needed |= {"dropout", "checkpointing"}

@@ -19,7 +19,7 @@ from perf.estimate.pricing import Operations, can_price, priced_gpus
 from perf.estimate.record import DryRun
 from perf.store.files import replacing
 from perf.store.schema import ARROW_TYPES, WORKLOAD, to_table
-from perf.workload.implementations import DORA, LINEUPS
+from perf.workload.implementations import DORA, LINEUPS, PAPERS_BASELINE
 from perf.workload.presets import PRESETS
 from perf.workload.request import ANY_GPU, Request, plan_for
 from perf.workload.settings import Workload
@@ -119,7 +119,7 @@ def _usual_jobs() -> pa.Table:
         job = Job(
             shape_of(catalog.configs()[model]),
             workload,
-            "peft_paper" if preset == "paper" else LINEUPS[DORA].bare,
+            PAPERS_BASELINE if preset == "paper" else LINEUPS[DORA].bare,
         )
         gpus = [gpu for gpu in priced_gpus() if preset != "paper" or can_price(gpu, "bf16")]
         for each in job.side_by_side():

@@ -30,6 +30,7 @@ from perf.workload.implementations import (
     IMPLEMENTATIONS,
     LINEUPS,
     LORA,
+    PAPERS_BASELINE,
     implementation,
 )
 from perf.workload.request import inapplicable
@@ -224,7 +225,7 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
         fair = BASELINES if flags["method"] == DORA else [LINEUPS[LORA].stock]
         baseline = baseline or next((name for name in fair if name in ran), None)
         if row.get("source") == "published" and baseline in (None, LINEUPS[DORA].stock):
-            baseline = "peft_paper"
+            baseline = PAPERS_BASELINE
     elif not (defaults or any(map(link.values, SETTINGS))):
         link.open_on({**dict.fromkeys(SETTINGS), "plan_preset": "sft"})
     given, pasted = FORM.read(), link.one(PASTED, str)
@@ -240,7 +241,7 @@ def read(row: Row | None = None, **defaults: Any) -> Reading:
         [flags["impl"]] if flags.get("impl") in comparisons.FUSED and not link.values(link.FORMULA) else []
     )
     ours = min(link.values("implementation") or planned, key=comparisons.preference, default="")
-    baseline = baseline or ("peft_paper" if flags.get("preset") == "paper" and not is_lora else "")
+    baseline = baseline or (PAPERS_BASELINE if flags.get("preset") == "paper" and not is_lora else "")
     try:
         FORM.require_numbers()
         job = resolve(flags, pasted, ours, baseline, access.can_change())

@@ -73,12 +73,17 @@ class Implementation:
         return Implementation(self.method, "", options=options, reuses_norms=self.reuses_norms, **code)
 
     @property
+    def is_bare_products(self) -> bool:
+        return self.own_backend and not self.fused
+
+    @property
     def runs_as_units(self) -> bool:
         """Whether a layer is one autograd function, and not PEFT's chain of operations."""
         return self.fused or self.own_backend or self.package is not None
 
 
 TRAINING = ("gradient", "step")
+PAPERS_BASELINE, PAPERS_KERNELS = "peft_paper", "paper_fused"
 ANY_DORA = "dora"  # Plan and Throughput take it for PEFT's, and say so
 
 
@@ -118,7 +123,7 @@ _DECLARED = (
         estimated="memory",
     ),
     Implementation(
-        "peft_paper",
+        PAPERS_BASELINE,
         "the paper's baseline",
         "PEFT 0.18's identity-matrix norm outside autocast, as the paper times it",
         short_title="The paper's baseline",
@@ -270,7 +275,7 @@ _DECLARED = (
         estimated="memory",
     ),
     Implementation(
-        "paper_fused",
+        PAPERS_KERNELS,
         "the paper's kernels",
         "the paper's Triton kernels",
         short_title="The paper's kernels",
@@ -308,7 +313,7 @@ RUNNABLE = [entry.name for entry in _DECLARED if entry.phases]
 PLANNABLE = [entry.name for entry in _DECLARED if entry.estimated]
 ADAPTERS = [name for name in IMPLEMENTATIONS if name != FULL_TRAINING]
 # What a speedup is over, the fairest first: the first of these that a run has. LoRA is for runs without DoRA.
-BASELINES = ("peft_cached", "peft", "peft_paper", "lora")
+BASELINES = ("peft_cached", "peft", PAPERS_BASELINE, "lora")
 # A run also sets its rows against the expert, where it has one.
 RIVALS = (*BASELINES, "peft_tuned", "lora_tuned")
 WIDENED_NOTE = (

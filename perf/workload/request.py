@@ -250,10 +250,13 @@ def require_runnable(implementations: tuple[str, ...], workload: Workload) -> No
     for name in implementations:
         if workload.phase not in (phases := IMPLEMENTATIONS[name].phases):
             raise InputError(f"{name} needs --phase {' or '.join(phases)}.")
-    if "matmuls" in implementations and (workload.dropout or workload.quantization != UNQUANTIZED):
-        raise InputError("matmuls has no dropout and no quantization. Leave out matmuls, or those.")
-    if "matmuls" in implementations and (workload.upcast or not workload.autocast):
-        raise InputError("matmuls multiplies in half precision. Leave it out, or --upcast and --no-autocast.")
+    for name in (name for name in implementations if IMPLEMENTATIONS[name].is_bare_products):
+        if workload.dropout or workload.quantization != UNQUANTIZED:
+            raise InputError(f"{name} has no dropout and no quantization. Leave out {name}, or those.")
+        if workload.upcast or not workload.autocast:
+            raise InputError(
+                f"{name} multiplies in half precision. Leave it out, or --upcast and --no-autocast."
+            )
 
 
 def _small_sft(device: Device) -> dict[str, Any]:

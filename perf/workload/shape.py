@@ -77,7 +77,6 @@ class Block:
     linears: tuple[Linear, ...]
     attention_width: int = 0  # of the queries; 0 where attention is not quadratic
     kv_width: int = 0  # of the keys and values together
-    ffn_width: int = 0  # that one token passes through
     window: int = 0  # of sliding attention
     before_attention: int = 0  # how many of the linears. Its output's comes next, and then the feed-forward's
     after_ffn: int = 0  # how many come last, and mix in Gemma 4's embedding for this layer
@@ -308,12 +307,11 @@ def _block(size: Mapping[str, int], attention: str, routed: bool, gated: bool, f
         shared = size["shared_ffn"] or size["shared_experts"] * each
         router = Linear("gate", hidden, size["experts"], is_module=family not in families.ROUTER_LEFT_ALONE)
         feed_forward = [router, *ffn(each, size["experts"], size["chosen_experts"]), *ffn(shared)]
-        width = size["chosen_experts"] * each + shared
     else:
-        feed_forward = ffn(width := size["dense_ffn"] or size["ffn"] or 4 * hidden)
+        feed_forward = ffn(size["dense_ffn"] or size["ffn"] or 4 * hidden)
     linears = tuple(replace(m, name=renamed.get(m.name, m.name)) for m in (*mixer, *feed_forward))
     window = size["window"] if attention == SLIDING_ATTENTION else 0
-    return Block(linears, attention_width, kv_width, width, window, len(mixer) - 1)
+    return Block(linears, attention_width, kv_width, window, len(mixer) - 1)
 
 
 def _gemma_4_block(config: Mapping[str, Any], size: Mapping[str, int], index: int, attention: str) -> Block:

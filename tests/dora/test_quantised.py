@@ -137,7 +137,7 @@ def test_no_dequantised_weight_waits_for_the_backward_pass(compiled):
         forward(x)
     assert max(saved) <= 128 * 96 // 2
     if not compiled:  # which saves only activations through autograd
-        held = [t for t in tree_leaves(forward(x).grad_fn.rest) if isinstance(t, torch.Tensor)]
+        held = [t for t in tree_leaves(forward(x).grad_fn.memo.unit) if isinstance(t, torch.Tensor)]
         assert max(each.nbytes for each in held) == 128 * 96 // 2
 
 

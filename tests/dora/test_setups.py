@@ -100,13 +100,14 @@ def test_what_ran_tells_of_calls_that_went_to_peft_and_of_layers_never_called():
     fuse(model)
     query, up, *_ = adapted_layers(model).values()
     query(x := torch.randn(2, 32))
-    with model.disable_adapter():
-        query(x), up(x)
+    for layer in (query, up):
+        layer.base_layer.register_forward_hook(lambda *_: None)
+        layer(x)
     first, never_fused, never_called, sometimes = str(what_ran(model)).splitlines()
     assert first == "1 of 4 DoRA layers ran fused: 1 on torch."
-    assert "adapters are disabled" in never_fused and never_fused.endswith("0.mlp.up_proj.")
+    assert "hook" in never_fused and never_fused.endswith("0.mlp.up_proj.")
     assert "no call has reached it" in never_called and never_called.endswith("1.mlp.up_proj.")
-    assert "in some calls, because adapters are disabled" in sometimes and sometimes.endswith("q_proj.")
+    assert "in some calls, because" in sometimes and sometimes.endswith("q_proj.")
 
 
 def test_a_forward_that_another_library_has_replaced_is_reported():

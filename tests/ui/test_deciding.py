@@ -39,6 +39,9 @@ def test_the_method_holds_on_every_page_and_picks_the_baseline(visitor):
     for page in ("At my size", "Why faster", "Plan", "Result"):
         shown = answer(visitor.open(page_links(home)[page]))
         assert "plain LoRA" in shown and "DoRA" not in shown, page
+    assert {point["implementation"][-15:] for point in points(visitor.open("/?method=lora&job=all"))} == {
+        "over plain LoRA"
+    }
     assert "fused_lora_auto" in text(visitor.open(page_links(home)["Run"]))
 
 

@@ -17,7 +17,7 @@ from perf.ui import comparisons, job
 from perf.ui.kit import filters, link
 from perf.ui.kit.data import snapshot
 from perf.ui.kit.text import SOURCES, described
-from perf.workload.implementations import ADAPTERS, implementation
+from perf.workload.implementations import ADAPTERS, PAPERS_BASELINE, implementation
 from perf.workload.setting import Row
 from perf.workload.settings import PHASES, WORKLOAD_SETTINGS
 from perf.workload.shape import known_shape
@@ -123,7 +123,7 @@ def stored_results(reading: job.Reading, **where: Sequence[Any]) -> list[Row]:
     alike["phase"] = ["inference"] if settled.get("phase") == "inference" else ["gradient", "step"]
     baseline = reading.job.baseline if reading.job else link.one("baseline", str) or "peft"
     # The paper calls its baseline peft, and a run without the cached one has no fairer.
-    baselines = [baseline, "peft"] if baseline in ("peft_paper", "peft_cached") else [baseline]
+    baselines = [baseline, "peft"] if baseline in (PAPERS_BASELINE, "peft_cached") else [baseline]
     selection = Selection(ADAPTERS, baselines, alike | where | {"source": _sources()})
     loss_tokens = settled.get("loss_tokens")
     most = math.inf if loss_tokens in (None, settled.get("seq_len")) else loss_tokens

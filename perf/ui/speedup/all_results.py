@@ -13,14 +13,21 @@ from perf.ui.kit import filters, link, report
 from perf.ui.kit.data import snapshot, store
 from perf.ui.kit.text import PHASE_TITLES, SOURCES, glossary, title_of
 from perf.ui.speedup import cards
-from perf.workload.implementations import ADAPTERS, DORA, LINEUPS, RUNNABLE
+from perf.workload.implementations import (
+    ADAPTERS,
+    DORA,
+    LINEUPS,
+    LORA,
+    PAPERS_KERNELS,
+    RUNNABLE,
+)
 from perf.workload.models import linear_features
 from perf.workload.setting import Row
 
 CONTROLS = ("phase", "rank", "baseline", "source", "implementation")
 PARAMETERS = (*CONTROLS, "extras")
 # Defaults never depend on the data: a link that leaves one out must keep its meaning.
-FUSED_ONES = ("fused", *LINEUPS[DORA][2:], "paper_fused")
+FUSED_ONES = {DORA: ("fused", *LINEUPS[DORA][2:], PAPERS_KERNELS), LORA: LINEUPS[LORA][2:]}
 RANKS = {"default": f"Any; the paper's {queries.LEADERBOARD_RANK}", "all": "Any"}
 EXTRAS = {"off": "Real models", "on": "Single layers and widened products too"}
 
@@ -38,12 +45,12 @@ def _matching(where: Row, names: Sequence[str], baseline: str, rank: str, extras
 
 
 def draw() -> None:
-    top = st.container()
+    top, fused, stock = st.container(), FUSED_ONES[comparisons.method()], LINEUPS[comparisons.method()].stock
     with st.container(horizontal=True, key="controls"):  # unlike columns, these wrap before their text is cut
         phase = link.select("phase", "Phase", PHASE_TITLES)
         ranks = [*store().distinct("rank"), *filter(re.compile("[0-9]{1,9}").fullmatch, link.values("rank"))]
         rank = link.select("rank", "Rank", RANKS | {str(rank): str(rank) for rank in ranks})
-        baseline = link.select("baseline", "Baseline", {name: title_of(name) for name in ADAPTERS})
+        baseline = link.select("baseline", "Baseline", {name: title_of(name) for name in ADAPTERS}, stock)
         source = link.select("source", "Source", SOURCES)
         names = link.several("implementation", ADAPTERS)
         st.multiselect(
@@ -55,10 +62,10 @@ def draw() -> None:
             help=glossary(ADAPTERS),
             **link.bound("implementation", names),
         )
-        link.spell_out("implementation", names or FUSED_ONES)
+        link.spell_out("implementation", names or fused)
     extras = link.tabs("extras", "Shipped results", EXTRAS, "on" if _names_a_layer() else "off") == "on"
     where = {"phase": [phase], "source": [] if source == "all" else [source]}
-    report.rows(frame := _matching(where, names or FUSED_ONES, baseline, rank, extras))
+    report.rows(frame := _matching(where, names or fused, baseline, rank, extras))
     rows = comparisons.of_frame(frame)
     with top:
         timed = f"Timed: {PHASE_TITLES[phase].lower()}."
@@ -85,7 +92,8 @@ def link_to_run(label: str, **form: object) -> None:
 
 def draw_others(shown: Sequence[Row]) -> None:
     """What else the filters select, under one kind of job."""
-    frame = _matching({"phase": ["gradient"]}, FUSED_ONES, "peft", "default", _names_a_layer())
+    fused, stock = FUSED_ONES[comparisons.method()], LINEUPS[comparisons.method()].stock
+    frame = _matching({"phase": ["gradient"]}, fused, stock, "default", _names_a_layer())
     seen = [f"{row['run_id']} {row['workload_id']}" for row in shown]
     frame = frame.filter(~pl.format("{} {}", "run_id", "workload_id").is_in(seen))
     report.rows(frame)

@@ -14,7 +14,14 @@ from perf.store.comparisons import WITHOUT_EXTRAS, Selection
 from perf.ui import comparisons, job
 from perf.ui.kit import access, filters
 from perf.ui.kit.data import snapshot
-from perf.workload.implementations import ADAPTERS, DORA, LINEUPS, implementation
+from perf.workload.implementations import (
+    ADAPTERS,
+    DORA,
+    LINEUPS,
+    PAPERS_BASELINE,
+    PAPERS_KERNELS,
+    implementation,
+)
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.presets import PRESETS
 from perf.workload.setting import Row
@@ -55,7 +62,7 @@ PAPER = Kind(
     "The paper's protocol",
     "Timed as in “Scaling DoRA”: forward and backward passes over 8 × 4096 tokens, at rank 384.",
     {"preset": "paper"},
-    "peft_paper",
+    PAPERS_BASELINE,
     (*ADAPTER, "seq_len", "batch", "grad_accum", "loss_tokens"),
 )
 YOURS = Kind(
@@ -99,7 +106,7 @@ def rows(kind: Kind) -> list[Row]:
 
 
 def leaderboard() -> list[Row]:
-    return _filtered(Selection(["paper_fused"], ["peft"], PAPER.columns() | {"source": ["published"]}))
+    return _filtered(Selection([PAPERS_KERNELS], ["peft"], PAPER.columns() | {"source": ["published"]}))
 
 
 def _baseline(kind: Kind) -> str:
