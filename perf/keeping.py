@@ -5,6 +5,8 @@ from typing import NamedTuple
 # Taking and spreading rows costs some launches for each layer, and a few passes over every position.
 MIN_SECONDS_SAVED, MIN_SHARE = 1e-3, 0.1
 FLOPS_PER_WEIGHT = 6  # forward, again under checkpointing, and backward
+# Their decoder layers mix positions in attention alone, and so run on one row of all live tokens.
+FLAT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Of a device's memory, for what a micro-batch may need beyond an earlier one of its size.
 UNTOUCHED_SHARE = 0.1
 # Of the trained parameters. Gradients and optimizer state may not exist yet when the library looks.

@@ -65,6 +65,8 @@ def test_nf4_has_at_most_twice_pefts_error(precision, dropout, nested, formula, 
     model = nf4(compute, compute, device, nested, lora_dropout=dropout)
     x, dy = torch.randn(3, 29, 128).to(device, dtype), torch.randn(3, 29, 96).to(device, compute)
     stock, pefts_exact = yardstick(model, x, dy, formula, autocast, weight=dequantised(model))
+    if device == "cuda" and autocast:  # the dtype of PEFT's LoRA, as the test of that below says
+        stock["y"] = stock["y"].to(dtype)
     assert fuse(model, dropout=formula).fused
     fused = outputs(model, x, dy, autocast)
     assert layer_of(model).last_backend != "peft"

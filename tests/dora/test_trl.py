@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from perf.dora import FuseCallback, measure, what_ran
-from tests.dora.helpers import count_norms, llama, perturb
+from perf.dora.passes.padding import Padding
+from tests.dora.helpers import count_norms, counted, llama, perturb
 
 trl = pytest.importorskip("trl")
 Dataset = pytest.importorskip("datasets").Dataset
@@ -83,6 +84,13 @@ def trained(make_trainer, folder, *callbacks):
     before = torch.nn.utils.parameters_to_vector(weights).detach()
     trainer.train()
     return trainer.model, torch.nn.utils.parameters_to_vector(weights).detach() - before
+
+
+@pytest.mark.parametrize("make_trainer", [sft, dpo])
+def test_under_trls_defaults_a_llama_runs_flat(make_trainer, tmp_path, monkeypatch):
+    calls = counted(monkeypatch, Padding, "flat")
+    trained(make_trainer, tmp_path, FuseCallback())
+    assert calls or not hasattr(llama().config, "rope_parameters")  # transformers 4 slices the mask
 
 
 @pytest.mark.parametrize("make_trainer", [sft, dpo, grpo])

@@ -59,6 +59,8 @@ class Fused(nn.Module):
         except Unsupported as obstacle:
             if not torch.compiler.is_compiling():
                 self.fused_state.record_obstacle(str(obstacle))
+                if (current := self.fused_state.current_pass()) and current.padding:
+                    return current.padding.in_batch_shape(super().forward, x, *args, **kwargs)
         return super().forward(x, *args, **kwargs)
 
     def adapter_for(self, x: Tensor) -> Adapter:

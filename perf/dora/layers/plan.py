@@ -90,13 +90,17 @@ def run(state: LayerState, layers: Sequence[Any], x: Tensor, gate: Gate | None =
 def _run_call(state: LayerState, call: function.Call, x: Tensor, current: Pass | None) -> Tensors:
     draw = call.for_forward.draw
     budget, padding = (current.budget, current.padding) if current else (None, None)
+    # PEFT's random stream has a number for every position.
+    draws_padding = state.options.dropout == "peft"
+    if padding and draws_padding and padding.is_flat(x):
+        padded = x.new_empty((*padding.live.shape, *x.shape[2:]))
+        return function.run(call, x, list(map(padding.rows, draw(padded))), budget)
     if not (padding and padding.fits(x)):
         return function.run(call, x, draw(x), budget)
     if not padding.skips(id(state)):
         return [padding.watch(id(state), y) for y in function.run(call, x, draw(x), budget)]
     rows = padding.take(x)
-    # PEFT's random stream has a number for every position.
-    masks = list(map(padding.rows, draw(x))) if state.options.dropout == "peft" else draw(rows)
+    masks = list(map(padding.rows, draw(x))) if draws_padding else draw(rows)
     return list(map(padding.spread, function.run(call, rows, masks, budget)))
 
 

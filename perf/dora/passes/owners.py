@@ -10,7 +10,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from perf.dora.hooks import remove_hooks, undone_later
-from perf.dora.passes import recompute, row_wise
+from perf.dora.passes import flat, recompute, row_wise
 from perf.dora.passes.stack import Pass, Stack, layers_of, stacks
 
 STACK = "fused_stack"
@@ -40,6 +40,8 @@ def attach(model: nn.Module, options: Any) -> None:
     for owner in _owners(model):
         vars(owner)[STACK] = Stack(options, trained_bytes)
         adopt(owner)
+        if options.skip_padding:
+            flat.install(layers_of(owner))
     for module in model.modules():
         if STACK in vars(_owner_behind(module)):
             module.register_forward_pre_hook(_open, with_kwargs=True)
@@ -54,7 +56,7 @@ def _owner_behind(module: Any) -> Any:
 def detach(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(STACK, None)
-        remove_hooks(module, (_open, _close, _note_batch, _forget_batch))
+        remove_hooks(module, (_open, _close, _note_batch, _forget_batch, flat.flatten, flat.unflatten))
         row_wise.remove(module)
         recompute.remove(module)
         if state := vars(module).get("fused_state"):

@@ -1,12 +1,14 @@
 """One pass's padding. A site, such as a fused unit, takes the live rows of its input and spreads its outputs.
 
 The batch keeps its shape between sites, so examples never meet. Every gradient that comes back to a site is
-looked at, both while the sites are watched and once they skip.
+looked at, both while the sites are watched and once they skip. A layer that runs flat is one site.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Set
+from functools import cached_property
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -25,7 +27,10 @@ class Padding:
         """
         self.live, self.sites, self._conclude = live, sites, conclude
         self.watched: set[Hashable] = set()
-        self.masks: dict[Hashable, Any] = {}  # see attention.py
+        # What is worked out once for all layers, beside the tensor that it is from, whose `id` is in the key.
+        self.derived: dict[Hashable, Any] = {}
+        self._flat_shape: torch.Size | None = None
+        self._at_hand: tuple[ref[Tensor], Tensor, tuple[int, Any]] | None = None  # see `take`
         self._indices: dict[torch.device, Tensor] = {}
         self._gradients: dict[torch.device, list[Tensor]] = defaultdict(list)  # their norms by position
         self._awaits_end = False
@@ -41,9 +46,9 @@ class Padding:
     def rows(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).index_select(0, self._indices_on(x.device))
 
-    def among_zeros(self, rows: Tensor) -> Tensor:
+    def padded(self, rows: Tensor, filler: float = 0.0) -> Tensor:
         """Zeros, because a model that clears its own padding may rely on that where no gradient shows it."""
-        y = rows.new_zeros((*self.live.shape, *rows.shape[1:]))
+        y = rows.new_full((*self.live.shape, *rows.shape[1:]), filler)
         y.flatten(0, 1).index_copy_(0, self._indices_on(rows.device), rows)
         return y
 
@@ -54,15 +59,38 @@ class Padding:
 
     def take(self, x: Tensor) -> Tensor:
         """`rows` under autograd. If x has just been spread, they are still at hand."""
-        rows, state = vars(x).get("live_rows", (None, None))
-        if state == (self, x._version, x.grad_fn) and not (x._backward_hooks or x.retains_grad):
-            return rows
-        return _Take.apply(x, self)
+        spread, rows, state = self._at_hand or (None, x, None)
+        is_same = spread and spread() is x and state == (x._version, x.grad_fn)
+        return rows if is_same and not (x._backward_hooks or x.retains_grad) else _Take.apply(x, self)
 
-    def spread(self, rows: Tensor, is_taken_next: bool = False) -> Tensor:
-        y = _Spread.apply(rows, self)
+    def let_go(self) -> None:
+        """At the end of the forward pass, since the loss that follows may be the peak of memory."""
+        self._at_hand = None
+
+    def flat(self, x: Tensor) -> Tensor:
+        """A batch of one row, with all live positions."""
+        row = self.take(x).unsqueeze(0)
+        self._flat_shape = row.shape[:2]
+        return row
+
+    def is_flat(self, x: Tensor) -> bool:
+        return x.shape[:2] == self._flat_shape
+
+    def in_batch_shape(self, forward: Callable[..., Tensor], x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Calls code that must not see a flat row."""
+        if not (modes.is_plain(x) and self.is_flat(x)):
+            return forward(x, *args, **kwargs)
+        return self.flat(forward(self.spread(x.squeeze(0)), *args, **kwargs))
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Of the examples that have a live position."""
+        return list(filter(None, self.live.sum(1).tolist()))
+
+    def spread(self, rows: Tensor, is_taken_next: bool = False, filler: float = 0.0) -> Tensor:
+        y = _Spread.apply(rows, self, filler)
         if is_taken_next:
-            vars(y)["live_rows"] = rows, (self, y._version, y.grad_fn)
+            self._at_hand = ref(y), rows, (y._version, y.grad_fn)
         return y
 
     def watch(self, site: Hashable, y: Tensor, positions: int = 1) -> Tensor:
@@ -93,7 +121,8 @@ class Padding:
         found = [torch.stack(norms).amax(0).float().cpu() for norms in self._gradients.values()]
         self._awaits_end = False
         self._gradients.clear()
-        self.masks.clear()
+        self.derived.clear()
+        self.let_go()
         # An overflow in fp16 spreads NaN to every position, and a loss of zero reaches none.
         if found and (norms := torch.stack(found).amax(0)).isfinite().all() and norms.any():
             self._conclude(self, bool(norms[~self.live].any()))
@@ -109,16 +138,16 @@ class _Take(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, drows: Tensor) -> tuple[Tensor, None]:
-        return ctx.padding.among_zeros(drows), None
+        return ctx.padding.padded(drows), None
 
 
 class _Spread(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, padding: Padding) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, padding: Padding, filler: float) -> Tensor:
         ctx.padding = padding
-        return padding.among_zeros(rows)
+        return padding.padded(rows, filler)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         ctx.padding.look_at(dy)
-        return ctx.padding.rows(dy), None
+        return ctx.padding.rows(dy), None, None

@@ -168,6 +168,8 @@ class Stack:
         if closed is None or not closed.number:
             return
         closed.values.clear()
+        if closed.padding:
+            closed.padding.let_go()
         closed.last_node = torch.autograd._get_sequence_nr()
         if last := next(
             (y.grad_fn for y in tree_leaves(output) if isinstance(y, Tensor) and y.grad_fn), None

@@ -76,11 +76,16 @@ def norm_constants(in_features: int, rank: int, dtype: torch.dtype, capability: 
     }
 
 
+@cache
+def _capability(device: torch.device) -> int:
+    """CPU tensors mean Triton's interpreter, which cannot multiply bf16 either."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 10 * major + minor
+
+
 def squared_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
     (out_features, in_features), rank = weight.shape, a.shape[0]
-    # CPU tensors mean Triton's interpreter, which cannot multiply bf16 either.
-    major, minor = (0, 0) if a.is_cpu else torch.cuda.get_device_capability(a.device)
-    constants = norm_constants(in_features, rank, a.dtype, 10 * major + minor)
+    constants = norm_constants(in_features, rank, a.dtype, _capability(a.device))
     grid = (-(-in_features // BLOCK_IN), -(-out_features // BLOCK_OUT), 1)
     # Each block of columns has its own row: atomics would make the sum's order vary.
     partials = weight.new_empty((grid[0], out_features), dtype=torch.float32)
