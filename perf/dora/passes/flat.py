@@ -51,10 +51,10 @@ def flatten(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if current.is_hooked(id(layer), is_kept or not is_known):
         return None
 
-    if (key := (ANGLES, id(angles := kwargs[ANGLES]))) not in padding.derived:
+    if (key := id(angles := kwargs[ANGLES])) not in padding.at_hand:
         rows = tuple(padding.rows(each.expand(len(x), -1, -1))[None] for each in angles)
-        padding.derived[key] = angles, rows
-    return (padding.flat(x),), kwargs | {ANGLES: padding.derived[key][1]}
+        padding.at_hand[key] = angles, rows
+    return (padding.flat(x),), kwargs | {ANGLES: padding.at_hand[key][1]}
 
 
 def unflatten(layer: nn.Module, args: tuple[Any, ...], y: Tensor) -> Tensor | None:

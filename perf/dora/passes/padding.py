@@ -29,8 +29,9 @@ class Padding:
         self.watched: set[Hashable] = set()
         # What is worked out once for all layers, beside the tensor that it is from, whose `id` is in the key.
         self.derived: dict[Hashable, Any] = {}
+        # The same, but dropped after the forward pass, since the loss that follows may be the peak of memory.
+        self.at_hand: dict[Hashable, Any] = {}
         self._flat_shape: torch.Size | None = None
-        self._at_hand: tuple[ref[Tensor], Tensor, tuple[int, Any]] | None = None  # see `take`
         self._indices: dict[torch.device, Tensor] = {}
         self._gradients: dict[torch.device, list[Tensor]] = defaultdict(list)  # their norms by position
         self._awaits_end = False
@@ -59,13 +60,9 @@ class Padding:
 
     def take(self, x: Tensor) -> Tensor:
         """`rows` under autograd. If x has just been spread, they are still at hand."""
-        spread, rows, state = self._at_hand or (None, x, None)
+        spread, rows, state = self.at_hand.get(_Spread, (None, x, None))
         is_same = spread and spread() is x and state == (x._version, x.grad_fn)
         return rows if is_same and not (x._backward_hooks or x.retains_grad) else _Take.apply(x, self)
-
-    def let_go(self) -> None:
-        """At the end of the forward pass, since the loss that follows may be the peak of memory."""
-        self._at_hand = None
 
     def flat(self, x: Tensor) -> Tensor:
         """A batch of one row, with all live positions."""
@@ -90,7 +87,7 @@ class Padding:
     def spread(self, rows: Tensor, is_taken_next: bool = False, filler: float = 0.0) -> Tensor:
         y = _Spread.apply(rows, self, filler)
         if is_taken_next:
-            self._at_hand = ref(y), rows, (y._version, y.grad_fn)
+            self.at_hand[_Spread] = ref(y), rows, (y._version, y.grad_fn)
         return y
 
     def watch(self, site: Hashable, y: Tensor, positions: int = 1) -> Tensor:
@@ -122,7 +119,7 @@ class Padding:
         self._awaits_end = False
         self._gradients.clear()
         self.derived.clear()
-        self.let_go()
+        self.at_hand.clear()
         # An overflow in fp16 spreads NaN to every position, and a loss of zero reaches none.
         if found and (norms := torch.stack(found).amax(0)).isfinite().all() and norms.any():
             self._conclude(self, bool(norms[~self.live].any()))

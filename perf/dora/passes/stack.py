@@ -169,7 +169,7 @@ class Stack:
             return
         closed.values.clear()
         if closed.padding:
-            closed.padding.let_go()
+            closed.padding.at_hand.clear()
         closed.last_node = torch.autograd._get_sequence_nr()
         if last := next(
             (y.grad_fn for y in tree_leaves(output) if isinstance(y, Tensor) and y.grad_fn), None
