@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import DeviceType
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from perf.bench.contenders import Contender
@@ -21,7 +22,7 @@ from perf.bench.subject import Subject, overridden
 from perf.bench.trace import Trace
 from perf.dora.blocks.fused import FusedBlock, is_candidate
 from perf.dora.layers.linear import FusedProduct
-from perf.dora.profiling import LAYER_SPAN, NORM_SPAN, PREFIX, PRODUCT_SPAN, span
+from perf.dora.profiling import LAYER_SPAN, NORM_SPAN, PREFIX, PRODUCT_SPAN, UNPACK_SPAN, span
 from perf.dora.report import adapted_layers
 from perf.workload.implementations import ADAPTER_PRODUCTS, BASE_PRODUCTS, ELEMENTWISE, NORM, PARTS, REST
 
@@ -92,16 +93,14 @@ def marked(subject: Subject) -> Iterator[None]:
     layers = adapted_layers(subject.model)
     mlps = {name: module for name, module in subject.model.named_modules() if _runs_whole(module)}
     inside = tuple(f"{name}." for name in (*layers, *mlps))
+    spans: dict[torch.nn.Module, tuple[Any, ...]] = {}
+    for name, module in subject.model.named_modules():
+        if name.startswith(inside) or isinstance(module, FusedProduct):  # the library marks its own
+            continue
+        # Checkpointing reruns a whole block inside one layer's backward node.
+        spans[module] = (LAYER_SPAN, *_sizes(module)) if name in layers or name in mlps else (BLOCK_SPAN,)
     with ExitStack() as marks:
-        for name, module in subject.model.named_modules():
-            # The library marks its own, and a hook would make it run them one by one.
-            if name.startswith(inside) or isinstance(module, FusedProduct):
-                continue
-            if name in layers or name in mlps:
-                _mark_module(marks, module, LAYER_SPAN, *_sizes(module))
-            else:
-                # Checkpointing reruns a whole block inside one layer's backward node, without its hooks.
-                _mark_module(marks, module, BLOCK_SPAN)
+        _mark_modules(marks, spans)
         _mark_pefts_norm(marks, subject.magnitudes())
         yield
 
@@ -128,15 +127,21 @@ def is_base_product(sides: Sequence[int], tokens: Iterable[int], sizes: Sequence
     )
 
 
-def _mark_module(marks: ExitStack, module: torch.nn.Module, name: str, *sizes: int) -> None:
-    opened = marks.enter_context(ExitStack())
+def _mark_modules(marks: ExitStack, spans: dict[torch.nn.Module, tuple[Any, ...]]) -> None:
+    """With global hooks. For a module's own, the library would take a slower path than the one timed."""
+    opened = {module: marks.enter_context(ExitStack()) for module in spans}
 
-    def enter(*_: object) -> None:
-        opened.enter_context(span(name, *sizes))
+    def enter(module: torch.nn.Module, *_: object) -> None:
+        if module in spans:
+            opened[module].enter_context(span(*spans[module]))
 
-    marks.enter_context(module.register_forward_pre_hook(enter))
+    def leave(module: torch.nn.Module, *_: object) -> None:
+        if module in spans:
+            opened[module].close()
+
+    marks.enter_context(register_module_forward_pre_hook(enter))
     # Checkpointing ends its rerun with an exception.
-    marks.enter_context(module.register_forward_hook(lambda *_: opened.close(), always_call=True))
+    marks.enter_context(register_module_forward_hook(leave, always_call=True))
 
 
 def _mark_pefts_norm(marks: ExitStack, magnitudes: list[Any]) -> None:
@@ -254,6 +259,8 @@ def _entered(context: _Context, tokens: set[int], name: str, *sizes: str) -> _Co
         return _Context()
     if name == LAYER_SPAN:
         return _Context(ELEMENTWISE, tuple(map(int, sizes)))
+    if name == UNPACK_SPAN:
+        return replace(context, part=BASE_PRODUCTS)
     if name == PRODUCT_SPAN and context.part != NORM:
         return _in_product(context, tokens, list(map(int, sizes)))
     return replace(context, part=NORM)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 PREFIX = "dorabench: "
-LAYER_SPAN, NORM_SPAN, PRODUCT_SPAN = "layer", "norm", "product"
+LAYER_SPAN, NORM_SPAN, PRODUCT_SPAN, UNPACK_SPAN = "layer", "norm", "product", "unpack"
 # A dry run has no profiler, and hears of the spans here.
 listener: Callable[[str, tuple[int, ...]], AbstractContextManager[Any]] | None = None
 

@@ -8,6 +8,7 @@ from typing import Any
 from perf import catalog
 from perf.errors import InputError, unknown_name
 from perf.estimate.flops import flops_per_token
+from perf.keeping import FLAT_FAMILIES
 from perf.options import Options
 from perf.workload.implementations import (
     ANY_DORA,
@@ -130,7 +131,9 @@ class Job:
         work = self.workload
         if work.lengths == FULL_LENGTH:
             return self.with_settings(seq_len=min(self.mean_seq_len or work.seq_len, work.seq_len))
-        if self.contender.tuned:
+        if self.contender.tuned or (
+            skips_padding and self.options.blocks and self.shape.family in FLAT_FAMILIES
+        ):
             return replace(self, workload=work.without_padding())
         padded, padding = replace(self, workload=work.with_padding()), work.examples.padding
         return replace(padded, live=1 - padding) if skips_padding else replace(padded, is_padded=padding > 0)

@@ -190,3 +190,34 @@ def test_offsets_beyond_32_bits(triton):
     z = torch.ones((1 << 19) + 1, 4096, dtype=BF16, device="cuda")
     triton.compose(z, torch.full((4096,), 2.0, device="cuda"), None, z)
     assert (z[-1] == 2).all()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("shape", "block"), [((130, 192), 64), ((6, 37), 64), ((9, 4096), 2048)])
+def test_nf4_is_unpacked_to_bitsandbytes_own_bits(triton, bitsandbytes, dtype, nested, shape, block):
+    functional, weight = bitsandbytes.functional, random(dtype, *shape) * random(dtype, shape[0], 1)
+    packed, state = functional.quantize_4bit(
+        weight, blocksize=block, compress_statistics=nested, quant_type="nf4"
+    )
+    if INTERPRETED:  # which truncates to half precision
+        state.dtype = F32
+    assert torch.equal(
+        triton.unpack_nf4(packed, state, state.dtype), functional.dequantize_4bit(packed, state)
+    )
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("backend", "launches"), [("auto", 2), ("torch", 0)])
+def test_a_4_bit_layer_unpacks_with_the_kernel(triton, bitsandbytes, nested, backend, launches, monkeypatch):
+    from perf.dora.ops.kernels import nf4 as kernel
+    from tests.dora.test_quantised import nf4
+
+    monkeypatch.setattr(backends, "best_backend", lambda *_: backends.SelfChecking.of(type(triton)))
+    model, x, dy = nf4(device=DEVICE, nested=nested), random(F32, 5, 128), random(F32, 5, 96)
+    expected = outputs(model, x, dy)
+    fuse(model, backend=backend)
+    outputs(model, x, dy), model.zero_grad()  # with the self-check
+    calls = counted(monkeypatch, kernel, "launch")
+    torch.testing.assert_close(outputs(model, x, dy), expected)
+    assert len(calls) == launches

@@ -206,6 +206,6 @@ def test_a_base_that_was_loaded_in_fp32_is_dequantised_straight_to_the_compute_d
     from perf.dora.layers.four_bit import _dequantised
 
     base = quantized(torch.nn.Linear(64, 32))
-    direct = _dequantised(base, base.weight, torch.bfloat16)
+    direct = _dequantised(base, True, base.weight, torch.bfloat16)
     assert direct.dtype is torch.bfloat16 and base.weight.quant_state.dtype is torch.float32
-    assert torch.equal(direct, _dequantised(base, base.weight, torch.float32).bfloat16())
+    assert torch.equal(direct, _dequantised(base, True, base.weight, torch.float32).bfloat16())

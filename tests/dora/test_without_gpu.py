@@ -151,6 +151,19 @@ def test_the_kernels_other_forms_compile(activation, mask, absent, tmp_path):
         assert_lean(build(kernel, 90, pointers, constants), 90, tmp_path)
 
 
+@pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_nf4_kernel_compiles_to_16_byte_stores_without_shared_memory(capability, nested, tmp_path):
+    from perf.dora.ops.kernels.nf4 import nf4_kernel
+
+    pointers = {name: "*fp32" for name in nf4_kernel.arg_names if name.endswith("_ptr")}
+    pointers |= {"packed_ptr": "*u8", "weight_ptr": "*fp16", "scales_ptr": "*u8" if nested else "*fp32"}
+    absent = dict.fromkeys(() if nested else ("scale_table_ptr", "outer_scales_ptr", "offset_ptr"))
+    built = build(nf4_kernel, capability, pointers, {"BLOCK": 64, "OUTER_BLOCK": 256} | absent)
+    assert_no_spills(built, tmp_path)
+    assert "st.global.v4" in built.asm["ptx"] and not built.metadata.shared
+
+
 def test_estimates_count_the_instructions_that_the_kernels_have():
     from perf.dora.ops.kernels import launch
 

@@ -87,7 +87,7 @@ def test_the_work_is_that_of_the_whole_model(records):
     assert base == pytest.approx(2 * (3 * weights - 32 * 4096 * 14336) * work.tokens, rel=0.002)
     attention = sum(entry.work for entry in operations if entry.unit == ATTENTION)
     assert attention == (2 + 2 + 5) * 32 * work.tokens * work.seq_len * 4096
-    assert {"triton", "bitsandbytes"} <= {entry.operator.partition(":")[0] for entry in operations}
+    assert {"triton::norm_kernel", "triton::nf4_kernel"} <= {entry.operator for entry in operations}
 
 
 def test_a_cpus_real_peak_is_the_dry_runs():

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from perf.bench.breakdown import is_base_product
-from perf.dora.profiling import LAYER_SPAN, NORM_SPAN
+from perf.dora.profiling import LAYER_SPAN, NORM_SPAN, UNPACK_SPAN
 from perf.estimate.pricing import (
     ATTENTION,
     FP32_PRODUCTS,
@@ -46,6 +46,7 @@ READ_A_FEW_ROWS = {aten.embedding, aten.nll_loss_forward, aten.index_select, ate
 COPIES = {aten._to_copy, aten.copy_, aten.clone}
 FORWARD_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 BACKWARD_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu_backward
+PARTS_OF_SPANS = {NORM_SPAN: NORM, UNPACK_SPAN: BASE_PRODUCTS}
 UNDERSTOOD = ("aten", "bitsandbytes")
 DEVICE = torch.ops.prim.device.default
 BLOCK_BYTES = 512  # CUDA's allocator rounds up to this
@@ -161,8 +162,8 @@ class Meter(TorchDispatchMode):
         return ()
 
     def _part(self) -> str:
-        if self._spans and self._spans[-1][0] == NORM_SPAN:
-            return NORM
+        if self._spans and (part := PARTS_OF_SPANS.get(self._spans[-1][0])):
+            return part
         return ELEMENTWISE if self._layer() else REST
 
     def _call(self, operator: Any, args: Any, kwargs: Any, result: Any, outputs: list[Tensor]) -> Call:

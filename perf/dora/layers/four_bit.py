@@ -13,10 +13,12 @@ from perf.cpu import cpu_emulates
 from perf.dora.layers.adapter import FLOAT_DTYPES, Adapter, Unsupported
 from perf.dora.layers.base import UNUSUAL_INPUT
 from perf.dora.layers.linear import FusedProduct
+from perf.dora.ops.backends import backend_for
 from perf.dora.ops.projections import Dtypes, Frozen
+from perf.dora.profiling import UNPACK_SPAN, span
 
-# For more tokens than this, bitsandbytes 0.50 dequantises on every GPU. Below, it chooses by card and shape.
-MAX_TOKENS_OF_ITS_KERNELS = 1536
+# For more tokens than this, bitsandbytes 0.50 dequantises all but the smallest weights, on every GPU.
+MAX_TOKENS_OF_ITS_KERNELS = 512
 
 
 class FusedLinear4bit(FusedProduct, Linear4bit):
@@ -44,8 +46,8 @@ class FusedLinear4bit(FusedProduct, Linear4bit):
         return Dtypes(compute, products, given, torch.promote_types(given, products))
 
     def frozen(self) -> Frozen:
-        base = self.base()
-        return Frozen(base.weight, partial(_dequantised, base), partial(_product, base))
+        base, torch_only = self.base(), self.fused_state.options.backend == "torch"
+        return Frozen(base.weight, partial(_dequantised, base, torch_only), partial(_product, base))
 
 
 def _quant_state(base: Any, weight: Any) -> Any:
@@ -55,13 +57,18 @@ def _quant_state(base: Any, weight: Any) -> Any:
     return weight.quant_state
 
 
-def _dequantised(base: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    state = _quant_state(base, weight)
+def _dequantised(base: Any, torch_only: bool, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    state, packed = _quant_state(base, weight), weight.data
     if state.dtype is torch.float32 and dtype.itemsize == 2:
         # A model that was loaded in fp32, as TRL's is. The kernel rounds as a cast would.
         state = copy(state)
         state.dtype = dtype
-    return functional.dequantize_4bit(weight.data, state)
+    if state.quant_type == "nf4" and packed.dtype is torch.uint8 and not torch.compiler.is_compiling():
+        with span(UNPACK_SPAN):
+            backend = backend_for(torch_only, packed.device, dtype, dtype)
+            if (unpacked := backend.unpack_nf4(packed, state, state.dtype)) is not None:
+                return unpacked
+    return functional.dequantize_4bit(packed, state)
 
 
 def _product(base: Any, x: Tensor, weight: Tensor) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,10 @@ class SelfChecking(TorchBackend):
     def squared_norms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
         backend = self.kernels if self_check.norm_passes(self.kernels, weight, a) else TORCH
         return backend.squared_norms(weight, a, b, scaling)
+
+    def unpack_nf4(self, packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor | None:
+        passes = self_check.nf4_passes(self.kernels, packed.device, state, dtype)
+        return self.kernels.unpack_nf4(packed, state, dtype) if passes else None
 
 
 def checked(

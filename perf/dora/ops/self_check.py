@@ -58,6 +58,10 @@ def norm_passes(backend: TorchBackend, weight: Tensor, a: Tensor) -> bool:
     )
 
 
+def nf4_passes(backend: TorchBackend, device: torch.device, state: Any, dtype: torch.dtype) -> bool:
+    return _passes(_run_nf4, device, backend, state.blocksize, state.nested, dtype)
+
+
 def _small(width: int) -> int:
     """Its halves, too, are multiples of 16 if those of `width` are."""
     return min(width, 256 + width % 32)
@@ -113,6 +117,21 @@ def _run_norm(
     exact = REFERENCE.squared_norms(*_widened(arguments))
     for _ in TOKENS:
         _require_close("norm", backend.squared_norms(*arguments), exact, adapter)
+
+
+def _run_nf4(
+    device: torch.device, backend: TorchBackend, block: int, nested: bool, dtype: torch.dtype
+) -> None:
+    """Against the installed bitsandbytes, whose format it is."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    random = _random_on(device)
+    weight = random(dtype, 600, block) * random(dtype, 600, 1)  # more blocks than share an outer scale
+    packed, state = quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type="nf4")
+    expected = _widened(dequantize_4bit(packed, state))
+    for _ in TOKENS:
+        if (unpacked := backend.unpack_nf4(packed, state, dtype)) is not None:
+            _require_close("nf4", unpacked, expected, dtype)
 
 
 def _run_unit(

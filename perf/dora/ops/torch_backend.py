@@ -113,6 +113,10 @@ class TorchBackend:
             return self.addmm_(out, left, right, beta=1.0, alpha=alpha)
         return out.add_(self.product(left, right, alpha))
 
+    def unpack_nf4(self, packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor | None:
+        """From bytes and bitsandbytes' QuantState. None leaves it to bitsandbytes."""
+        return None
+
     def squared_norms(self, weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
         """Of each row of W + sBA. Only a CPU can see, without a wait, whether factoring was accurate."""
         wide = sum_dtype(a.dtype)

@@ -1,11 +1,11 @@
-"""Triton for the norm, dropout and the elementwise passes. The large products stay with cuBLAS."""
+"""Triton for the norm, dropout, NF4 and the elementwise passes. The large products stay with cuBLAS."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from perf.dora.ops.kernels import activation, compose, dropout, norm
+from perf.dora.ops.kernels import activation, compose, dropout, nf4, norm
 from perf.dora.ops.torch_backend import SEEDS, TorchBackend
 
 
@@ -17,6 +17,7 @@ class TritonBackend(TorchBackend):
     activate = staticmethod(activation.activate)
     activate_backward = staticmethod(activation.activate_backward)
     drop = staticmethod(dropout.drop)
+    unpack_nf4 = staticmethod(nf4.unpack_nf4)
     squared_norms = staticmethod(norm.squared_norms)
 
     def draw_mask(self, shape: Sequence[int], device: torch.device, p: float) -> Tensor:

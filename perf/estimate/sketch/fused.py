@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from perf.estimate.pricing import FP32_PRODUCTS, HALF_PRODUCTS, INSTRUCTIONS, INSTRUCTIONS_PER_ELEMENT
 from perf.estimate.sketch.stock import Layer
 from perf.estimate.sketch.tensors import BOOL, HALF, NF4, Tensor, product
-from perf.workload.implementations import ELEMENTWISE, NORM, REST, Implementation
+from perf.workload.implementations import BASE_PRODUCTS, ELEMENTWISE, NORM, REST, Implementation
 
 Tensors = Sequence[Tensor]
 # Operations on gains and gradients, too small to count but for their launches.
@@ -104,10 +104,16 @@ class _Group:
         self.tape.part = NORM
         unit = HALF_PRODUCTS if self.products == HALF else FP32_PRODUCTS
         for weight in self.weights:
-            dense = weight.to(self.base) if weight.dtype == NF4 else weight
+            dense = self._dense(weight) if weight.dtype == NF4 else weight
             self.tape.launch("triton::norm_kernel", dense, unit=unit, work=2 * self.rank * dense.numel)
         self._small(SMALL_FOR_NORMS + len(self.weights))
         self.tape.part = ELEMENTWISE
+
+    def _dense(self, weight: Tensor) -> Tensor:
+        if weight.dtype != NF4:
+            return weight.to(self.base)
+        self.tape.launch("triton::nf4_kernel", weight, dense := weight.like(self.base), part=BASE_PRODUCTS)
+        return dense
 
     def _small(self, count: int) -> None:
         for _ in range(count):
@@ -128,7 +134,7 @@ class _Group:
 
     def _base_products(self, narrow: Tensor, weight: Tensor, onto: Tensor) -> None:
         """PEFT's dropout formula has a second one, in the dtype of the adapter's products."""
-        dense = weight.to(self.base)
+        dense = self._dense(weight)
         product(narrow, dense, narrow.columns, into=onto, adds=True)
         if self.doubles:
             product(narrow.view(dtype=self.products), dense.to(self.products), narrow.columns, into=onto)
@@ -154,7 +160,7 @@ class _Group:
             self._thin(x.view(width), 2)
         self._small(1 + SMALL_FOR_GAINS * bool(self.zs) + SMALL_FOR_PEFTS_FORMULA * self.doubles)
         dx = [x.like(self.products)] if needs_dx else []
-        weights = [each.to(self.base) for each in self.weights] if self.doubles and dx else self.weights
+        weights = list(map(self._dense, self.weights)) if self.doubles and dx else self.weights
         for index, dropped in enumerate(self._inputs(x, *dx)):
             self._thin(dropped, 1 + needs_dx)
             if index and dx:

@@ -39,7 +39,7 @@ def launch(
     previous = torch.cuda._exchange_device(device) if device >= 0 else -1  # Triton uses the current one
     try:
         if (compiled := _compiled.get(key)) is None:  # the interpreter has none to return
-            _compiled[key] = kernel[grid](*tensors, *tokens, *constants, **OPTIONS, **options)
+            _compiled[key] = kernel[grid](*tensors, *tokens, *constants, **OPTIONS | options)
         else:
             stream, no_hooks = triton.runtime.driver.active.get_current_stream(device), (None, None, None)
             head = *grid, stream, compiled.function, compiled.packed_metadata, *no_hooks
