@@ -15,10 +15,12 @@ from tempfile import TemporaryDirectory
 
 from typer.testing import CliRunner
 
-from perf import paths
+from perf import catalog, paths
 from perf.cli import app
 from perf.estimate import accuracy
 from perf.estimate.answer import answer
+from perf.estimate.estimator import estimate
+from perf.estimate.job import Job
 from perf.estimate.question import ask
 from perf.formats import Format, print_rows
 from perf.store import runs
@@ -27,7 +29,8 @@ from perf.workload.implementations import DORA, LINEUPS, LORA, Lineup
 from perf.workload.lengths import FULL_LENGTH
 from perf.workload.presets import SFT
 from perf.workload.setting import Row
-from perf.workload.settings import NF4
+from perf.workload.settings import NF4, Workload
+from perf.workload.shape import known_shape
 
 DOCUMENTS = [paths.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/planning.md")]
 TABLE = re.compile(r"(?ms)^(<!-- table: (\w+) -->\n).*?^(<!-- end of table -->)$")
@@ -50,8 +53,14 @@ class Run:
         return next(iter(self.results.values()))
 
     @property
-    def lineup(self) -> Lineup:
-        return LINEUPS[DORA if AUTO in self.results else LORA]
+    def lineups(self) -> dict[str, Lineup]:
+        """Of each method whose line it has timed, by title."""
+        titles = {"DoRA": LINEUPS[DORA], "LoRA": LINEUPS[LORA]}
+        return {title: lineup for title, lineup in titles.items() if lineup.line in self.results}
+
+    @property
+    def is_on_a_gpu(self) -> bool:
+        return self["gpu"] in catalog.gpus()
 
     @property
     def tokens(self) -> str:
@@ -77,7 +86,6 @@ class Run:
     def job(self) -> str:
         is_padded = self["lengths"] != FULL_LENGTH
         facts = {
-            "DoRA" if AUTO in self.results else "LoRA": True,
             "4-bit": self["quantization"] == NF4,
             str(self["precision"]): True,
             f"{self['lengths']}'s lengths": is_padded and self["lengths"] != SFT["lengths"],
@@ -99,19 +107,38 @@ def shipped(store: Snapshot, keep: Callable[[Run], object]) -> list[Run]:
     return list(filter(keep, found.values()))
 
 
-def real_jobs(store: Snapshot) -> list[Run]:
-    return shipped(store, lambda run: run.lineup.line in run.results and run["model"] == USUAL_MODEL)
+def real_jobs(store: Snapshot, on_a_gpu: bool) -> list[Run]:
+    return shipped(
+        store, lambda run: run.lineups and run["model"] == USUAL_MODEL and run.is_on_a_gpu == on_a_gpu
+    )
 
 
 def headline(store: Snapshot) -> Lines:
-    for run in real_jobs(store):
-        if {run.lineup.stock, "lora", TUNED} <= run.results.keys():
+    for run in real_jobs(store, on_a_gpu=True):
+        for method, lineup in run.lineups.items():
             yield {
-                "Measured on a CPU": run.job,
-                "Padding": f"{run['padding']:.0%}",
-                "Over PEFT's DoRA": run.over("peft", AUTO),
-                "Over PEFT's LoRA": run.over("lora", run.lineup.line),
-                "Over LoRA tuned by hand": run.over(TUNED, run.lineup.line),
+                "Measured": f"{method}, {run.job}, {run['gpu']}",
+                "Over PEFT's DoRA": run.over("peft", lineup.line) if lineup.line == AUTO else "",
+                "Over PEFT's LoRA": run.over("lora", lineup.line),
+                "Over LoRA tuned by hand": run.over(TUNED, lineup.line),
+            }
+
+
+def steps(store: Snapshot) -> Lines:
+    for run in shipped(store, lambda run: run.is_on_a_gpu):
+        for name, row in sorted(run.results.items(), key=lambda named: -named[1]["time_ms"]):
+            shape = known_shape(row["model"])
+            assert shape
+            found = estimate(Job(shape, Workload.of(row), name), catalog.gpus()[row["gpu"]])
+            is_papers = row["rank"] != SFT["rank"]
+            yield {
+                "Job": "`paper`" if is_papers else "`sft`, 4-bit" if row["quantization"] == NF4 else "`sft`",
+                "Contender": f"`{name}`",
+                "Step, ms": f"{row['time_ms']:,.0f}",
+                "Estimated step": f"{found.step_ms:,.0f}",
+                "GPU busy, ms": f"{sum(row['profile_ms'].values()):,.0f}" if row["profile_ms"] else "",
+                "Estimated busy": f"{found.device_ms:,.0f}",
+                "Peak, GiB": f"{row['peak_mib'] / 1024:.1f}",
             }
 
 
@@ -121,7 +148,7 @@ def estimated(_store: Snapshot) -> Lines:
         ", 4-bit": {"preset": "sft", "quantization": NF4},
         ", no padding": {"preset": "typical"},
     }
-    for (title, flags), gpu in product(jobs.items(), ("RTX 4090", "H100")):
+    for (title, flags), gpu in product(jobs.items(), ("RTX 4090", "L4")):
         rows = {
             row.implementation: row for row in answer(ask({"model": USUAL_MODEL, "gpu": gpu, **flags})).rows
         }
@@ -137,32 +164,25 @@ def estimated(_store: Snapshot) -> Lines:
 
 
 def jobs(store: Snapshot) -> Lines:
-    for run in real_jobs(store):
-        yield {
-            "Job": run.job,
-            "Padding": f"{run['padding']:.0%}",
-            "PEFT's DoRA": run.share("lora", "peft"),
-            "Bare callback": run.share("lora", run.lineup.bare),
-            "Adapter-only dropout": run.share("lora", run.lineup.adapter_dropout),
-            "Our line": run.share("lora", run.lineup.line),
-            "Tuned LoRA": run.share("lora", TUNED),
-            "Our line, of tuned LoRA": run.share(TUNED, run.lineup.line),
-        }
-
-
-def peaks(store: Snapshot) -> Lines:
-    names = {"PEFT's DoRA": "peft", "LoRA": "lora", "Tuned LoRA": TUNED, "Our line": AUTO}
-    for run in real_jobs(store):
-        if run["padding"] and run.results.keys() >= set(names.values()):
-            peaks = {title: f"{run.results[name]['peak_mib']:,.0f}" for title, name in names.items()}
-            yield {"Peak MiB": run.job, **peaks}
+    for run in real_jobs(store, on_a_gpu=False):
+        for method, lineup in run.lineups.items():
+            yield {
+                "Job": f"{method}, {run.job}",
+                "Padding": f"{run['padding']:.0%}",
+                "PEFT's DoRA": run.share("lora", "peft"),
+                "Bare callback": run.share("lora", lineup.bare),
+                "Adapter-only dropout": run.share("lora", lineup.adapter_dropout),
+                "Our line": run.share("lora", lineup.line),
+                "Tuned LoRA": run.share("lora", TUNED),
+                "Our line, of tuned LoRA": run.share(TUNED, lineup.line),
+            }
 
 
 def errors(_store: Snapshot) -> Lines:
     yield from accuracy.summary()
 
 
-TABLES = {table.__name__: table for table in (headline, estimated, jobs, peaks, errors)}
+TABLES = {table.__name__: table for table in (headline, estimated, steps, jobs, errors)}
 
 
 def reprinted(document: str, store: Snapshot) -> str:

@@ -17,7 +17,6 @@ TIME, RATIO = "Public fine-tunes: time", "Public fine-tunes: DoRA over LoRA"
 MEMORY, OTHER_MEMORY = "Public fine-tunes: allocated memory", "Public fine-tunes: other figures of memory"
 FULL_TIME = "Public full training: time"
 OWN_MODEL_CODE = ("litgpt",)
-NEVER_RUN = "No GPU has run our kernels yet."
 FEWEST_LIKE_CASES, HIGH_RANK = 3, 128
 
 
@@ -120,17 +119,16 @@ def spread(found: Sequence[Check]) -> dict[str, float] | None:
     return {"count": len(sizes), "median_percent": statistics.median(sizes), "worst_percent": max(sizes)}
 
 
-def error_of(found: Estimate, kernels_have_run: bool = False) -> str:
+def error_of(found: Estimate) -> str:
     cases = like(found)
     errors, gpus = [check.error_percent for check in cases], {check.traits.gpu for check in cases}
     if len(cases) == 1:
         return f"The one public run like this is estimated {_range(errors)} off its measured time."
     where = f" on {found.gpu.name}" if gpus == {found.gpu.name} else ""
-    error = (
+    return (
         f"For {len(cases)} public runs like this one{where}, none of them fused, the estimated time is off "
         f"by {_range(errors)}."
     )
-    return error if kernels_have_run else f"{error} {NEVER_RUN}"
 
 
 def summary() -> list[dict[str, Any]]:

@@ -28,7 +28,6 @@ class Answer:
     chose: bool  # among several GPUs
     unfit: list[str]  # those of them on which no way fits
     on_stored_results: list[str]
-    kernels_have_run: bool  # ours, on any GPU
 
     @property
     def verdict(self) -> str:
@@ -139,7 +138,7 @@ class Answer:
         if any(wording.is_wide(row.step_range_ms) for row in self.rows):
             yield "Where a time is a range, the host's CPU may set the pace, and a larger batch is cheap."
         if any(row.time_source == ESTIMATED for row in self.rows):
-            yield accuracy.error_of(self.timed, self.kernels_have_run)
+            yield accuracy.error_of(self.timed)
 
     @property
     def time_basis(self) -> str | None:
@@ -195,9 +194,7 @@ class Answer:
         }
 
 
-def answer(
-    question: Question, measurements: Sequence[Measurement] = (), kernels_have_run: bool = False
-) -> Answer:
+def answer(question: Question, measurements: Sequence[Measurement] = ()) -> Answer:
     ways, chose, taken, notes = search.ways(question), question.chooses, None, set[str]()
     unfit = [gpu.name for gpu in question.gpus if all(way.row.gpu != gpu.name for way in ways)]
     gpu = max(question.gpus, key=lambda gpu: gpu.memory_mib)
@@ -214,20 +211,7 @@ def answer(
     )
     estimated, changes = [search.row_of(each, question) for each in sides], search.changes(question)
     shown = ways[: search.WAYS_SHOWN]
-    return Answer(
-        question,
-        taken,
-        own,
-        rows,
-        shown,
-        changes,
-        timed,
-        estimated,
-        chose,
-        unfit,
-        sorted(notes),
-        kernels_have_run,
-    )
+    return Answer(question, taken, own, rows, shown, changes, timed, estimated, chose, unfit, sorted(notes))
 
 
 def _spent(row: Row, less: Row | None = None) -> str:

@@ -46,9 +46,8 @@ HOST_MS, OLD_HOST_MS = 0.02, 0.039
 HOST_SPREAD = 1.5
 # An operation that is launched from Python takes as long as this many of PyTorch's own.
 LAUNCHED_FROM_PYTHON = {"triton": 2, "bitsandbytes": 6}
-# Ours take this many times HOST_MS: the share of LoRA's host time that scripts/host_time.py measures, over
-# the share of LoRA's operations that a dry run counts.
-OUR_HOST_FACTOR = 1.2
+# Ours have more Python around them. This is read off our own runs on an H100, which its host binds.
+OUR_HOST_FACTOR = 1.7
 # Calls are summed where their work for each byte is within this factor, which costs the price under 1%.
 INTENSITY_STEP = 1.25
 

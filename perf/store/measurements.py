@@ -5,7 +5,6 @@ from perf.estimate.answer import Answer, answer
 from perf.estimate.job import job_of
 from perf.estimate.question import Question
 from perf.estimate.search import Measurement
-from perf.store import runs
 from perf.store.database import Snapshot
 from perf.workload.shape import known_shape
 
@@ -22,7 +21,7 @@ RESULTS = """
 
 
 def planned(store: Snapshot, question: Question) -> Answer:
-    return answer(question, _candidates(store, question), runs.has_fused_on_a_gpu(store))
+    return answer(question, _candidates(store, question))
 
 
 def _candidates(store: Snapshot, question: Question) -> list[Measurement]:

@@ -102,12 +102,6 @@ def models(store: Snapshot) -> list[dict[str, Any]]:
     return store.rows("SELECT DISTINCT model, shape FROM results ORDER BY ALL")
 
 
-def has_fused_on_a_gpu(store: Snapshot) -> bool:
-    sql = """FROM results WHERE starts_with(implementation, 'fused') AND backend = 'triton' AND status = 'ok'
-        AND NOT starts_with(gpu, 'CPU') LIMIT 1"""
-    return bool(store.rows(sql))
-
-
 def with_rates(store: Snapshot, run: str) -> list[dict[str, Any]]:
     return store.rows("FROM throughput WHERE run_id = $run ORDER BY model, workload_id, gpu", run=run)
 

@@ -7,7 +7,6 @@ import pytest
 from perf import catalog
 from perf.errors import InputError
 from perf.estimate import search
-from perf.estimate.accuracy import NEVER_RUN
 from perf.estimate.answer import answer
 from perf.estimate.estimator import estimate
 from perf.estimate.question import ask
@@ -307,13 +306,9 @@ def test_an_import_counts_unless_it_leaves_open_what_decides_the_time():
     assert "Your imported DoRA is taken to be PEFT's." in found.assumptions
 
 
-def test_estimates_keep_their_error_and_say_whether_our_kernels_have_run():
-    peft, _, exact, *_ = with_the_store().rows
-    assert NEVER_RUN in with_the_store(mfu=0.3).assumptions[-1]
-    store_usual("stock", {"peft": peft.step_ms})
-    assert "off by" in with_the_store().assumptions[-1] and NEVER_RUN in with_the_store().assumptions[-1]
-    store_usual("fused", {"fused_reuse": exact.step_ms})
-    assert "off by" in with_the_store().assumptions[-1] and NEVER_RUN not in with_the_store().assumptions[-1]
+def test_estimates_keep_their_error_beside_stored_results():
+    store_usual("stock", {"peft": with_the_store().rows[0].step_ms})
+    assert "off by" in with_the_store().assumptions[-1]
 
 
 def test_a_folder_of_the_same_name_and_another_shape_is_another_job(tmp_path):

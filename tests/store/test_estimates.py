@@ -1,4 +1,3 @@
-import re
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -49,11 +48,18 @@ def test_a_dry_run_that_a_release_stored_is_listed_and_a_torn_one_is_named():
     )
 
 
-def test_one_factor_prices_our_launches_near_the_host_time_that_the_manual_reports():
-    manual = (paths.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
-    names, _, figures = manual.partition("### Host time")[2].split("\n\n")[2].splitlines()
-    measured = dict(zip(re.findall(r"\w+", names), map(float, re.findall(r"[\d.]+", figures)), strict=True))
-    question = ask({"model": "Llama-3.1-8B", "preset": "typical", "gpu": "H100"})
-    host_ms = {job.implementation: estimate(job, question.gpu).host_ms for job in question.job.side_by_side()}
-    for name in ("fused_reuse", "fused_adapter_dropout"):
-        assert host_ms[name] / host_ms["lora"] == pytest.approx(measured[name], rel=0.15)
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_the_gpus_time_is_within_a_tenth_of_what_an_h100_was_busy_for_and_its_hosts_within_range(
+    quantization,
+):
+    rows = stored(
+        f"FROM results WHERE gpu = 'H100' AND lengths = 'alpaca' AND quantization = '{quantization}'"
+    )
+    assert {"peft", "lora_tuned", "fused_auto", "fused_lora_auto"} <= {row["implementation"] for row in rows}
+    for row in rows:
+        flags = {"model": row["model"], "gpu": "H100", "preset": "sft", "quantization": quantization}
+        question = ask(flags | {"phase": "gradient", "impl": row["implementation"]})
+        found = estimate(question.job, question.gpu)
+        assert found.device_ms == pytest.approx(sum(row["profile_ms"].values()), rel=0.1)
+        if found.host_bound:
+            assert found.step_range_ms[0] <= min(row["samples_ms"]) <= found.step_range_ms[1]

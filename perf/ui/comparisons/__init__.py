@@ -11,7 +11,6 @@ import polars as pl
 
 from perf.estimate import accuracy
 from perf.estimate.wording import counted
-from perf.store import runs
 from perf.store.comparisons import Selection, pairs
 from perf.ui.kit import link, report
 from perf.ui.kit.data import snapshot
@@ -101,6 +100,10 @@ def origin(row: Row) -> str:
     return "yours" if row["source"] == "measured" and not row["shipped"] else str(row["source"])
 
 
+def is_on_a_cpu(row: Row) -> bool:
+    return (row["gpu"] or "").startswith("CPU")
+
+
 def _varies_on_one_gpu(frame: pl.DataFrame, column: str) -> bool:
     known = frame.select("gpu", column).drop_nulls(column)
     return known.n_unique() > known["gpu"].n_unique()
@@ -171,7 +174,7 @@ def why_none(row: Row) -> str:
 
 def error_of(row: Row) -> str:
     """Of estimates like this one."""
-    return accuracy.error_of(row["estimate"], runs.has_fused_on_a_gpu(snapshot()))
+    return accuracy.error_of(row["estimate"])
 
 
 def shared_facts(rows: Sequence[Row]) -> list[str]:

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-from perf.estimate.accuracy import NEVER_RUN
 from perf.estimate.wording import listed
-from perf.store import runs
-from perf.ui.comparisons import ESTIMATED, chart, figure, titles
-from perf.ui.kit.data import snapshot
+from perf.ui.comparisons import ESTIMATED, chart, figure, is_on_a_cpu, titles
 from perf.ui.kit.report import Figure
 from perf.ui.kit.text import TOO_NOISY, sentence_case, span
 from perf.workload.implementations import implementation
@@ -20,10 +17,12 @@ def cards(rows: Sequence[Row], newest_alone: bool = True) -> list[Figure]:
     """Jobs that a person brings need have nothing in common, so the newest speaks alone."""
     found = []
     for origin, part in chart.by_origin(rows).items():
+        if origin == "measured":  # a CPU's gain says little of a GPU's
+            part = [row for row in part if row["speedup"] and not is_on_a_cpu(row)] or part
         if part := _speaking(part[:1] if newest_alone and origin in ("yours", "imported") else part):
             found.append(Figure(sentence_case(_value(part)), _meaning(part), _source(part), origin))
     ours = [card for card in found if card.kind != "published"]
-    if len(ours) > MAX_CARDS:  # the user's own and the estimate are the figures for a GPU, and stay
+    if len(ours) > MAX_CARDS:  # the user's own and the estimate are the figures for their GPU, and stay
         ours = [card for card in ours if card.kind != "measured"]
     return [*ours, *(card for card in found if card.kind == "published")][:MAX_CARDS]
 
@@ -75,12 +74,11 @@ def _meaning(rows: Sequence[Row]) -> str:
 
 
 def _source(rows: Sequence[Row]) -> str:
-    devices = {"CPU" if (row["gpu"] or "").startswith("CPU") else "GPU" for row in rows}
+    devices = {"CPU" if is_on_a_cpu(row) else "GPU" for row in rows}
     hardware = _some(rows, "gpu", f"kinds of {listed(sorted(devices))}")
     first, what = rows[0], f"{_some(rows, 'name', 'models')} on {hardware}"
     if first["source"] == ESTIMATED:
-        source = f"Estimated, not measured, for {what}."
-        return source if runs.has_fused_on_a_gpu(snapshot()) else f"{source} {NEVER_RUN}"
+        return f"Estimated, not measured, for {what}."
     if first["source"] == "published":
         return f"Published in “Scaling DoRA” for {what}, at rank {span((row['rank'] for row in rows), '{}')}."
     if len(rows) > 1 or first["shipped"]:
