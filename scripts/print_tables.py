@@ -132,8 +132,8 @@ def steps(store: Snapshot) -> Lines:
             found = estimate(Job(shape, Workload.of(row), name), catalog.gpus()[row["gpu"]])
             is_papers = row["rank"] != SFT["rank"]
             yield {
-                "Job": "`paper`" if is_papers else "`sft`, 4-bit" if row["quantization"] == NF4 else "`sft`",
-                "Contender": f"`{name}`",
+                "Job": "paper" if is_papers else "sft, 4-bit" if row["quantization"] == NF4 else "sft",
+                "Contender": name,
                 "Step, ms": f"{row['time_ms']:,.0f}",
                 "Estimated step": f"{found.step_ms:,.0f}",
                 "GPU busy, ms": f"{sum(row['profile_ms'].values()):,.0f}" if row["profile_ms"] else "",

@@ -28,14 +28,14 @@ RUNS = f"""
     ORDER BY moment DESC NULLS LAST, listed.run_id"""
 TIMED_ADAPTERS = "status = 'ok' AND time_ms > 0 AND implementation != 'full'"
 IS_OWN = "NOT shipped AND source != 'published'"
-# A person's newest comes first. Then training before inference, and what has the most to show.
+# A person's newest comes first. Then training before inference, a GPU before a CPU, and the fullest.
 MOST_TELLING = f"""
     SELECT run_id FROM results WHERE {TIMED_ADAPTERS} AND run_id IN $listed AND {MATCH}
     GROUP BY run_id, workload_id, gpu, phase, rank, source, shipped
     ORDER BY bool_or(implementation IN $wanted) DESC, count(*) > 1 DESC,
         if({IS_OWN}, max(created_at), NULL) DESC NULLS LAST,
         phase IS DISTINCT FROM 'inference' DESC, {AT_THE_LEADERBOARDS_RANK} DESC, count(operators) > 0 DESC,
-        count(profile_ms) > 0 DESC, count(*) DESC, max(created_at) DESC, run_id
+        count(profile_ms) > 0 DESC, starts_with(gpu, 'CPU'), count(*) DESC, max(created_at) DESC, run_id
     LIMIT 1"""
 OWN = f"""
     SELECT run_id FROM results

@@ -64,7 +64,7 @@ def test_the_first_screen_holds_its_chart_and_a_points_figure_reaches_every_down
         "Estimated",
         "Plain LoRA",
         "LoRA, tuned",
-        "7.71× measured",
+        "5.17× measured",
     ):
         expect(main(page).locator("svg").get_by_text(words, exact=True)).to_be_in_viewport(ratio=1)
     expect(points(page, "estimated").last).to_be_in_viewport()
@@ -72,16 +72,16 @@ def test_the_first_screen_holds_its_chart_and_a_points_figure_reaches_every_down
     expect(main(page)).to_contain_text('FuseCallback(dropout="adapter", recompute="auto")')
 
     assert "published" in downloaded(page, tmp_path)[0]["source"]
-    points(page, "7.71× measured").click()
-    expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B (first layer only)")
+    points(page, "5.17× measured").click()
+    expect(main(page)).to_contain_text("Measured by dorabench: Llama-3.1-8B on H100")
     for next_page in ("Why faster", "Speedup"):
         rows, markdown = downloaded(page, tmp_path)
         ours = rows.filter(implementation="fused_auto").drop_nulls("speedup")
-        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["7.71", "6.14"]
-        assert ours["baseline"].item() == "peft" and "7.71× the speed" in markdown
+        assert [f"{ours[name].item():.2f}" for name in ("speedup", "speedup_low")] == ["5.17", "3.33"]
+        assert ours["baseline"].item() == "peft" and "5.17× the speed" in markdown
         menu(page, next_page)
 
-    point = points(page, "estimated: Llama-3.1-8B on H100")
+    point = points(page, "estimated: Llama-3.1-8B on RTX 4090")
     figure = point.get_attribute("aria-label").split()[1]
     point.click()
     expect(answer(page)).to_contain_text(f"{figure} the speed")

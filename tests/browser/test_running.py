@@ -30,6 +30,7 @@ def test_the_form_is_changed_cut_down_filled_from_configs_and_run(bitsandbytes, 
     expect(command).to_contain_text("--model linear-1024x1024")
     assert parameters(page)["run_preset"] == ["sft"] and not page.get_by_test_id("stAlert").count()
     choose(page, "run_model", "Qwen2.5-1.5B")
+    enter(page, "run_lengths", "full")
     enter(page, "run_seq_len", "65536")
     page.get_by_role("button", name="Cut it down").click()
     expect(main(page)).to_contain_text("Cut down: sequence length from 65536 to 256.")

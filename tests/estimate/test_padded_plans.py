@@ -20,8 +20,14 @@ def test_padding_takes_time_from_stock_and_none_from_the_expert_or_from_us():
     full, real = (rows(lengths="full", seq_len=length, loss_tokens=173) for length in (398, 173))
     assert full["lora"].step_ms < padded["lora"].step_ms < 1.05 * full["lora"].step_ms  # it needs a mask
     assert padded["lora_tuned"].step_ms == real["lora_tuned"].step_ms
-    assert real["fused_auto"].step_ms < padded["fused_auto"].step_ms < 0.7 * full["fused_auto"].step_ms
+    assert real["fused_auto"].step_ms == padded["fused_auto"].step_ms < 0.7 * full["fused_auto"].step_ms
     assert padded["lora"].peak_mib > full["lora"].peak_mib  # its longest batch must fit
+
+
+def test_a_family_that_does_not_run_flat_pays_a_little_for_its_padding():
+    padded = rows(model="Phi-4-mini")["fused_auto"].step_ms
+    real = rows(model="Phi-4-mini", lengths="full", seq_len=173, loss_tokens=173)["fused_auto"].step_ms
+    assert real < padded < 1.5 * real
 
 
 def test_padding_is_not_skipped_where_the_library_would_not():

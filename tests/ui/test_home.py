@@ -7,27 +7,24 @@ from tests.ui.helpers import TYPICAL, answer, cards, page_links, points, samples
 TIMES = samples(peft=9000, lora=1200, fused_reuse=2000, fused_adapter_dropout=1000)
 
 
-def test_three_cards_say_what_was_timed_under_which_formula_and_that_no_gpu_has_run_it(visitor):
+def test_three_cards_say_what_was_timed_under_which_formula_and_a_gpu_speaks_before_a_cpu(visitor):
     drawn = visitor.open("/")
     measured, estimated, papers = cards(drawn)
     assert "forward and backward" in answer(drawn)
-    assert measured[0] == "5.57–7.71×" and measured[2].startswith(
-        "Measured for Llama-3.1-8B (first layer only) on CPU"
-    )
-    assert measured[1].endswith("This needs adapter-only dropout. With PEFT's own it is 2.31–2.74×.")
+    assert measured[0] == "5.17×" and measured[2] == "Measured for Llama-3.1-8B on H100."
+    assert measured[1].endswith("This needs adapter-only dropout. With PEFT's own it is 3.01×.")
     assert estimated[0].startswith("≈") and "With PEFT's own it is ≈" in estimated[1]
-    assert estimated[2].startswith("Estimated") and estimated[2].endswith("No GPU has run our kernels yet.")
+    assert estimated[2].startswith("Estimated, not measured")
     assert papers[0] == "1.46–1.87×" and "not our code" in papers[1]
-    assert "on 2 kinds of CPU" in cards(visitor.open("/?job=all"))[0][2]
-    assert cards(visitor.open("/?formula=peft"))[0][0] == "2.31–2.74×"
-
-    store_run("mine", TIMES, **TYPICAL)
-    assert "No GPU has run" not in text(visitor.open("/"))
+    assert "CPU" not in cards(visitor.open("/?job=all"))[0][2]
+    assert cards(visitor.open("/?formula=peft"))[0][0] == "3.01×"
+    assert cards(visitor.open("/?gpu=CPU+(AMD+EPYC)"))[0][0] == "5.57–7.71×"
+    assert all("on H100" in answer(visitor.open(page)) for page in ("/why", "/result"))
 
 
 def test_ones_own_run_comes_first_and_stays_out_of_the_shipped_figure(visitor):
     store_run("mine", TIMES, **TYPICAL)
-    for query, own, shipped in (("", "9.00×", "5.57–7.71×"), ("formula=peft", "4.50×", "2.31–2.74×")):
+    for query, own, shipped in (("", "9.00×", "5.17×"), ("formula=peft", "4.50×", "3.01×")):
         assert [card[0] for card in cards(visitor.open(f"/?{query}"))][:2] == [own, shipped]
 
 
@@ -44,7 +41,10 @@ def test_the_papers_leaderboard_has_our_estimate_beside_each_point(visitor):
     drawn = visitor.open("/?job=paper")
     published = [point["label"] for point in points(drawn) if point["source"] == "published"]
     assert len(published) == 16 and len(re.findall(r'"Note" class="">[^<]*out of memory', text(drawn))) == 2
-    assert {point["label"] for point in points(drawn) if point["source"] == "estimated"} <= set(published)
+    (measured,) = {point["label"] for point in points(drawn) if point["source"] == "measured"}
+    estimated = [point for point in points(drawn) if point["source"] == "estimated"]
+    assert {point["label"] for point in estimated} <= {*published, measured}
+    assert [point["mark"] for point in estimated if point["label"] == measured] == ["Estimated"]
     assert cards(visitor.open("/?job=all&source=published"))[0][0] == "1.46–1.87×"
 
 

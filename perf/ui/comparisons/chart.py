@@ -146,8 +146,9 @@ def _point(row: Row, least: float, most: float) -> dict[str, Any]:
 def _tick(name: str, row: Row, point: Row) -> dict[str, Any] | None:
     """Beneath the point. It opens nothing, since the point's link is for another figure."""
     column = "lora_time_ms" if name == LORA else "tuned_time_ms"
-    has_a_stored_one = "of" in row and row["of"][column]
-    if has_a_stored_one or not row[column] or name in (row["implementation"], row["baseline"]):
+    # On the line of a run, an estimated tick would be taken for a measured one.
+    is_beside_a_run = "of" in row and (row["of"][column] or row["of"]["source"] != "published")
+    if is_beside_a_run or not row[column] or name in (row["implementation"], row["baseline"]):
         return None
     speedup, title = row["speedup"] * row["time_ms"] / row[column], MARKS[name].title
     text = number({**row, "speedup": speedup})

@@ -133,9 +133,9 @@ def _one_for_each_job(found: Sequence[Row]) -> list[Row]:
     newest = [
         _with_other_formula([r for r in each if r["run_id"] == each[0]["run_id"]]) for each in jobs.values()
     ]
-    shipped = [row for row in newest if row["shipped"]]
-    shipped.sort(key=lambda row: (comparisons.is_on_a_cpu(row), -(row["speedup"] or 0)))
-    return [row for row in newest if not row["shipped"]] + shipped
+    if any(row["shipped"] and not comparisons.is_on_a_cpu(row) for row in newest):  # a filter shows the rest
+        newest = [row for row in newest if not (row["shipped"] and comparisons.is_on_a_cpu(row))]
+    return sorted(newest, key=lambda row: (row["shipped"], row["shipped"] and -(row["speedup"] or 0)))
 
 
 def _with_other_formula(of_one_job: Sequence[Row]) -> Row:
