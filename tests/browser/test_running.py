@@ -33,7 +33,7 @@ def test_the_form_is_changed_cut_down_filled_from_configs_and_run(bitsandbytes, 
     enter(page, "run_lengths", "full")
     enter(page, "run_seq_len", "65536")
     page.get_by_role("button", name="Cut it down").click()
-    expect(main(page)).to_contain_text("Cut down: sequence length from 65536 to 256.")
+    expect(main(page)).to_contain_text("Cut down: sequence length from 65536 to 256; batch from 3 to 1.")
 
     (stranger := tmp_path / "notes.yaml").write_text("just: <b>words</b>")
     upload(page, stranger)
