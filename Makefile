@@ -41,12 +41,13 @@ test-oldest: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 # The library's tests, in an environment that holds only the oldest training stack.
+# Its Triton's interpreter fails on NumPy 2.4.
 test-library: .venv/installed-dev
 	$(BIN)/pip install uv
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip install --python $(OLDEST) hatchling hypothesis pytest pytest-xdist \
 		torch==2.8.0 transformers==4.56.2 peft==0.17.1 huggingface-hub==0.34.0 bitsandbytes==0.47.0 \
-		trl==0.23.0 liger-kernel==0.6.2 psutil==5.9.5 filelock==3.13.1
+		trl==0.23.0 liger-kernel==0.6.2 psutil==5.9.5 filelock==3.13.1 "numpy<2.4"
 	$(BIN)/uv pip install --python $(OLDEST) --no-deps .
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile tests/dora
 

@@ -1,4 +1,4 @@
-"""When padding is skipped, and what spare memory is spent on. An estimate follows these rules too."""
+"""When and how padding is skipped, and what spare memory is spent on. An estimate follows these rules too."""
 
 from typing import NamedTuple
 

@@ -201,11 +201,9 @@ def test_int8_is_reported(tmp_path):
     assert torch.equal(model(tokens).logits, stock(tokens).logits)
 
 
-def test_a_base_that_was_loaded_in_fp32_is_dequantised_straight_to_the_compute_dtype(bitsandbytes):
-    from perf.bench.four_bit import quantized
-    from perf.dora.layers.four_bit import _dequantised
-
-    base = quantized(torch.nn.Linear(64, 32))
-    direct = _dequantised(base, True, base.weight, torch.bfloat16)
-    assert direct.dtype is torch.bfloat16 and base.weight.quant_state.dtype is torch.float32
-    assert torch.equal(direct, _dequantised(base, True, base.weight, torch.float32).bfloat16())
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_base_that_was_loaded_in_fp32_is_dequantised_as_a_cast_would_round_it(device):
+    fuse(model := nf4(device=device))
+    direct, state = layer_of(model).frozen().dense(BF16), layer_of(model).base_layer.weight.quant_state
+    assert state.dtype is F32
+    assert torch.equal(direct, dequantised(model).bfloat16())

@@ -211,6 +211,7 @@ def test_checkpoints_that_draw_other_masks_warn_and_give_pefts_gradients_whateve
 def test_no_layer_goes_without_a_checkpoint_that_draws_other_masks():
     model, tokens = dora_llama(lora_dropout=0.2).train(), torch.randint(64, (2, 9))
     model.gradient_checkpointing_enable({"use_reentrant": True, "preserve_rng_state": False})
+    model.enable_input_require_grads()
     expected = gradients(model, tokens)
     fuse(model, recompute="auto")
     for _ in range(3):

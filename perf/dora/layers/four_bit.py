@@ -59,8 +59,8 @@ def _quant_state(base: Any, weight: Any) -> Any:
 
 def _dequantised(base: Any, torch_only: bool, weight: Tensor, dtype: torch.dtype) -> Tensor:
     state, packed = _quant_state(base, weight), weight.data
-    if state.dtype is torch.float32 and dtype.itemsize == 2:
-        # A model that was loaded in fp32, as TRL's is. The kernel rounds as a cast would.
+    if state.dtype is torch.float32 and dtype.itemsize == 2 and not packed.is_cpu:
+        # A model that was loaded in fp32, as TRL's is. A GPU's kernel rounds as a cast would.
         state = copy(state)
         state.dtype = dtype
     if state.quant_type == "nf4" and packed.dtype is torch.uint8 and not torch.compiler.is_compiling():
